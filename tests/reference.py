@@ -145,6 +145,27 @@ def gradient(loss, model):
     return dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))
 
 
+def _adapters(weights):
+    """The names of each adapted layer's weight, A and B."""
+    layers = [name.removesuffix(".base_layer.weight") for name in weights if name.endswith(".base_layer.weight")]
+    return [(f"{at}.weight", f"{at}.lora_A.default.weight", f"{at}.lora_B.default.weight") for at in layers]
+
+
+def merge_lora(weights, scale):
+    """A plain model's weights: W + scale B A."""
+    merged = {name.replace(".base_layer.", "."): value for name, value in weights.items()}
+    return merged | {w: merged[w] + scale * weights[b] @ weights[a] for w, a, b in _adapters(weights)}
+
+
+def lora_gradient(of_merged, weights, scale):
+    """By the chain rule, from the gradient of the merged weights. All else is frozen."""
+    found = {name: torch.zeros(value.shape) for name, value in weights.items()}
+    for w, a, b in _adapters(weights):
+        found[a] = scale * torch.as_tensor(weights[b]).T @ of_merged[w]
+        found[b] = scale * of_merged[w] @ torch.as_tensor(weights[a]).T
+    return found
+
+
 def relative_error(found, expected):
     error = sum((torch.as_tensor(found[name]) - value).square().sum() for name, value in expected.items())
     return (error / sum(value.square().sum() for value in expected.values())).sqrt().item()

@@ -124,9 +124,10 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
     units = make_units(to_records(groups), ALGORITHMS[algo], config.loss)
     last = split_updates(units, config.learner, config.seed, 0)[-1]
     start = reference.load(folder)
-    policy = copy.deepcopy(start)
+    scale = options["lora.alpha"] / options["lora.rank"] if "lora.rank" in options else 0
+    policy, weights = copy.deepcopy(start), reference.merge_lora(outcome.weights, scale)
     for name, parameter in policy.named_parameters():
-        parameter.data.copy_(torch.as_tensor(outcome.weights[name]))
+        parameter.data.copy_(torch.as_tensor(weights[name]))
     if "dpo" in algo:
         loss, counts = reference.pair_loss([groups[unit[0].key[0]] for unit in last], policy, start, options), None
     else:
@@ -134,7 +135,10 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
         assert len(rows) == len(units)
         rows = [rows[units.index(unit)] for unit in last]
         loss, counts = reference.token_loss(algo, rows, policy, start, start, {**BASE, **options})
-    assert reference.relative_error(outcome.gradient, reference.gradient(loss, policy)) < tolerance
+    expected = reference.gradient(loss, policy)
+    if scale:
+        expected = reference.lora_gradient(expected, outcome.weights, scale)
+    assert reference.relative_error(outcome.gradient, expected) < tolerance
     if not off_policy:
         assert abs(outcome.metrics["train/loss"] - loss.item()) < tolerance * max(1, abs(loss.item()))
     return outcomes, counts

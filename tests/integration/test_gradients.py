@@ -88,6 +88,14 @@ def test_backends_and_ranks(pools, tiny_llama, algo, backend, num_ranks):
     assert algo in ("sft", "dpo") or (counts["low"] and counts["high"])
 
 
+@pytest.mark.parametrize(("algo", "backend"), [("dapo", "zero2"), ("grpo", "fsdp"), ("dpo", "zero3")])
+def test_lora(two, tiny_llama, algo, backend):
+    options = {**OFF_POLICY, **SMALL, **BACKENDS[backend], "lora.rank": 4, "lora.alpha": 12}
+    penalty = {} if algo == "dpo" else {"loss.kl_coeff": 0.5}
+    [outcome, _], _ = check_gradient(two, tiny_llama, algo, options | penalty, nudge=0.1)
+    assert all(change.any() == (".lora_" in name) for name, change in outcome.gradient.items())
+
+
 def _with_shares(counts, config, groups, rates):
     """On a rank: as `train_step`, but the ranks get `counts` micro-batches."""
 
