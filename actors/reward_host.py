@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-import ray
-
 from rayrl.actor_process import ActorProcess, LogLines
+from rayrl.parcels import ParcelActor
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 
 from .reward import RewardActor
 
 
-class RewardHost:
+class RewardHost(ParcelActor):
     def __init__(self, name: str, logs_dir: Path | None, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
         self._name = name
         self._process = ActorProcess(name, logs_dir)
         self._actor = RewardActor(*args, **kwargs)
@@ -28,7 +28,5 @@ class RewardHost:
     async def ping(self) -> LogLines:
         return self._process.report()
 
-    @ray.method(num_returns=2, enable_task_events=False)
-    async def score(self, *parts: RolloutGroup, evaluation: bool) -> tuple[GroupSummary, ScoredGroup]:
-        """Two Ray objects: the controller reads the first, and the learners the second."""
+    async def score(self, evaluation: bool, *parts: RolloutGroup) -> tuple[GroupSummary, ScoredGroup]:
         return await self._actor.score(*parts, evaluation=evaluation)

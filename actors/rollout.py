@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import ray
 
 from rayrl.actor_process import ActorProcess, LogLines
 from rayrl.errors import RunError, UserError
 from rayrl.model_source import load_tokenizer, resolve_model
+from rayrl.parcels import ParcelActor
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
 from .engine import Engine, EngineSpec, Sample
 
 
-class RolloutActor:
+class RolloutActor(ParcelActor):
     def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None) -> None:
+        super().__init__()
         self._name, self._spec = name, spec
         self._process = ActorProcess(name, logs_dir)
         self._version = 0
@@ -40,9 +41,8 @@ class RolloutActor:
             await self._engine.ping()
         return self._process.report()
 
-    @ray.method(num_returns=2, enable_task_events=False)
     async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
-        """Two Ray objects, so that the controller can wait for the first without fetching the tokens."""
+        """The group, with no summary: the controller only needs to know that it is there."""
         first_version = self._version
         samples = await self._engine.sample(request)
         completions = tuple(self._completion(sample, request.stop, first_version) for sample in samples)

@@ -7,24 +7,24 @@ from typing import Any
 
 import numpy as np
 import psutil
-import ray
 
 import rayrl
 from benchmarks.harness import cached, machine, save_bars, save_table, spread
 from rayrl.cluster import wiring
+from rayrl.parcels import ParcelActor
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 from tests.tiny import save_tiny_model
 
 STEPS, PROMPTS_PER_STEP = 100, 64
 
 
-class Instant:
-    """Stands in for a rollout actor and for a learner. It must be async, or Ray starts a thread per allowed call."""
+class Instant(ParcelActor):
+    """Stands in for a rollout actor and for a learner."""
 
     def __init__(self, *_: Any) -> None:
+        super().__init__()
         self._version = 0
 
-    @ray.method(num_returns=2, enable_task_events=False)
     async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
         arrays = np.zeros(24, np.int32), np.zeros(24, np.float32), np.ones(24, bool)
         rights = np.random.default_rng(request.seed).random(request.num_completions) < 0.08  # half the groups are flat

@@ -16,6 +16,7 @@ import ray
 from rayrl.actor_process import ActorProcess, LogLines
 from rayrl.config import Config
 from rayrl.device import Device
+from rayrl.parcels import Parcel, Slot, unpack
 from rayrl.records import Metrics, ScoredGroup, StepPlan, TrainBatch
 
 PROBE_TOKENS = 48
@@ -80,8 +81,9 @@ class LearnerActor:
         for notice in self._learner.notices:
             logging.getLogger("rayrl").warning(notice)
 
-    def train(self, plan: StepPlan, *groups: ScoredGroup) -> Metrics:
+    def train(self, plan: StepPlan, batch: Sequence[Slot | ScoredGroup], *parcels: Parcel) -> Metrics:
         self._process.show("training", plan.version)
+        groups = tuple(unpack(batch, parcels))
         metrics = self._learner.train(TrainBatch(plan, groups))
         self._probe = [*groups[0].prompt.token_ids, *groups[0].completions[0].token_ids.tolist()]
         self._process.show("waiting", plan.version + 1)

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +10,7 @@ from rayrl.errors import RunError
 from rayrl.loops.protocols import ActorLost, Ref
 from rayrl.records import RolloutRequest
 
+from .courier import Courier
 from .learners import LearnerGroup
 from .placement import Placement
 from .supervision import Handle, Replaceable, Supervisor, living
@@ -45,6 +46,7 @@ class EngineFleet:
             )
             for index in range(placement.num_engines)
         ]
+        self._couriers = [Courier(actor, "generate", supervisor) for actor in self._actors]
 
     async def start(self) -> None:
         await asyncio.gather(*(actor.start() for actor in self._actors))
@@ -57,8 +59,7 @@ class EngineFleet:
         if not self.available[engine]:
             raise ActorLost(f"rollout-{engine} is down")
         actor = self._actors[engine]
-        done, group = actor.handle.generate.remote(request)
-        await self._call(actor, lambda _: done)
+        _, group = await self._call(actor, lambda _: self._couriers[engine].call(request))
         return group
 
     async def make_room(self) -> None:
@@ -123,19 +124,23 @@ class EngineFleet:
     async def _each(self, actors: list[Replaceable], invoke: Callable[[Handle], Ref]) -> dict[Any, Any]:
         """The results of those that survive the call."""
         handles = [actor.handle for actor in actors]
-        calls = (self._call(actor, invoke, self._timeout) for actor in actors)
-        results = await asyncio.gather(*calls, return_exceptions=True)
+
+        async def call(actor: Replaceable) -> Any:
+            return await self._call(actor, lambda handle: actor.wait(invoke(handle), self._timeout))
+
+        results = await asyncio.gather(*map(call, actors), return_exceptions=True)
         for result in results:
             if isinstance(result, BaseException) and not isinstance(result, ActorLost):
                 raise result
         outcomes = zip(actors, handles, results, strict=True)
         return {actor: result for actor, handle, result in outcomes if handle is not None and actor.handle is handle}
 
-    async def _call(self, actor: Replaceable, invoke: Callable[[Handle], Any], timeout: float | None = None) -> Any:
+    async def _call(self, actor: Replaceable, invoke: Callable[[Handle], Awaitable[Any]]) -> Any:
+        """An actor that loses a call is given up."""
         if (handle := actor.handle) is None:
             raise ActorLost(f"{actor.name} is down")
         try:
-            return await actor.wait(invoke(handle), timeout)
+            return await invoke(handle)
         except ActorLost as error:
             actor.fail(handle, error)
             raise

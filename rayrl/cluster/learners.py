@@ -9,6 +9,7 @@ import ray
 
 from rayrl.errors import RunError
 from rayrl.loops.protocols import ActorLost, LearnersLost, Ref
+from rayrl.parcels import parcels_of
 from rayrl.records import Metrics, ScoredGroup, StepPlan
 
 from .supervision import PING_SECONDS, ActorRaised, Handle, Supervisor, answer
@@ -37,7 +38,8 @@ class LearnerGroup:
             ray.kill(handle)
 
     async def train(self, plan: StepPlan, groups: Sequence[Ref]) -> Metrics:
-        return (await self._call("train", plan, *groups, label=f"train step {plan.version + 1}"))[0]
+        label = f"train step {plan.version + 1}"
+        return (await self._call("train", plan, groups, *parcels_of(groups), label=label))[0]
 
     async def evaluate(self, groups: Sequence[ScoredGroup]) -> tuple[Metrics, Metrics]:
         return (await self._call("evaluate", *groups))[0]

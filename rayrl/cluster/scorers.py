@@ -4,14 +4,15 @@ import asyncio
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import ray
 
 from rayrl.errors import RunError
 from rayrl.loops.protocols import ActorLost, Ref
+from rayrl.parcels import parcels_of, unpack
 from rayrl.records import GroupSummary, ScoredGroup
 
+from .courier import Courier
 from .supervision import ActorRaised, Handle, Replaceable, Supervisor, answer, living
 
 
@@ -24,6 +25,7 @@ class ScorerPool:
         self._actors = [
             Replaceable(name, functools.partial(create, name), tuple, supervisor, self._changed.set) for name in names
         ]
+        self._couriers = {actor: Courier(actor, "score", supervisor) for actor in self._actors}
 
     async def start(self) -> None:
         await asyncio.gather(*(actor.start() for actor in self._actors))
@@ -37,12 +39,11 @@ class ScorerPool:
         while True:
             actor = min(await living(self._actors, self._changed), key=self._loads.__getitem__)
             handle = actor.handle
-            summary, scored = handle.score.remote(*parts, evaluation=evaluation)
             self._loads[actor] += 1
             try:
-                return await actor.wait(summary), scored
+                return await self._couriers[actor].call(evaluation, *parts)
             except ActorRaised as error:
-                if isinstance(error.cause, ray.exceptions.RayError):  # the parts were lost with their node
+                if isinstance(error.cause, ray.exceptions.RayError):  # a parcel was lost with its node
                     raise
                 raise RunError(f"{actor.name} failed:\n{error.traceback}") from None
             except ActorLost as error:
@@ -51,7 +52,4 @@ class ScorerPool:
                 self._loads[actor] -= 1
 
     async def fetch(self, groups: Sequence[Ref]) -> list[ScoredGroup]:
-        async def value(group: Any) -> ScoredGroup:
-            return await answer(group, self._timeout) if isinstance(group, ray.ObjectRef) else group
-
-        return list(await asyncio.gather(*map(value, groups)))
+        return unpack(groups, await asyncio.gather(*(answer(parcel, self._timeout) for parcel in parcels_of(groups))))

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from statistics import fmean, stdev
 
 from rayrl.config.run import EvalConfig
@@ -12,7 +13,7 @@ from rayrl.config.sampling import SamplingConfig
 from rayrl.records import Metrics, Prompt, RolloutRequest, ScoredGroup
 from rayrl.seeds import derive_seed
 
-from .protocols import ActorLost, Engines, Learners, Scorer
+from .protocols import ActorLost, Engines, Learners, Ref, Scorer
 
 ROWS_PER_CALL = 256
 
@@ -48,10 +49,12 @@ class AnswerEvaluator:
             await self._engines.recover()
             engines = itertools.cycle(i for i, available in enumerate(list(self._engines.available)) if available)
             answers = await asyncio.gather(*(self._answer(prompts[row], next(engines)) for row in missing))
-            groups |= {row: group for row, group in zip(missing, answers, strict=True) if group}
+            scored = {row: answer for row, answer in zip(missing, answers, strict=True) if answer is not None}
+            with suppress(ActorLost):
+                groups.update(zip(scored, await self._scorer.fetch(list(scored.values())), strict=True))
         return [groups[row] for row in range(len(prompts))]
 
-    async def _answer(self, prompt: Prompt, engine: int) -> ScoredGroup | None:
+    async def _answer(self, prompt: Prompt, engine: int) -> Ref | None:
         config, sampling = self._config, self._sampling
         default = sampling.temperature if config.samples > 1 else 0.0
         request = RolloutRequest(
@@ -66,7 +69,7 @@ class AnswerEvaluator:
         )
         try:
             _, group = await self._scorer.score([await self._engines.generate(engine, request)], evaluation=True)
-            return (await self._scorer.fetch([group]))[0]
+            return group
         except ActorLost:
             return None
 
