@@ -7,22 +7,25 @@ is the process's peak resident memory on CPU, and torch's peak allocation on a G
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 
-from benchmarks.harness import MODEL, cached, machine, save_table
+from benchmarks.harness import MODEL, cached, machine, save_bars, save_table, spread
 from rayrl.cluster.wiring import LEARNER_ALLOCATOR
 from rayrl.config.loading import load_config
 from rayrl.device import CPU, GPU
 from rayrl.records import Completion, Prompt, ScoredGroup, StepPlan, TrainBatch
 
 PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = 40, 8, 24
+REPEATS = 3
 
 
 def random_group(number: int, vocabulary: int) -> ScoredGroup:
@@ -67,14 +70,19 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.update(LEARNER_ALLOCATOR)  # the allocator's settings in a real learner
 
-    rows, peaks = [], []
-    for prompts in (arguments.prompts, 10 * arguments.prompts):
-        name = f"learner_memory/{arguments.model.replace('/', '--')}-{prompts}"
-        result = cached(name, partial(measure_in_new_process, arguments.model, prompts))
-        peaks.append(result["peak_mib"])
-        rows.append([prompts, f"{result['tokens']:.0f}", f"{result['peak_mib']:.0f}"])
+    results: dict[int, list[dict]] = {arguments.prompts: [], 10 * arguments.prompts: []}
+    for repeat, prompts in itertools.product(range(REPEATS), results):
+        name = f"learner_memory/{arguments.model.replace('/', '--')}-{prompts}-{repeat}"
+        results[prompts].append(cached(name, partial(measure_in_new_process, arguments.model, prompts)))
+    peaks = {prompts: [run["peak_mib"] for run in runs] for prompts, runs in results.items()}
+    rows = [[prompts, f"{runs[0]['tokens']:.0f}", spread(peaks[prompts], ".0f")] for prompts, runs in results.items()]
     header = ["prompts per step", "tokens computed", "peak memory (MiB)"]
-    notes = f"Change: {peaks[1] / peaks[0] - 1:+.1%}. One step of each size, in a process of its own. {machine()}"
+    small, large = map(fmean, peaks.values())
+    notes = (
+        f"Change: {large / small - 1:+.1%}. Means and ranges over {REPEATS} processes of one step each: on a CPU the "
+        f"heap's layout, and so the peak, differs from one to the next. {machine()}"
+    )
+    save_bars("learner_memory", "peak MiB", {f"{prompts} prompts": values for prompts, values in peaks.items()})
     save_table("learner_memory", "The learner's peak memory", header, rows, notes)
 
 

@@ -1,12 +1,12 @@
-"""Generated tokens per trained group with and without probing, in groups of 16, on the untrained model."""
+"""Generated tokens per trained group with and without probing, in groups of 16, before and after training."""
 
 from math import comb
 from statistics import fmean
 
-from benchmarks.harness import arithmetic_task, machine, run_module, save_bars, save_table, spread
+from benchmarks.harness import WORK, arithmetic_task, machine, run_module, save_bars, save_table, spread
 
+TRAINING_STEPS = 6
 OPTIONS = {
-    "data.eval_path": [],
     "sampling.group_size": 16,
     "sampling.max_staleness": 0,
     "learner.updates_per_step": 1,
@@ -27,32 +27,31 @@ def expected_saving(groups: list[dict], size: int) -> float:
     return (whole / num_mixed) / (probed / num_kept)
 
 
+def measure(name: str, options: dict) -> dict:
+    return run_module(f"probing/{name}", "benchmarks.run_rayrl", arithmetic_task() | {"data.eval_path": []} | options)
+
+
 def main() -> None:
-    rows, costs, results = [], {}, {}
-    for size in (0, 4):
-        name = f"probes of {size}" if size else "no probe"
-        options = arithmetic_task() | OPTIONS | {"sampling.probe_size": size}
-        results[size] = run_module(f"probing/{size}", "benchmarks.run_rayrl", options)
-        steps = results[size]["steps"][1:]
-        costs[name] = [step["sampling/tokens_generated"] / step["sampling/groups_trained"] for step in steps]
-        kept = sum(step["sampling/groups_trained"] for step in steps) / sum(
-            step["sampling/groups_generated"] for step in steps
-        )
-        saving = fmean(costs["no probe"]) / fmean(costs[name])
-        rows.append(
-            [
-                name,
-                f"{kept:.0%}",
-                spread(costs[name], ".0f"),
-                f"{saving:.2f}",
-                spread([step["time/wait"] for step in steps]),
-            ]
-        )
+    measure("training", {"max_steps": TRAINING_STEPS, "keep_model": True})
+    # Another seed gives other prompts than those it was trained on.
+    models = {"untrained": {}, "trained": {"model.name": str(WORK / "probing/training/run/final"), "seed": 1}}
+    rows, costs, expected = [], {}, []
+    for model, options in models.items():
+        runs = {size: measure(f"{model}-{size}", OPTIONS | options | {"sampling.probe_size": size}) for size in (0, 4)}
+        for size, run in runs.items():
+            name, steps = f"{model}, {f'probes of {size}' if size else 'no probe'}", run["steps"][1:]
+            costs[name] = [step["sampling/tokens_generated"] / step["sampling/groups_trained"] for step in steps]
+            trained, generated = (sum(step[f"sampling/groups_{n}"] for step in steps) for n in ("trained", "generated"))
+            saving = fmean(costs[f"{model}, no probe"]) / fmean(costs[name])
+            seconds = spread([step["time/wait"] for step in steps])
+            rows.append([name, f"{trained / generated:.0%}", spread(costs[name], ".0f"), f"{saving:.2f}", seconds])
+        savings = (f"{expected_saving(runs[0]['groups'], size):.2f} for {size}" for size in (2, 3, 4, 8))
+        expected.append(f"{', '.join(savings)} on the {model} model")
     header = ["", "prompts kept", "tokens per trained group", "saving", "seconds generating, per step"]
-    expected = ", ".join(f"{expected_saving(results[0]['groups'], size):.2f} for {size}" for size in (2, 3, 4, 8))
     notes = (
-        "Means and ranges over 3 steps of 16 trained groups of 16, on the untrained model. On the very groups of the "
-        f"run without probes, the expected saving by probe size is {expected}. {machine()}"
+        "Means and ranges over 3 steps of 16 trained groups of 16, with the weights held still. The trained model has "
+        f"had {TRAINING_STEPS} steps of the quickstart's settings. On the very groups of the runs without probes, the "
+        f"expected saving by probe size is {', and '.join(expected)}. {machine()}"
     )
     save_table("probing", "What probing saves", header, rows, notes)
     save_bars("probing", "generated tokens per trained group", costs)

@@ -15,6 +15,7 @@ from rayrl.runs.jsonl import read_rows
 
 def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, Any]:
     target, recipe = options.pop("target", None), options.pop("recipe", "quickstart")
+    keep_model = options.pop("keep_model", False)
     advantage = None if options.pop("learn", True) else np.zeros_like  # the learner then skips every group
     steps: list[dict[str, float]] = []
 
@@ -34,7 +35,8 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
 
     config = rayrl.load_config(recipe, {"output_dir": str(folder / "run"), **options})
     result = rayrl.train(config, advantage=advantage, callbacks=[note])
-    shutil.rmtree(result.final_dir)
+    if not keep_model:
+        shutil.rmtree(result.final_dir)
     return {"steps": steps, "last": result.metrics, "groups": list(read_rows(folder / "run" / "groups.jsonl"))}
 
 

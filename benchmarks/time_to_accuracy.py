@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from benchmarks.harness import arithmetic_task, machine, run_module, save_bars, save_table, spread
+from rayrl import load_config
 from rayrl.cluster.wiring import LEARNER_ALLOCATOR
 
 TARGET, EVAL_EVERY, MAX_STEPS = 0.28, 3, 15
@@ -31,7 +32,7 @@ def measure(name: str, seed: int) -> list[dict]:
 def training_seconds(name: str, steps: list[dict]) -> float:
     """From the launch until the last weights existed, less the evaluations on the way."""
     *earlier, last = (step["time/eval"] for step in steps if "time/eval" in step)
-    if earlier and name not in ("TRL", "off", "resample"):
+    if earlier and name != "TRL" and load_config("quickstart", MODES[name]).sampling.staleness_limit:
         # These go on generating for later steps during an evaluation, so only its own cost is taken off.
         earlier = [min(step["time/eval"] for step in measure("off", 0) if "time/eval" in step)] * len(earlier)
     return steps[-1]["seconds"] - last - sum(earlier)
