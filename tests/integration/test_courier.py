@@ -63,11 +63,11 @@ def test_jobs_share_parcels_and_keep_their_own_results(play):
         assert [summary for summary, _ in second] == [3] * len(numbers)
         assert values(second) == [number + numbers[-1] + 1000 for number in numbers]
 
-        slow, cancelled, quick = (asyncio.create_task(courier.call(n < 3, n)) for n in (1, 2, 3))
+        cancelled, slow, quick = (asyncio.create_task(courier.call(n < 3, n)) for n in (1, 2, 3))
         assert values([await quick]) == [3] and not slow.done()
         cancelled.cancel()
         await actor.handle.open_gate.remote()
-        assert values([await slow]) == [1]
+        assert values([await slow]) == [2]
         assert await actor.handle.num_jobs.remote() == 0
 
     play(scenario)
