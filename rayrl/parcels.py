@@ -4,7 +4,6 @@ A parcel is a Ray object: the groups that an actor finished at about the same ti
 """
 
 import asyncio
-from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +34,7 @@ def parcels_of(values: Iterable[Any]) -> list[Any]:
 
 def unpack(values: Iterable[Any], parcels: Sequence[Parcel]) -> list[Any]:
     """The values, with each slot's group in its place."""
-    groups = ChainMap(*parcels)
+    groups = {key: group for parcel in parcels for key, group in parcel.items()}
     return [groups[value.key] if isinstance(value, Slot) else value for value in values]
 
 
