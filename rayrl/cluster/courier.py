@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from typing import Any
 
-from rayrl.loops.protocols import ActorLost
 from rayrl.parcels import Slot, parcels_of
 
 from .supervision import Handle, Replaceable, Supervisor
@@ -38,9 +37,9 @@ class Courier:
         try:
             arguments = {key: job[0] for key, job in jobs.items()}
             parcels = parcels_of(itertools.chain(*arguments.values()))
-            await self._collect(jobs, self._living(handle).begin.remote(self._method, arguments, *parcels))
+            await self._collect(jobs, self._actor.require(handle).begin.remote(self._method, arguments, *parcels))
             while jobs:  # those of cancelled callers too, or the actor would keep them
-                await self._collect(jobs, self._living(handle).collect.remote(list(jobs)))
+                await self._collect(jobs, self._actor.require(handle).collect.remote(list(jobs)))
         except Exception as error:
             for _, result in jobs.values():
                 if not result.cancelled():
@@ -51,8 +50,3 @@ class Courier:
         for key, summary in (await self._actor.wait(summaries)).items():
             if not (result := jobs.pop(key)[1]).cancelled():
                 result.set_result((summary, Slot(key, parcel)))
-
-    def _living(self, handle: Handle) -> Handle:
-        if handle is None or handle is not self._actor.handle:
-            raise ActorLost(f"{self._actor.name} is down")
-        return handle

@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -58,8 +59,8 @@ class EngineFleet:
     async def generate(self, engine: int, request: RolloutRequest) -> Ref:
         if not self.available[engine]:
             raise ActorLost(f"rollout-{engine} is down")
-        actor = self._actors[engine]
-        _, group = await self._call(actor, lambda _: self._couriers[engine].call(request))
+        with _calling(self._actors[engine]):
+            _, group = await self._couriers[engine].call(request)
         return group
 
     async def make_room(self) -> None:
@@ -126,7 +127,8 @@ class EngineFleet:
         handles = [actor.handle for actor in actors]
 
         async def call(actor: Replaceable) -> Any:
-            return await self._call(actor, lambda handle: actor.wait(invoke(handle), self._timeout))
+            with _calling(actor) as handle:
+                return await actor.wait(invoke(handle), self._timeout)
 
         results = await asyncio.gather(*map(call, actors), return_exceptions=True)
         for result in results:
@@ -134,16 +136,6 @@ class EngineFleet:
                 raise result
         outcomes = zip(actors, handles, results, strict=True)
         return {actor: result for actor, handle, result in outcomes if handle is not None and actor.handle is handle}
-
-    async def _call(self, actor: Replaceable, invoke: Callable[[Handle], Awaitable[Any]]) -> Any:
-        """An actor that loses a call is given up."""
-        if (handle := actor.handle) is None:
-            raise ActorLost(f"{actor.name} is down")
-        try:
-            return await invoke(handle)
-        except ActorLost as error:
-            actor.fail(handle, error)
-            raise
 
     def _shared_gpus(self, index: int) -> tuple[list[str]]:
         assert self._learners is not None
@@ -154,3 +146,14 @@ class EngineFleet:
         self.available[index] = False  # one that has just come up gets its weights at the next sync
         self._changed.set()
         self.on_change()
+
+
+@contextmanager
+def _calling(actor: Replaceable) -> Iterator[Handle]:
+    """An actor that loses a call is given up."""
+    handle = actor.require(actor.handle)
+    try:
+        yield handle
+    except ActorLost as error:
+        actor.fail(handle, error)
+        raise

@@ -162,6 +162,12 @@ class Replaceable:
             self._calls.discard(call)
             self._last_answer = time.monotonic()
 
+    def require(self, handle: Handle) -> Handle:
+        """The handle, if that incarnation of the actor is up."""
+        if handle is None or handle is not self.handle:
+            raise ActorLost(f"{self.name} is down")
+        return handle
+
     def fail(self, handle: Handle, reason: object) -> None:
         """Gives up this incarnation of the actor, unless that has been done."""
         if handle is not None and handle is self.handle:
