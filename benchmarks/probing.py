@@ -33,7 +33,7 @@ def measure(name: str, options: dict) -> dict:
 
 def main() -> None:
     measure("training", {"max_steps": TRAINING_STEPS, "keep_model": True})
-    # Another seed gives other prompts than those it was trained on.
+    # Another seed gives mostly other prompts than those it was trained on.
     models = {"untrained": {}, "trained": {"model.name": str(WORK / "probing/training/run/final"), "seed": 1}}
     rows, costs, expected = [], {}, []
     for model, options in models.items():
