@@ -9,7 +9,7 @@ from collections.abc import Callable
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
-from rayrl.rewards.calling import Failure, Group, Outcome, failed
+from rayrl.rewards.calling import Failure, Group, Outcome, Score, failed
 from rayrl.rewards.combining import combine
 from rayrl.rewards.plan import Reward, RewardPlan
 
@@ -54,6 +54,7 @@ class RewardActor:
             token_ids=[completion.token_ids.tolist() for completion in completions],
             truncated=[completion.finish_reason == "length" for completion in completions],
             max_new_tokens=self._max_new_tokens,
+            raw_completions=[text for part in parts for text in part.raw_texts],
         )
         rewards = self._plan.in_use(evaluation)
         outcomes = await self._run_functions(group, [reward for reward in rewards if reward.source is not None])
@@ -101,6 +102,9 @@ class RewardActor:
         return outcomes
 
     def _watch_failures(self, name: str, results: list[Outcome], row: str) -> None:
+        for result in results:
+            if isinstance(result, Score) and result.notice:
+                self._warn_once(name, "notice", f"The reward {name}, on {row}: {result.notice}")
         failures = [result for result in results if isinstance(result, Failure)]
         for failure in failures:
             message = f"The reward {name} failed on {row} ({failure.kind}). Such scores are left out and counted."

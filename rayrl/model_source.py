@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# For each `from_pretrained` of a model. On a GPU, newer transformers would download kernels, and fail offline.
+OWN_KERNELS: dict[str, Any] = {"use_kernels": False}
 
 # PEFT options under which an adapter is more than W + scale * B A on linear layers.
 _NOT_PLAIN = (

@@ -69,6 +69,7 @@ class RolloutRequest:
 class RolloutGroup:
     prompt: Prompt
     completions: tuple[Completion, ...]
+    raw_texts: tuple[str, ...] = ()  # each completion's text with its special tokens, if an engine wrote them
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Options of how completions are scored."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from .section import Section
 
@@ -51,6 +52,8 @@ class RewardConfig(Section):
     """`http`: where each group is posted."""
     api_key_env: str | None = None
     """`http`: the name of the environment variable that holds its bearer token."""
+    request_timeout: PositiveFloat = 180.0
+    """Seconds that one request to `url` or `judge_url` may take. If only `reward.timeout` is given, it is that."""
     retries: NonNegativeInt = 2
     """How often a failed request to `url` or `judge_url` is repeated."""
 
@@ -64,3 +67,10 @@ class RewardConfig(Section):
     """The name of the environment variable that holds the endpoint's key."""
     judge_question: str = "Which response is more correct and more helpful?"
     """What the `model` and `endpoint` judges are asked about each pair."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_given_timeout_bounds_requests_too(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and "timeout" in given:
+            return {"request_timeout": given["timeout"], **given}
+        return given

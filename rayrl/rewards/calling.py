@@ -23,7 +23,7 @@ TELLING_PARAMETERS: dict[Style, set[str]] = {  # the first match decides
     "base_rl": {"samples"},
 }
 FIXED_PARAMETERS: dict[Style, set[str]] = {  # the styles that do not take columns by name
-    "openrlhf": {"queries", "prompts", "labels"},
+    "openrlhf": {"queries", "prompts", "labels", "raw_queries"},
     "verl": {"data_source", "solution_str", "ground_truth", "extra_info"},
     "base_rl": {"samples"},
 }
@@ -45,12 +45,14 @@ class Group:
     token_ids: list[list[int]]
     truncated: list[bool]
     max_new_tokens: int
+    raw_completions: Sequence[str] = ()  # with their special tokens
 
 
 @dataclass(frozen=True)
 class Score:
     value: float | None  # None: the function does not apply
     metrics: dict[str, float] = field(default_factory=dict)
+    notice: str = ""  # for the user; only a function's first is shown
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class Failure:
 
 
 Outcome = Score | Failure
+
+
+class Winners(list[Any]):
+    """A judge's result, with what it has to report."""
+
+    metrics: Mapping[str, float] = {}
+    notice = ""
 
 
 def find_style(function: Callable[..., Any], name: str) -> Style:
@@ -123,6 +132,7 @@ class Caller:
             }
         return {
             "source": group.source,
+            **self._if_named(raw_completion=_raw(group, [index])[0]),
             **group.columns,
             "completion": group.completions[index],
             "answer": group.answer,
@@ -137,18 +147,27 @@ class Caller:
     def _arguments_for_many(self, group: Group, indices: Sequence[int]) -> dict[str, Any]:
         texts, count = [group.completions[index] for index in indices], len(indices)
         if self._style == "openrlhf":
-            queries = [group.prompt_text + text for text in texts]
-            return {"queries": queries, "prompts": [group.prompt_text] * count, "labels": [group.answer] * count}
+            return {
+                "queries": [group.prompt_text + text for text in texts],
+                "prompts": [group.prompt_text] * count,
+                "labels": [group.answer] * count,
+                **self._if_named(raw_queries=[group.prompt_text + text for text in _raw(group, indices)]),
+            }
         if self._style == "base_rl":
             meta = {"ref_answer": group.answer, **group.columns}
             return {"samples": [SimpleNamespace(prompt=group.prompt, output=text, meta=dict(meta)) for text in texts]}
         is_chat = not isinstance(group.prompt, str)
         return {
+            **self._if_named(raw_completions=_raw(group, indices)),
             **{key: [value] * count for key, value in {"answer": group.answer, **group.columns}.items()},
             "prompts": [group.prompt] * count,
             "completions": [[{"role": "assistant", "content": text}] for text in texts] if is_chat else texts,
             "completion_ids": [group.token_ids[index] for index in indices],
         }
+
+    def _if_named(self, **offered: Any) -> dict[str, Any]:
+        """Arguments that `**kwargs` does not get."""
+        return {key: value for key, value in offered.items() if key in self._parameters}
 
     def _call(self, /, **offered: Any) -> Any:
         for key, parameter in self._parameters.items():
@@ -173,6 +192,10 @@ class Caller:
         return self._runner.run(settle_all()) if any(map(inspect.isawaitable, results)) else results
 
 
+def _raw(group: Group, indices: Sequence[int]) -> list[str]:
+    return [(group.raw_completions or group.completions)[index] for index in indices]
+
+
 def _attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
@@ -189,6 +212,8 @@ def failed(error: BaseException) -> Failure:
 
 def read_score(result: Any) -> Outcome:
     """A number, None, or a dict that holds one of those beside metrics."""
+    if isinstance(result, Outcome):
+        return result
     value, metrics = result, {}
     if isinstance(result, Mapping):
         key = next((key for key in SCORE_KEYS if key in result), None)
@@ -225,6 +250,13 @@ def read_scores(result: Any, count: int) -> list[Outcome]:
     ]
 
 
+def is_one_score(result: Any) -> bool:
+    """A number, bare or in a dict, where a list of them is due."""
+    if isinstance(result, Mapping):
+        result = next((result[key] for key in SCORE_KEYS if key in result), None)
+    return isinstance(result, NUMBERS)
+
+
 def pairs_to_judge(group: Group) -> list[tuple[int, int]]:
     """Equal texts tie unasked, or a judge's liking for one position would pick a winner."""
     texts = group.completions
@@ -245,7 +277,8 @@ def read_winners(result: Any, group: Group) -> list[Outcome]:
         if winner is not None:
             lead[pair[int(winner)]] += 1
             lead[pair[1 - int(winner)]] -= 1
-    return [Score(0.5 + each / (2 * max(count - 1, 1))) for each in lead]
+    report = result if isinstance(result, Winners) else Winners()
+    return [Score(0.5 + each / (2 * max(count - 1, 1)), dict(report.metrics), report.notice) for each in lead]
 
 
 def _plain(value: Any) -> Any:

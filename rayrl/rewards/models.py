@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
+from rayrl.model_source import OWN_KERNELS
 
 from .calling import Group, Outcome, pairs_to_judge, read_score, read_winners
 from .questions import as_text, in_both_orders
@@ -15,12 +16,13 @@ from .questions import as_text, in_both_orders
 class LocalModel:
     def __init__(self, auto_class: Any, key: str, config: RewardConfig, device: str) -> None:
         name, trusted = getattr(config, key), config.trust_remote_code
-        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
         try:
             # Cutting from the left keeps the completion, or the question.
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted, truncation_side="left")
             model, info = auto_class.from_pretrained(
-                name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
+                name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **OWN_KERNELS
             )
         except (OSError, ValueError) as error:
             raise UserError(f"reward.{key}: {name} could not be loaded: {error}") from None

@@ -106,7 +106,8 @@ def _reward(given: Any, name: str, config: RewardConfig) -> Reward:
     if given == "http":
         from .services import HttpReward
 
-        given = HttpReward(_url(config, "url", "The reward `http`"), config.api_key_env, timeout, config.retries)
+        url = _url(config, "url", "The reward `http`")
+        given = HttpReward(url, config.api_key_env, config.request_timeout, config.retries)
         timeout = given.longest_call
     elif isinstance(given, str) and ":" not in given:
         given = _rule(given, config)
@@ -148,7 +149,8 @@ def _judge(given: Any, config: RewardConfig) -> Reward:
 
         url = _url(config, "judge_url", "The judge `endpoint`").rstrip("/") + "/chat/completions"
         model = _required(config, "judge_model", "The judge `endpoint`")
-        given = EndpointJudge(url, config.judge_api_key_env, timeout, config.retries, model, config.judge_question)
+        limits = config.request_timeout, config.retries
+        given = EndpointJudge(url, config.judge_api_key_env, *limits, model, config.judge_question)
         timeout = given.longest_call
     elif isinstance(given, str) and ":" not in given:
         raise UserError(f"reward.judge is `{given}`; give `model`, `endpoint`, `file.py:name` or `module:name`.")

@@ -2,71 +2,40 @@
 
 import asyncio
 import json
-import os
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import httpx
-
-from rayrl.errors import UserError
-
+from .calling import Failure, Winners, is_one_score, read_scores
+from .posting import Service
 from .questions import Content, in_both_orders
 
 
-@dataclass
-class Service:
-    url: str
-    api_key_env: str | None
-    timeout: float
-    retries: int
+class HttpReward(Service):
+    _one_at_a_time = False  # the server has answered a group with a single score
 
     @property
     def longest_call(self) -> float:
-        return sum(self._pause(attempt) + self.timeout for attempt in range(self.retries + 1)) + 1
+        return 2 * self.longest_post
 
-    @staticmethod
-    def _pause(attempt: int) -> float:
-        return min(0.25 * (2**attempt - 1), 8.0)
-
-    @cached_property
-    def _client(self) -> httpx.AsyncClient:
-        key = os.environ.get(self.api_key_env, "").strip() if self.api_key_env else None
-        if key == "":
-            # The name stays out of the message: it may be the key itself, given by mistake.
-            raise UserError(f"The environment variable that should hold the key for {self.url} is not set.")
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        return httpx.AsyncClient(headers=headers, timeout=None)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickling happens as a worker starts: a missing key shows then, and not at the first group."""
-        vars(self).update(state)
-        _ = self._client
-
-    async def post(self, body: dict[str, Any]) -> Any:
-        """Repeats a request that timed out, broke off, or met an overloaded or failing server."""
-        for attempt in range(self.retries + 1):
-            await asyncio.sleep(self._pause(attempt))
-            try:
-                async with asyncio.timeout(self.timeout):
-                    response = await self._client.post(self.url, content=json.dumps(body, default=str))
-            except (httpx.TransportError, TimeoutError) as error:
-                problem = repr(error)
-                continue
-            if response.is_success:
-                return response.json()
-            problem = f"status {response.status_code} {response.reason_phrase}"
-            if response.status_code not in (408, 429) and not response.is_server_error:
-                break
-        raise ConnectionError(f"POST {self.url} failed on attempt {attempt + 1}: {problem}")
-
-
-class HttpReward(Service):
-    async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any]) -> Any:
-        """The request of OpenRLHF's reward servers, with the completions added."""
+    async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any], raw_queries: list[str]) -> Any:
+        """The request of OpenRLHF's reward servers, with the completions added. Their models read the score at the
+        EOS token, so a query keeps it."""
         completions = [query.removeprefix(prompt) for query, prompt in zip(queries, prompts, strict=True)]
-        return await self.post({"query": queries, "prompts": prompts, "completions": completions, "labels": labels})
+        body = {"query": raw_queries, "prompts": prompts, "completions": completions, "labels": labels}
+        if not self._one_at_a_time:
+            reply = await self.post(body)
+            if len(queries) == 1 or not is_one_score(reply):
+                return reply
+            self._one_at_a_time = True
+        singles = ({key: [values[index]] for key, values in body.items()} for index in range(len(queries)))
+        return await asyncio.gather(*map(self._score_one, singles))
+
+    async def _score_one(self, body: dict[str, Any]) -> Any:
+        try:
+            return read_scores(await self.post(body), 1)[0]
+        except ConnectionError as error:
+            return Failure("error", str(error))
 
 
 @dataclass
@@ -74,15 +43,35 @@ class EndpointJudge(Service):
     model: str
     question: str
 
-    async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> list[int | None]:
-        """A winner has to win in both orders."""
-        picks = await asyncio.gather(*map(self._pick, in_both_orders(prompts, pairs, self.question)))
-        return [pick if pick != swapped else None for pick, swapped in zip(picks[::2], picks[1::2], strict=True)]
+    @property
+    def longest_call(self) -> float:
+        return self.longest_post
 
-    async def _pick(self, messages: list[dict[str, str]]) -> int:
-        response = await self.post({"model": self.model, "messages": messages, "temperature": 0})
-        reply = response["choices"][0]["message"]["content"].rpartition("</think>")[2]
-        letters = set(re.findall(r"\b[AB]\b", reply.strip().partition("\n")[0]))
-        if len(letters) != 1:
-            raise ValueError(f"The judge's reply names no single response: {reply[:200]!r}")
-        return "AB".index(letters.pop())
+    async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> Winners:
+        """A winner has to win in both orders. A pair with a reply that cannot be used is a tie."""
+        picks = await asyncio.gather(*map(self._pick, in_both_orders(prompts, pairs, self.question)))
+        winners, problems = Winners(), []
+        for pick, swapped in zip(picks[::2], picks[1::2], strict=True):
+            own = [each for each in (pick, swapped) if isinstance(each, str)]
+            problems += own[:1]
+            winners.append(None if own or pick == swapped else pick)
+        if 2 * len(problems) > len(pairs):
+            raise ValueError(f"The judge gave no verdict on {len(problems)} of {len(pairs)} pairs. {problems[0]}")
+        winners.metrics = {"unreadable_share": len(problems) / len(pairs)}
+        if problems:
+            winners.notice = f"A pair with no verdict counts as a tie, and in judge/unreadable_share. {problems[0]}"
+        return winners
+
+    async def _pick(self, messages: list[dict[str, str]]) -> int | str:
+        """The index of the better response, or why there is none."""
+        try:
+            response = await self.post({"model": self.model, "messages": messages, "temperature": 0})
+        except ConnectionError as error:
+            return str(error)
+        match response:
+            case {"choices": [{"message": {"content": str(content)}}, *_]}:
+                reply = content.rpartition("</think>")[2].strip()
+                if len(letters := set(re.findall(r"\b[AB]\b", reply.partition("\n")[0]))) == 1:
+                    return "AB".index(letters.pop())
+                return f"The reply names no single response: {self.quote(reply)!r}"
+        return f"The reply has no text: {self.quote(json.dumps(response))}"

@@ -9,7 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 
-import httpx
+import httpx2
 import pytest
 
 from tests.unit.runs.samples import DASHBOARD, STEP_METRICS, dashboard_queries
@@ -49,7 +49,7 @@ def test_prometheus_scrapes_all_that_the_dashboard_queries(tmp_path):
         stack.enter_context(driver)
         prometheus = stack.enter_context(subprocess.Popen([DASHBOARD.with_name("prometheus.sh")], env=env))
         stack.callback(prometheus.terminate)
-        client = stack.enter_context(httpx.Client(trust_env=False, timeout=30))
+        client = stack.enter_context(httpx2.Client(trust_env=False, timeout=30))
 
         def query(expression):
             response = client.get(f"http://{address}/api/v1/query", params={"query": expression})
@@ -57,7 +57,7 @@ def test_prometheus_scrapes_all_that_the_dashboard_queries(tmp_path):
 
         def scraped_four_times():
             assert driver.poll() is None and prometheus.poll() is None
-            with suppress(httpx.HTTPError):
+            with suppress(httpx2.HTTPError):
                 return query("count_over_time(ray_rayrl_time_step[10m]) >= 4")
 
         deadline = time.monotonic() + 240

@@ -1,5 +1,7 @@
 """The HTTP reward and the endpoint judge, against a server on loopback."""
 
+import asyncio
+import dataclasses
 import json
 import re
 import threading
@@ -8,7 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
+from rayrl.rewards import prepare_rewards
+from rayrl.rewards.posting import LONGEST_PAUSE, MAX_REDIRECTS, QUOTED_CHARS, Service
 from tests.unit.rewards.scoring import group, summaries
 
 
@@ -18,16 +23,19 @@ def server(monkeypatch):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append((self.path, self.headers["Authorization"], body))
-            status, reply = server.respond(body)
+            server.arrivals.append((time.monotonic(), self.headers))
+            status, reply, *headers = server.respond(body)
             if status:
                 self.send_response(status)
+                for header in headers:
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(json.dumps(reply).encode())
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("TEST_KEY", "secret")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        server.requests, server.arrivals, server.url = [], [], f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -68,3 +76,95 @@ def test_the_endpoint_judge_is_asked_in_both_orders(server):
     assert {(path, key, body["model"]) for path, key, body in server.requests} == {
         ("/v1/chat/completions", "Bearer secret", "m")
     }
+
+
+def post(server, *replies, retries=2):
+    """From this process, to a server that gives these replies in turn."""
+    remaining = iter(replies)
+    server.respond = lambda body: next(remaining)
+    return asyncio.run(Service(server.url, "TEST_KEY", 10, retries).post({"n": 1}))
+
+
+@pytest.mark.parametrize("header", [("Retry-After", "1"), ("retry-after-ms", "1000")])
+def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(server, header):
+    assert post(server, (429, "busy", header), (200, "done")) == "done"
+    (first, _), (second, _) = server.arrivals
+    assert second - first >= 1
+
+
+def test_waits_have_a_cap_and_count_in_the_time_limit(server):
+    with pytest.raises(ConnectionError, match="status 429"):
+        post(server, (429, "busy", ("Retry-After", str(LONGEST_PAUSE + 1))), (200, "too late"))
+    judge = {"judge": "endpoint", "judge_url": server.url, "judge_model": "m"}
+    for options, functions in (({"url": server.url}, ["http"]), (judge, None)):
+        (reward,) = prepare_rewards(RewardConfig(**options), functions).rewards
+        assert reward.timeout > 3 * 180 + 2 * LONGEST_PAUSE
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [({}, 180), ({"timeout": 10}, 10), ({"request_timeout": 5}, 5), ({"timeout": 10, "request_timeout": 5}, 5)],
+)
+def test_a_request_may_take_minutes_unless_the_user_says_otherwise(given, seconds):
+    assert RewardConfig(**given).request_timeout == seconds
+
+
+def test_redirects_are_followed_within_the_origin(server):
+    assert post(server, (307, "", ("Location", "/v2")), (308, "", ("Location", "/v3")), (200, "done")) == "done"
+    assert server.requests == [(path, "Bearer secret", {"n": 1}) for path in ("/v1", "/v2", "/v3")]
+
+
+@pytest.mark.parametrize(("host", "requests"), [("localhost", 1), ("127.0.0.1", 1 + MAX_REDIRECTS)])
+def test_redirects_to_another_origin_or_in_a_circle_are_not(server, host, requests):
+    with pytest.raises(ConnectionError, match=f"status 307 .* to http://{host}"):
+        post(server, *[(307, "", ("Location", f"http://{host}:{server.server_port}/v1"))] * 20)
+    assert len(server.requests) == requests
+
+
+def test_an_error_quotes_the_start_of_the_body_without_the_key(server):
+    with pytest.raises(ConnectionError, match=r"status 400 .*no model for \[key\]") as error:
+        post(server, (400, {"error": "no model for secret. " + "x" * 9999}))
+    assert "secret" not in str(error.value) and len(str(error.value)) < QUOTED_CHARS + 100
+
+
+def test_nothing_of_the_users_openai_account_is_sent(server, monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    server.respond = lambda body: (200, "done")
+    asyncio.run(Service(server.url, None, 10, 0).post({}))
+    ((_, headers),) = server.arrivals
+    assert "private" not in str(headers) and "Authorization" not in headers
+
+
+def test_a_query_ends_on_the_eos_that_was_sampled(server):
+    server.respond = lambda body: (200, {"rewards": [1, 0]})
+    summaries([dataclasses.replace(group("4", "5"), raw_texts=("4</s>", "5"))], ["http"], url=server.url)
+    ((_, _, body),) = server.requests
+    assert (body["query"], body["completions"]) == (["<u>Q<a>4</s>", "<u>Q<a>5"], ["4", "5"])
+
+
+def test_a_server_that_scores_one_query_a_request_gets_one(server):
+    server.respond = lambda body: (200, {"rewards": float(body["completions"][0])})
+    first, second = summaries([group("1", "2"), group("3", "4", "5")], ["http"], url=server.url)
+    assert (first.scores, second.scores) == ((1, 2), (3, 4, 5))
+    assert [len(body["query"]) for _, _, body in server.requests] == [2] + [1] * 5
+
+
+def test_a_pair_without_a_verdict_is_a_tie_unless_most_are(server, caplog):
+    def said(content):
+        return 200, {"choices": [{"message": {"content": content}}]}
+
+    bad = {"vague": said("A or B?"), "refusal": said(None), "too long": (400, "over the context length")}
+
+    def respond(body):
+        a, b = re.findall(r"<response .>\n(.*)\n", body["messages"][0]["content"])
+        return bad[a] if a in bad and b == "x" else said("AB"[len(b) > len(a)])
+
+    server.respond = respond
+    groups = [*(group("x", "xx", name) for name in bad), group("x", "refusal")]
+    *some, most = summaries(groups, judge="endpoint", judge_url=server.url, judge_model="m")
+    for summary in some:
+        assert summary.scores == (0.25, 0.5, 0.75) and not summary.failures
+        assert summary.details["judge/unreadable_share"] == pytest.approx(1 / 3)
+    assert most.scores == (None, None)
+    assert caplog.text.count("counts as a tie") == 1 and "The reply has no text" in caplog.text
