@@ -19,6 +19,7 @@ from .shapes import Example, Kind, ShapeReader
 logger = logging.getLogger("rayrl")
 
 _SPLIT_WORDS = {"train": "train", "test": "test", **dict.fromkeys(["validation", "valid", "val", "dev"], "validation")}
+_SLICE = re.compile(r"\[[-\d_% ]*:[-\d_% ]*\]")
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json")
 
 
@@ -76,7 +77,9 @@ def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> 
     name, text = "", os.path.expanduser(text)
     if not os.path.exists(text) and (named := re.fullmatch(r"([\w.-]+)=(.+)", text)):
         name, text = named[1], os.path.expanduser(named[2])
-    base, *parts = [text] if os.path.exists(text) else text.split(":")
+    base, *parts = [text] if os.path.exists(text) else re.split(r":(?![^\[]*\])", text)  # not within brackets
+    if _SLICE.search(text) and not os.path.exists(text) and not glob.glob(text, recursive=True):
+        _check_slice(text, base, config)
     if base == "builtin" and parts:
         split = parts[1] if len(parts) > 1 else split
         if parts[0] != "arithmetic" or split not in SIZES or len(parts) > 2:
@@ -106,6 +109,16 @@ def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> 
             yield from read_file(file, config)
 
     return Source(name, text, rows, reader, config.streaming, num_bytes=sum(file.stat().st_size for file in files))
+
+
+def _check_slice(text: str, base: str, config: DataConfig) -> None:
+    if os.path.exists(base) or not _is_hub_id(base):
+        raise UserError(
+            f"{text}: only a split of a hub id takes a slice, as in owner/name:train[:100]. "
+            "To use fewer rows, set max_steps or eval.max_prompts."
+        )
+    if config.streaming:
+        raise UserError(f"{text}: a stream cannot be sliced. Remove the slice, or set data.streaming false.")
 
 
 def _is_hub_id(text: str) -> bool:

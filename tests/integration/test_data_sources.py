@@ -8,6 +8,8 @@ from pathlib import Path
 import datasets
 import pytest
 
+from rayrl.cli.arguments import parse_arguments
+from rayrl.config import load_config
 from rayrl.config.data import DataConfig
 from rayrl.data import open_data, read_rows
 from rayrl.errors import UserError
@@ -40,8 +42,8 @@ def test_a_folder_saved_by_datasets(tmp_path):
         load(path=f"{tmp_path}:dev")
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_hub_ids_give_their_config_and_split_to_datasets(tmp_path, monkeypatch, streaming):
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
     """The real loader reads a repository laid out as on the hub; only its address is replaced."""
     repository = tmp_path / "repository"
     repository.mkdir()
@@ -59,10 +61,34 @@ def test_hub_ids_give_their_config_and_split_to_datasets(tmp_path, monkeypatch, 
 
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_hub_ids_give_their_config_and_split_to_datasets(hub, streaming):
     prompts = load(path="someone/sums:main:extra", streaming=streaming, shuffle=False).train
     assert [(prompt.source, prompt.answer) for prompt in prompts] == [("sums", answer) for answer in ANSWERS]
     with pytest.raises(UserError, match="ID:CONFIG:SPLIT"):
         load(path="someone/sums:extra", streaming=streaming)
+
+
+@pytest.mark.parametrize(
+    ("split", "rows"),
+    [("extra[:2]", [0, 1]), ("extra[-2:]", [3, 4]), ("extra[20%:60%]", [1, 2]), ("extra[:1]+extra[4:]", [0, 4])],
+)
+def test_a_hub_split_takes_a_slice(hub, split, rows):
+    config = load_config(None, parse_arguments(["--data.path", f"someone/sums:main:{split}"]).overrides)
+    prompts = load(path=config.data.path, shuffle=False).train
+    assert [(prompt.source, prompt.answer) for prompt in prompts] == [("sums", ANSWERS[row]) for row in rows]
+
+
+def test_a_slice_that_cannot_apply_is_refused(hub, tmp_path):
+    with pytest.raises(UserError, match="a stream cannot be sliced"):
+        load(path="someone/sums:main:extra[:2]", streaming=True)
+    datasets.DatasetDict({"train": datasets.Dataset.from_list(ROWS)}).save_to_disk(tmp_path / "saved")
+    (tmp_path / "a.jsonl").write_text(json.dumps(ROWS[0]))
+    for path in (f"{tmp_path}/saved:train[:2]", f"{tmp_path}/a.jsonl[:2]", "builtin:arithmetic:train[:2]"):
+        with pytest.raises(UserError, match="only a split of a hub id takes a slice"):
+            load(path=path)
 
 
 def test_verl_parquet(tmp_path):
