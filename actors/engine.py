@@ -28,6 +28,14 @@ class Sample:
     finished: bool  # by an EOS token or a stop string
 
 
+@dataclass(frozen=True)
+class Update:
+    """What an engine made of a weight sync."""
+
+    missing: list[str]  # the parameters that it left out
+    checksums: list[dict[str, int]]  # by worker: of each tensor that was loaded
+
+
 class Engine(Protocol):
     async def sample(self, request: RolloutRequest) -> list[Sample]:
         """Completion i is seeded with request.seed + i."""
@@ -53,7 +61,6 @@ class Engine(Protocol):
     async def receive(self, info: dict[str, Any]) -> None:
         """Takes one bucket of weights from the broadcast."""
 
-    async def finish_update(self) -> list[str]:
-        """Returns the names of the parameters that the update left out."""
+    async def finish_update(self) -> Update: ...
 
     async def load_adapter(self, folder: Path) -> None: ...

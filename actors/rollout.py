@@ -9,6 +9,7 @@ import numpy as np
 
 from rayrl.actor_process import ActorProcess, LogLines
 from rayrl.errors import RunError, UserError
+from rayrl.gpus import check_gpus, local_gpus
 from rayrl.model_source import load_tokenizer, resolve_model
 from rayrl.parcels import ParcelActor
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
@@ -23,6 +24,8 @@ class RolloutActor(ParcelActor):
         self._process = ActorProcess(name, logs_dir)
         self._version = 0
         self._paused = False
+        self._weight_checksums: list[dict[str, int]] = [{}]  # by worker
+        self._adapter_checksums: dict[str, int] = {}
         self._adapter_dir = tempfile.TemporaryDirectory(prefix="rayrl-adapter-")
 
     def __repr__(self) -> str:
@@ -33,8 +36,10 @@ class RolloutActor(ParcelActor):
         self._process.prepare()
         if gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if self._spec.device.kind == "cuda":
+            check_gpus(local_gpus(f"The node {self._process.address}"), {"rollout.dtype": self._spec.rollout.dtype})
         self._tokenizer = load_tokenizer(self._spec.model)
-        self._engine = _create_engine(self._spec, self._tokenizer)
+        self._engine = await _create_engine(self._spec, self._tokenizer)
 
     async def ping(self) -> LogLines:
         if not self._paused:  # a paused engine may be waiting on a broadcast, which has a deadline of its own
@@ -46,7 +51,8 @@ class RolloutActor(ParcelActor):
         first_version = self._version
         samples = await self._engine.sample(request)
         completions = tuple(self._completion(sample, request.stop, first_version) for sample in samples)
-        return None, RolloutGroup(request.prompt, completions)
+        raw_texts = tuple(self._text(sample, request.stop, special_tokens=True) for sample in samples)
+        return None, RolloutGroup(request.prompt, completions, raw_texts)
 
     async def pause(self, sleep: bool = False) -> None:
         if not self._paused:
@@ -75,34 +81,50 @@ class RolloutActor(ParcelActor):
         await self._engine.receive(info)
 
     async def finish_update(self) -> None:
-        if missing := await self._engine.finish_update():
+        update = await self._engine.finish_update()
+        self._weight_checksums = update.checksums
+        if missing := update.missing:
             raise RunError(
                 f"The weight sync left {len(missing)} of {self._name}'s parameters unchanged, such as {missing[0]}. "
                 "The engine and the learner disagree about this model; try --rollout.engine transformers."
             )
 
     async def load_adapter(self, files: dict[str, bytes]) -> None:
+        from rayrl.checksums import file_checksums
+
         folder = Path(self._adapter_dir.name)
         for name, content in files.items():
             (folder / name).unlink(missing_ok=True)  # the old adapter's tensors may be mapped from this file
             (folder / name).write_bytes(content)
         await self._engine.load_adapter(folder)
+        self._adapter_checksums = file_checksums(files)
 
-    def _completion(self, sample: Sample, stop: tuple[str, ...], first_version: int) -> Completion:
+    async def differing(self, checksums: dict[str, int]) -> list[str]:
+        """The tensors and adapter files that some worker has not loaded with these checksums."""
+        held = [own | self._adapter_checksums for own in self._weight_checksums]
+        return [name for name, value in checksums.items() if any(own.get(name) != value for own in held)]
+
+    def _text(self, sample: Sample, stop: tuple[str, ...], *, special_tokens: bool) -> str:
+        """Up to the end of the first stop string, which may lie within a token."""
         text = self._tokenizer.decode(sample.token_ids, skip_special_tokens=True)
         end = min((text.index(string) + len(string) for string in stop if string in text), default=len(text))
+        if not special_tokens:
+            return text[:end]
+        return self._tokenizer.decode(sample.token_ids).removesuffix(text[end:])
+
+    def _completion(self, sample: Sample, stop: tuple[str, ...], first_version: int) -> Completion:
         return Completion(
             token_ids=np.array(sample.token_ids, np.int32),
             logprobs=np.array(sample.logprobs, np.float32),
             mask=np.ones(len(sample.token_ids), bool),
-            text=text[:end],
+            text=self._text(sample, stop, special_tokens=False),
             finish_reason="stop" if sample.finished else "length",
             first_version=first_version,
             last_version=self._version,
         )
 
 
-def _create_engine(spec: EngineSpec, tokenizer: Any) -> Engine:
+async def _create_engine(spec: EngineSpec, tokenizer: Any) -> Engine:
     from transformers import AutoConfig, GenerationConfig
 
     source = resolve_model(spec.model)
@@ -121,7 +143,9 @@ def _create_engine(spec: EngineSpec, tokenizer: Any) -> Engine:
     if spec.rollout.engine == "vllm":
         from .vllm_engine import VllmEngine
 
-        return VllmEngine(spec, shape, eos_ids)
+        engine = VllmEngine(spec, shape, eos_ids)
+        await engine.pass_on_notices()
+        return engine
     from .transformers_engine import TransformersEngine
 
     return TransformersEngine(spec, tokenizer, eos_ids)

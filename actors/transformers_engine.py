@@ -16,10 +16,11 @@ from transformers import (
 )
 
 from rayrl.broadcast import GlooChannel
-from rayrl.model_source import resolve_model
+from rayrl.checksums import WeightChecksums
+from rayrl.model_source import OWN_KERNELS, resolve_model
 from rayrl.records import RolloutRequest
 
-from .engine import EngineSpec, Sample
+from .engine import EngineSpec, Sample, Update
 
 MAX_BATCH_SIZE = 128  # completions
 
@@ -34,7 +35,9 @@ class TransformersEngine:
         self._device = torch.device(spec.device.kind)
         self._dtype = getattr(torch, spec.rollout.dtype)
         source = resolve_model(spec.model)
-        self._use(AutoModelForCausalLM.from_pretrained(source.base, dtype=self._dtype, **source.hub_kwargs))
+        self._use(
+            AutoModelForCausalLM.from_pretrained(source.base, dtype=self._dtype, **OWN_KERNELS, **source.hub_kwargs)
+        )
         self._waiting: list[tuple[RolloutRequest, asyncio.Future[list[Sample]]]] = []
         self._busy = asyncio.Lock()  # held to use the model
         self._running = asyncio.Event()
@@ -88,20 +91,22 @@ class TransformersEngine:
     async def receive(self, info: dict[str, Any]) -> None:
         self._received.update(await asyncio.to_thread(self._channel.receive, **info))
 
-    async def finish_update(self) -> list[str]:
+    async def finish_update(self) -> Update:
         """Weights come as checkpoints hold them, and `from_pretrained` knows how to convert and tie those."""
+        checksums = WeightChecksums()
         model, report = await asyncio.to_thread(
             self._model_class.from_pretrained,
             None,
             config=self._model.config,
-            state_dict=self._received,
+            state_dict=dict(checksums.passing(self._received.items())),
             dtype=self._dtype,
             output_loading_info=True,
+            **OWN_KERNELS,
         )
         self._received = {}
         self._model.to("meta")
         self._use(model)
-        return sorted(report["missing_keys"])
+        return Update(sorted(report["missing_keys"]), [checksums.result()])
 
     async def load_adapter(self, folder: Path) -> None:
         from peft import PeftModel, load_peft_weights, set_peft_model_state_dict

@@ -1,37 +1,75 @@
-"""Shortcuts through vLLM's CPU backend, for work that rayrl does not need."""
+"""Shortcuts through vLLM's CPU backend, for work that rayrl does not need. Results are the same without them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import vllm
 from torch import Tensor
-from vllm import ir
-from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
-from vllm.v1.sample import sampler
-from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler, apply_top_k_top_p
 
 from .categorical import draw
 
-
-def take_shortcuts() -> None:
-    # Nothing here reads a token's rank, and finding it takes a pass over all the logits.
-    sampler.batched_count_greater_than = lambda logprobs, chosen: torch.ones(len(chosen), dtype=torch.long)
-    TopKTopPSampler.forward_cpu = _sample
-    # vLLM has this kernel for CPUs too, but lists it for GPUs alone. The engine's `ir_op_priority` then picks it.
-    ir.ops.fused_add_rms_norm.impls["vllm_c"].supported = True
-    # vLLM copies an adapter's matrices for each token, which costs many times the model. Here all tokens share one.
-    PunicaWrapperCPU.add_lora_linear = _add_lora
-    PunicaWrapperCPU.add_lora_logits = lambda self, y, x, a, b, scale, **_: _add_lora(
-        self, y, x, [a], [b], scale, [min(y.shape[-1], b.shape[-2])]
-    )
+WRITTEN_FOR = "0.32.0"  # they replace internals, whose meaning may change in any other version
 
 
-def _sample(
-    _: Any, logits: Tensor, generators: dict[int, torch.Generator], k: Tensor | None, p: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """vLLM's own makes a random number for each logit, which takes an eighth of a small model's time."""
-    logprobs = apply_top_k_top_p(logits, k, p).log_softmax(dim=-1, dtype=torch.float32)
-    return draw(logprobs, generators), logprobs
+def shortcuts_fit() -> bool:
+    return vllm.__version__.partition("+")[0] == WRITTEN_FOR
+
+
+def take_shortcuts() -> list[str]:
+    """Returns a notice for what had to be skipped."""
+    if not shortcuts_fit():
+        return [f"rayrl's CPU shortcuts are for vLLM {WRITTEN_FOR}, so vLLM {vllm.__version__} generates more slowly."]
+    notices = []
+    for shortcut in (_skip_ranks, _draw_by_blocks, _fuse_norms, _share_the_adapter):
+        try:
+            shortcut()
+        except (ImportError, AttributeError, KeyError) as error:  # a build that was patched
+            notices.append(f"One of rayrl's CPU shortcuts does not fit this vLLM, which will be slower: {error!r}")
+    return notices
+
+
+def _skip_ranks() -> None:
+    """Nothing here reads a token's rank, and finding it takes a pass over all the logits."""
+    from vllm.v1.sample import sampler
+
+    _replace(sampler, "batched_count_greater_than", lambda logprobs, chosen: torch.ones(len(chosen), dtype=torch.long))
+
+
+def _draw_by_blocks() -> None:
+    """vLLM's sampler makes a random number for each logit, which takes an eighth of a small model's time."""
+    from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler, apply_top_k_top_p
+
+    def sample(
+        _: Any, logits: Tensor, generators: dict[int, torch.Generator], k: Tensor | None, p: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        logprobs = apply_top_k_top_p(logits, k, p).log_softmax(dim=-1, dtype=torch.float32)
+        return draw(logprobs, generators), logprobs
+
+    _replace(TopKTopPSampler, "forward_cpu", sample)
+
+
+def _fuse_norms() -> None:
+    """vLLM has this kernel for CPUs too, but lists it for GPUs alone. The engine's `ir_op_priority` then picks it."""
+    from vllm import ir
+
+    _replace(ir.ops.fused_add_rms_norm.impls["vllm_c"], "supported", True)
+
+
+def _share_the_adapter() -> None:
+    """vLLM copies an adapter's matrices for each token, which costs many times the model. Here all tokens share one."""
+    from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+    def add_to_logits(self: Any, y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, **_: Any) -> None:
+        _add_lora(self, y, x, [a], [b], scale, [min(y.shape[-1], b.shape[-2])])
+
+    _replace(PunicaWrapperCPU, "add_lora_linear", _add_lora)
+    _replace(PunicaWrapperCPU, "add_lora_logits", add_to_logits)
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    getattr(owner, name)  # setting what is no longer there would go unnoticed
+    setattr(owner, name, value)
 
 
 def _add_lora(

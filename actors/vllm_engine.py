@@ -1,6 +1,7 @@
 """The engine on vLLM's AsyncLLM."""
 
 import itertools
+import logging
 import os
 from pathlib import Path
 from typing import Any, get_args
@@ -14,15 +15,21 @@ from vllm.exceptions import VLLMValidationError
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from rayrl.errors import UserError
+from rayrl.errors import RunError, UserError
 from rayrl.model_source import resolve_model
 from rayrl.records import RolloutRequest
 
-from .engine import EngineSpec, Sample
+from .engine import EngineSpec, Sample, Update
+from .vllm_cpu import shortcuts_fit
 
+logger = logging.getLogger("rayrl")
+
+# vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
+USAGE = UsageContext.LLM_CLASS
 CPU_KV_CACHE_BYTES = 1 << 30
 DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the controller would import vLLM to read
 
@@ -35,12 +42,17 @@ class VllmEngine:
         self._asleep: set[str] = set()
         os.environ.update(_environment(spec) | os.environ)
         try:
-            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(spec, shape)))
+            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(spec, shape)), usage_context=USAGE)
         except (TypeError, ValueError, VLLMValidationError) as error:
             raise UserError(
                 f"vLLM refused {spec.model.name} or rollout.engine_kwargs: {error}\n"
                 "For a model that vLLM does not support, use --rollout.engine transformers."
             ) from None
+
+    async def pass_on_notices(self) -> None:
+        """What the workers log would reach only their log files."""
+        for notice in (await self._llm.collective_rpc("rayrl_notices"))[0]:
+            logger.warning(notice)
 
     async def sample(self, request: RolloutRequest) -> list[Sample]:
         output = await self._generate(
@@ -93,15 +105,18 @@ class VllmEngine:
     async def receive(self, info: dict[str, Any]) -> None:
         await self._llm.update_weights(WeightTransferUpdateRequest(info))
 
-    async def finish_update(self) -> list[str]:
+    async def finish_update(self) -> Update:
         await self._llm.finish_weight_update()
-        return sorted({name for names in await self._llm.collective_rpc("weights_not_loaded") for name in names})
+        missing = sorted({name for names in await self._llm.collective_rpc("weights_not_loaded") for name in names})
+        return Update(missing, await self._llm.collective_rpc("loaded_checksums"))
 
     async def load_adapter(self, folder: Path) -> None:
         """The id stays the same, so that unfinished requests go on with the new adapter."""
         await self._wake("weights")
         self._adapter = LoRARequest("policy", 1, str(folder))
         await self._llm.remove_lora(self._adapter.lora_int_id)
+        if self._adapter.lora_int_id in await self._llm.list_loras():  # `add_lora` would then do nothing, and succeed
+            raise RunError("vLLM kept the old adapter. Try --rollout.engine transformers.")
         await self._llm.add_lora(self._adapter)
 
     async def _generate(self, token_ids: list[int], priority: int = 0, **options: Any) -> Any:
@@ -161,12 +176,13 @@ def engine_arguments(spec: EngineSpec, shape: Any) -> dict[str, Any]:
         defaults |= {
             "enforce_eager": True,
             "block_size": 32,  # only whole blocks are shared, and the default of 128 is longer than many prompts
-            "ir_op_priority": {"fused_add_rms_norm": ["vllm_c", "native"]},  # one kernel in place of ten operations
             "max_num_seqs": 256,
             "enable_chunked_prefill": False,  # the CPU backend crashes when it splits the prompt of a seeded request
             "max_num_batched_tokens": max(512, spec.max_tokens),  # a pause waits for the step, then discards it
             "kv_cache_memory_bytes": _cpu_cache_bytes(spec, shape),  # the default is most of the machine's memory
         }
+        if shortcuts_fit():  # one kernel in place of ten operations
+            defaults["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}
     return defaults | rollout.engine_kwargs | required
 
 

@@ -9,9 +9,10 @@ import torch
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.platforms import current_platform
 
-from .weight_receiver import GlooWeightTransferEngine
+from rayrl.checksums import WeightChecksums
 
 PR_SET_PDEATHSIG = 1
+NOTICES: list[str] = []
 
 
 class WorkerExtension:
@@ -20,12 +21,16 @@ class WorkerExtension:
     model_config: Any
     weight_transfer_engine: WeightTransferEngine
 
+    def rayrl_notices(self) -> list[str]:
+        return NOTICES
+
     def track_loaded_weights(self) -> None:
         model = self.weight_transfer_engine.model
         self._loaded_names: set[str] | None = set()
+        self._loaded_checksums = WeightChecksums()
 
         def load_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> set[str] | None:
-            names = type(model).load_weights(model, weights)
+            names = type(model).load_weights(model, list(self._loaded_checksums.passing(weights)))
             if names is None or self._loaded_names is None:  # a few models do not say what they loaded
                 self._loaded_names = None
             else:
@@ -33,6 +38,9 @@ class WorkerExtension:
             return names
 
         model.load_weights = load_weights
+
+    def loaded_checksums(self) -> dict[str, int]:
+        return self._loaded_checksums.result()
 
     def weights_not_loaded(self) -> list[str]:
         model = self.weight_transfer_engine.model
@@ -49,10 +57,11 @@ def _plain(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
-WeightTransferEngineFactory.register_engine("gloo", GlooWeightTransferEngine)
 # A killed actor would otherwise leave its engine running, with the GPU's memory.
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 if current_platform.is_cpu():
     from .vllm_cpu import take_shortcuts
+    from .weight_receiver import GlooWeightTransferEngine
 
-    take_shortcuts()
+    WeightTransferEngineFactory.register_engine("gloo", GlooWeightTransferEngine)
+    NOTICES += take_shortcuts()

@@ -1,5 +1,5 @@
 # The setting of the DAPO paper (arXiv 2503.14476), whose authors used 128 GPUs. It has not been run with rayrl.
-# Unlike theirs, math_answer gives a wrong answer 0, not -1, and evaluation has no top_p of its own.
+# Unlike theirs, math_answer gives a wrong answer 0, not -1.
 algo: dapo
 output_dir: runs/dapo_32b
 max_steps: 400
@@ -23,6 +23,7 @@ sampling:
   prompts_per_round: 1536
 rollout:
   tensor_parallel: 4
+  gpu_memory_utilization: 0.7  # leaves room for a learner's state on 32 or more GPUs of 80 GiB
 learner:
   zero_stage: 3
   gradient_checkpointing: true
@@ -36,6 +37,9 @@ optim:
 eval:
   every: 5
   temperature: 1.0
+  top_p: 0.7
   max_prompts: 960
 checkpoint:
   every: 5
+cluster:
+  colocate: true  # generating and training take turns, so both get every GPU

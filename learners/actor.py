@@ -5,7 +5,7 @@ torch is imported in `start`, so that the controller can import this module with
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +16,7 @@ import ray
 from rayrl.actor_process import ActorProcess, LogLines
 from rayrl.config import Config
 from rayrl.device import Device
+from rayrl.gpus import check_gpus, local_gpus
 from rayrl.parcels import Parcel, Slot, unpack
 from rayrl.records import Metrics, ScoredGroup, StepPlan, TrainBatch
 
@@ -39,6 +40,9 @@ class LearnerActor:
         self._process = ActorProcess(name, logs_dir)
         self._probe: list[int] = []
         self._base_sent = False
+        # Of what engines should hold, taken as it is sent. None once the learner's own has changed.
+        self._weight_checksums: dict[str, int] | None = None
+        self._adapter_checksums: dict[str, int] | None = None
 
     def __repr__(self) -> str:
         return self._name
@@ -49,8 +53,10 @@ class LearnerActor:
         return self._process.report()
 
     def locate(self) -> list[str]:
-        """Checks that the node can see the run's folder, and returns this rank's GPU."""
+        """Checks that the node can see the run's folder and has a GPU that will do, and returns that GPU."""
         self._process.prepare()
+        if self._spec.device.kind == "cuda":
+            check_gpus(local_gpus(f"The node {self._process.address}"), {"model.dtype": self._spec.config.model.dtype})
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def open_rendezvous(self) -> str:
@@ -83,6 +89,7 @@ class LearnerActor:
 
     def train(self, plan: StepPlan, batch: Sequence[Slot | ScoredGroup], *parcels: Parcel) -> Metrics:
         self._process.show("training", plan.version)
+        self._forget_checksums()
         groups = tuple(unpack(batch, parcels))
         metrics = self._learner.train(TrainBatch(plan, groups))
         self._probe = [*groups[0].prompt.token_ids, *groups[0].completions[0].token_ids.tolist()]
@@ -105,16 +112,25 @@ class LearnerActor:
         self._base_sent = False
 
     def send_weights(self) -> None:
-        import torch
-
-        config, backend = self._spec.config, self._learner.backend
-        adapter = backend.adapter() if config.lora.rank else None
-        if adapter is None or (backend.base_differs and not self._base_sent):
-            self._sender.send(backend.weights(getattr(torch, config.rollout.dtype)))
+        has_adapter = self._spec.config.lora.rank > 0
+        if not has_adapter or (self._learner.backend.base_differs and not self._base_sent):
+            self._sender.send(self._weights())
             self._base_sent = True
-        if adapter is not None and self._rank == 0:
-            self._client.wait(self._client.begin("load_adapter", ray.put(adapter)))
+        if has_adapter:
+            adapter = self._adapter()
+            if self._rank == 0:
+                self._client.wait(self._client.begin("load_adapter", ray.put(adapter)))
         self._release_gpu_memory()
+
+    def checksums(self) -> dict[str, int]:
+        """On rank 0, those of the present weights and adapter, whether or not they were sent."""
+        has_adapter = self._spec.config.lora.rank > 0
+        if self._weight_checksums is None and (not has_adapter or self._learner.backend.base_differs):
+            for _ in self._weights():
+                pass
+        if self._adapter_checksums is None and has_adapter:
+            self._adapter()
+        return (self._weight_checksums or {}) | (self._adapter_checksums or {})
 
     def probe(self) -> tuple[list[int], list[float]]:
         """Tokens and their log-probs, for engines to agree with. What was just trained on shows old weights best."""
@@ -135,10 +151,34 @@ class LearnerActor:
         self._process.show("waiting")
 
     def load(self, folder: Path) -> None:
+        self._forget_checksums()
         self._learner.backend.load(folder)
 
     def export(self, folder: Path) -> None:
         self._learner.backend.export(folder)
+
+    def _weights(self) -> Iterator[tuple[str, Any]]:
+        """In the engines' type, so that an update too small to change them there changes no checksum."""
+        import torch
+
+        from rayrl.checksums import WeightChecksums
+
+        checksums = WeightChecksums()
+        weights = self._learner.backend.weights(getattr(torch, self._spec.config.rollout.dtype))
+        yield from checksums.passing(weights) if self._rank == 0 else weights
+        self._weight_checksums = checksums.result()
+
+    def _adapter(self) -> dict[str, bytes]:
+        from rayrl.checksums import file_checksums
+
+        files = self._learner.backend.adapter()
+        self._adapter_checksums = file_checksums(files)
+        return files
+
+    def _forget_checksums(self) -> None:
+        self._adapter_checksums = None
+        if not self._spec.config.lora.rank:  # under an adapter the weights are frozen
+            self._weight_checksums = None
 
     def _release_gpu_memory(self) -> None:
         if self._spec.shares_gpu:

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, P
 
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
-from rayrl.model_source import ModelSource, resolve_model
+from rayrl.model_source import OWN_KERNELS, ModelSource, resolve_model
 
 from .lora import Adapter, add_adapter, attach_frozen, read_adapter
 
@@ -84,7 +84,7 @@ def _from_files(
     source: ModelSource, dtype: torch.dtype, device: torch.device, *, quantize: bool, sharded: bool
 ) -> PreTrainedModel:
     # In their stored type the tensors are views of the mapped files, so they take none of this rank's own memory.
-    options: dict[str, Any] = {"dtype": "auto" if sharded else dtype}
+    options: dict[str, Any] = {"dtype": "auto" if sharded else dtype, **OWN_KERNELS}
     if quantize:
         options["device_map"] = {"": device}
         options["quantization_config"] = BitsAndBytesConfig(

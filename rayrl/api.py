@@ -11,11 +11,13 @@ from typing import Any
 
 from rayrl.algorithms import ALGORITHMS
 from rayrl.cluster.connect import connect
+from rayrl.cluster.nodes import cluster_gpus
 from rayrl.cluster.placement import Placement, available_resources, plan_placement
 from rayrl.cluster.wiring import UserCode
 from rayrl.config import Config
 from rayrl.controller import Training, evaluate_model
 from rayrl.data import Data, Kind, open_data
+from rayrl.device import GPU
 from rayrl.environment import check_environment
 from rayrl.errors import RunError, UserError
 from rayrl.loops.stop import StopRequest
@@ -131,7 +133,8 @@ def _place(config: Config, code: UserCode, train: bool) -> tuple[Config, Placeme
     reward_model = code.rewards is not None and code.rewards.wants_gpu
     placement = plan_placement(config, available_resources(), train=train, reward_model=reward_model)
     logger.info("%s.", placement.describe())
-    return resolve_hardware(config, placement), placement
+    gpus = cluster_gpus(config.cluster) if placement.device is GPU else []
+    return resolve_hardware(config, placement, gpus), placement
 
 
 def _result(folder: RunFolder, sample: tuple[str, str] | None) -> TrainResult:

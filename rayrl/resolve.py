@@ -1,6 +1,7 @@
 """Settles what a config leaves open: where its paths lead, and what suits the cluster."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ from rayrl.algorithms import ALGORITHMS
 from rayrl.cluster.placement import Placement
 from rayrl.config import Config
 from rayrl.data import Kind
+from rayrl.device import GPU
 from rayrl.environment import has_vllm, vllm_install_command
 from rayrl.errors import UserError
+from rayrl.gpus import Gpu, check_gpus
 
 logger = logging.getLogger("rayrl")
 
@@ -43,9 +46,21 @@ def check_data_options(config: Config, *, has_length: bool, has_eval: bool) -> N
         raise UserError("eval.every and eval.keep_best need something to evaluate on: set data.eval_path.")
 
 
-def resolve_hardware(config: Config, placement: Placement) -> Config:
-    device, rollout = placement.device, config.rollout
-    dtype = device.fastest_dtype if config.model.dtype == "auto" else config.model.dtype
+def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] = ()) -> Config:
+    """`gpus` are those that the run may get, as far as they are known."""
+    rollout, dtype = config.rollout, config.model.dtype
+    check_gpus(gpus, {"model.dtype": dtype} | ({"rollout.dtype": rollout.dtype} if placement.num_engines else {}))
+    if dtype == "auto":
+        dtype = placement.device.fastest_dtype
+        if lacking := [gpu for gpu in gpus if not gpu.has_bfloat16]:
+            logger.warning("%s has a GPU without bfloat16, so the run uses float32.", lacking[0].node)
+            dtype = "float32"
+    apart = placement.device is GPU and placement.num_engines and placement.num_learners and not placement.colocate
+    if apart and not config.sampling.staleness_limit:
+        logger.warning(
+            "At staleness 0 generating and training take turns, so each side's GPUs idle while the other works. "
+            "To use all of them for both, give --cluster.colocate true."
+        )
     engine = chosen_engine(config)
     if placement.num_engines:
         if engine == "transformers" and rollout.engine is None:

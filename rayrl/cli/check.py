@@ -2,8 +2,6 @@
 
 import logging
 import math
-import shutil
-import subprocess
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +15,7 @@ from rayrl.data import Survey, survey
 from rayrl.device import GPU
 from rayrl.environment import check_environment
 from rayrl.errors import UserError
+from rayrl.gpus import local_gpu_bytes, local_gpus
 from rayrl.model_source import load_tokenizer
 from rayrl.records import Prompt
 from rayrl.resolve import check_data_options, chosen_engine, data_kind, resolve_hardware
@@ -35,7 +34,7 @@ GPUS_PER_NODE = 8
 
 def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Iterator[str]:
     """Lines for the user. `gpus` and `gpu_memory` describe a cluster to plan for, in place of this machine."""
-    gpu_bytes = read_flag("gpu_memory", PositiveFloat, gpu_memory) * GIB if gpu_memory else _local_gpu_bytes()
+    gpu_bytes = read_flag("gpu_memory", PositiveFloat, gpu_memory) * GIB if gpu_memory else local_gpu_bytes()
     resources = _cluster_of(read_flag("gpus", NonNegativeInt, gpus)) if gpus else available_resources()
     if not config.data.path and not config.data.eval_path:
         raise UserError("There is no data to check: give data.path.")
@@ -60,11 +59,12 @@ def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Itera
         yield from probe_rewards(plan, config.reward, examples, tokenizer, config.sampling.max_new_tokens)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
-    resolve_hardware(config, placement)
     yield f"\n{placement.describe()}"
+    resolved = resolve_hardware(config, placement, local_gpus() if placement.device is GPU and not gpus else [])
     if placement.total("GPU") > sum(resources.gpus):
         logger.warning("That takes %d GPUs, and there are %d.", placement.total("GPU"), sum(resources.gpus))
     if placement.device is GPU:
+        config = config.model_copy(update={"model": resolved.model})
         yield from describe_memory(config, measure_model(config), placement, gpu_bytes)
     else:
         yield "To plan for a cluster and estimate its memory, add --gpus N --gpu_memory GIB."
@@ -101,11 +101,3 @@ def _cluster_of(num_gpus: int) -> Resources:
     num_nodes = max(1, math.ceil(num_gpus / GPUS_PER_NODE))
     gpus = tuple(min(GPUS_PER_NODE, num_gpus - node * GPUS_PER_NODE) for node in range(num_nodes))
     return Resources(available_resources().cpus * num_nodes, gpus)
-
-
-def _local_gpu_bytes() -> float | None:
-    if not shutil.which("nvidia-smi"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    mebibytes = subprocess.run(query, capture_output=True, text=True).stdout.partition("\n")[0].strip()
-    return int(mebibytes) << 20 if mebibytes.isdigit() else None

@@ -102,6 +102,7 @@ class EngineFleet:
                 if not self._has_synced:
                     raise RunError(f"The engines could not take the learners' weights: {error}") from None
                 return None
+            actors = await self._check_checksums(actors, await self._learners.checksums())
             probe = await self._learners.probe()
         elif self._adapter:
             actors = list(await self._each(actors, lambda handle: handle.load_adapter.remote(self._adapter)))
@@ -111,6 +112,18 @@ class EngineFleet:
             self.available[self._actors.index(actor)] = True
         self.on_change()
         return max(gaps, default=0.0) if results else None
+
+    async def _check_checksums(self, actors: list[Replaceable], expected: dict[str, int]) -> list[Replaceable]:
+        """Returns the survivors. This sees a lost update, which in bfloat16 moves log-probs less than rounding does."""
+        results = await self._each(actors, lambda handle: handle.differing.remote(expected))
+        for actor, names in results.items():
+            if names:
+                raise RunError(
+                    f"{actor.name} has wrong weights: after the sync to version {self._version}, {len(names)} of "
+                    f"{len(expected)} checksums differ from the learner's, such as that of {names[0]}. "
+                    "Run the same command again to resume."
+                )
+        return list(results)
 
     def _check_gap(self, actor: Replaceable, logprobs: list[float], expected: list[float]) -> float:
         gap = fmean(abs(got - want) for got, want in zip(logprobs, expected, strict=True))

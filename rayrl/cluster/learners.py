@@ -44,6 +44,9 @@ class LearnerGroup:
     async def evaluate(self, groups: Sequence[ScoredGroup]) -> tuple[Metrics, Metrics]:
         return (await self._call("evaluate", *groups))[0]
 
+    async def checksums(self) -> dict[str, int]:
+        return (await self._call("checksums"))[0]
+
     async def probe(self) -> tuple[list[int], list[float]]:
         return (await self._call("probe"))[0]
 

@@ -102,6 +102,7 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     # A reward model gets GPUs only if that leaves some for the policy.
     scorer_gpus = int(on_gpu and reward_model and sum(have.gpus) >= scorers + width)
     gpus = sum(have.gpus) - scorers * scorer_gpus
+    most_engines = sum(count // width for count in have.gpus)  # each is on one node
     colocate = config.cluster.colocate
     if colocate is None:
         colocate = gpus == width if on_gpu else cores < 4 and sum(map(bool, have.cpus)) == 1
@@ -110,7 +111,7 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     if not on_gpu:
         engines, learners = (1 if count is None else count for count in (engines, learners))
     elif colocate:
-        engines = engines or max(1, (learners or gpus) // width)
+        engines = engines or max(1, learners // width if learners else min(gpus // width, most_engines))
         learners = learners or engines * width
         if learners != engines * width:
             raise UserError(
@@ -120,7 +121,7 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     else:
         if engines is None:
             share = gpus // 2 if learners is None else gpus - learners
-            engines = max(1, min(share // width, sum(count // width for count in have.gpus)))
+            engines = max(1, min(share // width, most_engines))
         if learners is None:
             learners = max(1, gpus - engines * width)
 

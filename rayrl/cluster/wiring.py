@@ -135,8 +135,8 @@ class ActorFactory:
             self._transport,
             config.deterministic,
         )
-        options = self.engine_options(name, index)
-        return ray.remote(RolloutActor).options(**options, max_concurrency=UNLIMITED).remote(name, spec, self._logs_dir)
+        options = self.engine_options(name, index) | {"max_concurrency": UNLIMITED}
+        return launch(ray.remote(RolloutActor), options, name, spec, self._logs_dir)
 
     def learner(self, name: str, rank: int) -> Handle:
         placement, code = self._placement, self._code
@@ -150,7 +150,7 @@ class ActorFactory:
             code.loss,
         )
         actor = ray.remote(concurrency_groups={"health": 1})(LearnerActor)
-        return actor.options(**self.learner_options(name, rank)).remote(name, spec, rank, self._logs_dir)
+        return launch(actor, self.learner_options(name, rank), name, spec, rank, self._logs_dir)
 
     def scorer(self, name: str) -> Handle:
         config, num_gpus = self._config, self._placement.scorer_gpus
@@ -159,18 +159,17 @@ class ActorFactory:
         options = self._options(name, num_gpus) | {
             "num_cpus": 0,
             "scheduling_strategy": "DEFAULT" if num_gpus else home,
+            "max_concurrency": UNLIMITED,
         }
-        return (
-            ray.remote(RewardHost)
-            .options(**options, max_concurrency=UNLIMITED)
-            .remote(
-                name,
-                self._logs_dir,
-                self._code.rewards,
-                config.reward,
-                max_new_tokens=config.sampling.max_new_tokens,
-                device="cuda" if num_gpus else "cpu",
-            )
+        return launch(
+            ray.remote(RewardHost),
+            options,
+            name,
+            self._logs_dir,
+            self._code.rewards,
+            config.reward,
+            max_new_tokens=config.sampling.max_new_tokens,
+            device="cuda" if num_gpus else "cpu",
         )
 
     def engine_options(self, name: str, index: int) -> dict[str, Any]:
@@ -199,6 +198,10 @@ class ActorFactory:
         if bundle is not None:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, bundle)
         return options
+
+
+def launch(actor_class: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Handle:
+    return actor_class.options(**options).remote(*args, **kwargs)
 
 
 def _adapter_files(config: Config) -> dict[str, bytes] | None:

@@ -17,11 +17,15 @@ from .yaml_file import Unquoted, read_yaml
 
 Key = tuple[str, ...]
 
+ACTOR_COUNTS = {("rollout", "num_actors"), ("learner", "num_actors")}
+
 
 def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """`name_or_path` is a recipe's name or a YAML file. `overrides` has dotted keys, nested dicts, or both."""
     from_file = read_settings(name_or_path)
     overridden = dict(_flatten(overrides or {}))
+    if str(name_or_path) in recipes() and overridden.keys() & ACTOR_COUNTS:
+        from_file.pop(("cluster", "colocate"), None)  # it would tie the two counts together
     nested: dict[str, Any] = {}
     for key, value in [*from_file.items(), *overridden.items()]:
         parent = nested

@@ -1,6 +1,6 @@
 """Options of what a run evaluates, saves and reports."""
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from .section import Section
 
@@ -14,6 +14,8 @@ class EvalConfig(Section):
     """Completions per prompt: the k of avg@k and pass@k."""
     temperature: NonNegativeFloat | None = None
     """Default: 0 (greedy) for one sample, else `sampling.temperature`."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Nucleus sampling. Default: `sampling.top_p`."""
     max_prompts: PositiveInt | None = None
     """Use only the first prompts of each set. A stream needs this."""
     keep_best: bool = False

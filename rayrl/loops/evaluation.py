@@ -63,7 +63,7 @@ class AnswerEvaluator:
             derive_seed(self._seed, "eval", prompt.id),
             sampling.max_new_tokens,
             default if config.temperature is None else config.temperature,
-            sampling.top_p,
+            config.top_p or sampling.top_p,
             sampling.top_k,
             sampling.stop,
         )

@@ -51,3 +51,12 @@ def test_a_gpu_build_is_refused_only_where_no_gpu_can_turn_up(packages, monkeypa
         environment.check_environment("vllm")
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     environment.check_environment("vllm")
+
+
+@pytest.mark.parametrize(("version", "is_tested"), [("0.32.1+cpu", True), ("0.35.0+cpu", False), ("1.0.0+cpu", False)])
+def test_a_newer_vllm_runs_with_a_notice(packages, caplog, version, is_tested):
+    (packages / "vllm.py").write_text("")
+    (packages / f"vllm-{version}.dist-info").mkdir()
+    (packages / f"vllm-{version}.dist-info" / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    environment.check_environment("vllm")
+    assert (f"vLLM {version} is untested" in caplog.text) != is_tested

@@ -65,3 +65,18 @@ def test_what_cannot_fit(caplog):
     list(describe_memory(*placed(2), 8 * GIB))
     assert "more GPUs" in caplog.messages[0]
     assert "rollout.tensor_parallel" in caplog.messages[1]
+
+
+# The shapes in the models' config.json files.
+QWEN_1_5B = ModelSize(1_543_714_304, 233_373_696, 1_154_048, 28, 1536, 8960, 256, 151_936)
+QWEN_32B = ModelSize(32_763_876_352, 1_557_135_360, 8_388_608, 64, 5120, 27648, 1024, 152_064)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "size", "nodes", "gib"),
+    [("one_gpu", QWEN_1_5B, (1,), 22), ("dapo_32b", QWEN_32B, (8,) * 4, 79), ("dapo_32b", QWEN_32B, (8,) * 16, 79)],
+)
+def test_recipes_fit_the_gpus_that_they_name(recipe, size, nodes, gib):
+    config = load_config(recipe)
+    placement = plan_placement(config, Resources((64,) * len(nodes), nodes))
+    assert list(describe_memory(config, size, placement, gib * GIB))[-1] == f"  That should fit in {gib} GiB."

@@ -68,3 +68,33 @@ def test_without_vllm_transformers_generates_and_the_user_is_told(monkeypatch, c
 )
 def test_one_rank_does_not_shard_its_optimizer(gpus, options, stage):
     assert resolve.resolve_hardware(load_config(None, options), plan(gpus, options)).learner.zero_stage == stage
+
+
+@pytest.mark.parametrize("nodes", [(8,) * 4, (8,) * 16])
+def test_the_dapo_recipe_generates_and_trains_on_every_gpu(nodes, caplog):
+    config = load_config("dapo_32b")
+    placement = plan_placement(config, Resources((64,) * len(nodes), nodes))
+    assert placement.num_learners == placement.num_engines * placement.tensor_parallel == sum(nodes)
+    resolve.resolve_hardware(config, placement)
+    assert "idle" not in caplog.text
+    assert (config.eval.temperature, config.eval.top_p, config.sampling.top_p) == (1.0, 0.7, 1.0)
+
+
+def test_a_recipe_does_not_colocate_actors_that_the_user_has_counted():
+    config = load_config("dapo_32b", {"rollout.num_actors": 2, "learner.num_actors": 24})
+    assert not plan_placement(config, Resources((64,) * 4, (8,) * 4)).colocate
+
+
+@pytest.mark.parametrize(
+    ("options", "is_advised"),
+    [
+        ({"sampling.mode": "resample"}, True),
+        ({"sampling.max_staleness": 0}, True),
+        ({"sampling.max_staleness": 0, "cluster.colocate": True}, False),
+        ({"sampling.max_staleness": 0, "algo": "sft"}, False),
+        ({}, False),
+    ],
+)
+def test_gpus_that_would_take_turns_get_advice(options, is_advised, caplog):
+    resolve.resolve_hardware(load_config(None, options), plan((4,), options))
+    assert ("--cluster.colocate true" in caplog.text) == is_advised

@@ -1,0 +1,51 @@
+"""Checksums by which a learner and an engine see that they hold the same weights, bit for bit."""
+
+import functools
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+ROW_WORDS = 1021  # a prime, so that a matrix's columns do not line up with ours
+ROW_BYTES = 8 * ROW_WORDS
+
+
+class WeightChecksums:
+    """Of the tensors that pass by. They stay on their device, which is not waited for until the `result`."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+
+    def passing(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in weights:
+            self._sums[name] = checksum(tensor)
+            yield name, tensor
+
+    def result(self) -> dict[str, int]:
+        return {name: int(value) for name, value in self._sums.items()}
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """A weighted sum of the tensor's 64-bit words. Integers wrap around exactly, so all devices get the same."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) - len(data) % ROW_BYTES
+    columns = pad(data[whole:], (0, whole + ROW_BYTES - len(data))).view(torch.int64)
+    if whole:
+        columns += data[:whole].view(torch.int64).view(-1, ROW_WORDS).sum(dim=0)
+    return (columns * _factors(data.device)).sum()
+
+
+def file_checksums(files: Mapping[str, bytes]) -> dict[str, int]:
+    return {name: zlib.crc32(content) for name, content in files.items()}
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    """Odd, so that no change to a single word is multiplied away."""
+    generator = random.Random(0)
+    return torch.tensor([generator.getrandbits(63) | 1 for _ in range(ROW_WORDS)], device=device)

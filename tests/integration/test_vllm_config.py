@@ -1,0 +1,50 @@
+"""On an H100 the engine differs from `vllm serve` only where docs/architecture.md gives a reason."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.integration.commands import ROOT
+from tests.integration.h100_config import MAX_TOKENS
+
+ALWAYS = {
+    "cache_config.gpu_memory_utilization": "0.85",
+    "model_config.logprobs_mode": "processed_logprobs",
+    "model_config.max_model_len": str(MAX_TOKENS),
+    "parallel_config.worker_extension_cls": "rayrl.actors.vllm_worker.WorkerExtension",
+    "scheduler_config.max_num_batched_tokens": "16384",
+    "scheduler_config.policy": "priority",
+    "weight_transfer_config.backend": "nccl",
+    # vLLM derives these from max_num_batched_tokens.
+    "compilation_config.compile_ranges_endpoints": "[16384]",
+    "scheduler_config.encoder_cache_size": "16384",
+    "scheduler_config.max_num_encoder_input_tokens": "16384",
+}
+
+
+@pytest.fixture(scope="module")
+def differences(tiny_llama):
+    command = [sys.executable, "-m", "tests.integration.h100_config", tiny_llama]
+    return json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1])
+
+
+def test_an_engine_on_its_own_gpu_runs_as_many_sequences_as_a_server(differences):
+    assert len(differences["compared"]) > 300 and differences["compared"]["scheduler_config.max_num_seqs"] == "1024"
+    assert differences["apart"] == ALWAYS
+
+
+def test_a_colocated_engine_sleeps_and_leaves_room(differences):
+    assert differences["colocated"] == ALWAYS | {
+        "cache_config.gpu_memory_utilization": "0.4",
+        "model_config.enable_sleep_mode": "True",
+        "model_config.enable_cumem_allocator": "True",
+        "weight_transfer_config.backend": "ipc",
+    }
+
+
+def test_lora_adds_one_adapter_and_changes_nothing_else(differences):
+    found = differences["LoRA"]
+    assert {key: value for key, value in found.items() if not key.startswith("lora_config.")} == ALWAYS
+    assert (found["lora_config.max_loras"], found["lora_config.max_lora_rank"]) == ("1", "16")

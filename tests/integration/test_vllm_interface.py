@@ -1,0 +1,165 @@
+"""Every name and signature of vLLM that rayrl uses, against the installed vLLM. No engine starts, so this also covers
+the calls that only a GPU reaches, and works on a GPU build without a GPU."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import typing
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from tests.integration.commands import ROOT
+
+FILES = ["actors/vllm_engine.py", "actors/vllm_worker.py", "actors/weight_receiver.py", "learners/weight_sender.py"]
+TRANSFER = "vllm.distributed.weight_transfer"
+# What stands behind the expressions whose type no import shows.
+OBJECTS = {
+    "self._llm": "vllm.v1.engine.async_llm:AsyncLLM",
+    "self._adapter": "vllm.lora.request:LoRARequest",
+    "self._group": "vllm.distributed.device_communicators.pynccl:PyNcclCommunicator",
+    "self.weight_transfer_engine": f"{TRANSFER}:WeightTransferEngine",
+    "self.parallel_config": "vllm.config:ParallelConfig",
+    "self.model_config": "vllm.config:ModelConfig",
+    "output": "vllm.outputs:RequestOutput",
+    "one": "vllm.outputs:CompletionOutput",
+    "position[token]": "vllm.logprobs:Logprob",
+}
+# The keys of the dicts that go from the learner to a transfer engine.
+BUCKET = {"names", "dtype_names", "shapes"}
+MESSAGES = {
+    "nccl_engine:NCCLWeightTransferEngine": (
+        {"master_address", "master_port", "rank_offset", "world_size", "packed", "packed_buffer_size_bytes"},
+        BUCKET,
+    ),
+    "ipc_engine:IPCWeightTransferEngine": ({"packed"}, BUCKET | {"ipc_handles"}),
+}
+
+
+def find(path):
+    module, name = path.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def has(owner, name):
+    """Also a field, or what a class's methods set on `self`."""
+    if hasattr(owner, name):
+        return True
+    classes = [base for base in getattr(owner, "__mro__", ()) if base.__module__.startswith("vllm")]
+    return any(re.search(rf"^\s+(self\.)?{name}\s*[:=]", inspect.getsource(base), re.MULTILINE) for base in classes)
+
+
+def nodes(file):
+    return list(ast.walk(ast.parse((ROOT / file).read_text())))
+
+
+def vllm_names(file):
+    imports = [node for node in nodes(file) if isinstance(node, ast.ImportFrom) and not node.level]
+    return {
+        alias.name: find(f"{node.module}:{alias.name}")
+        for node in imports
+        if node.module.partition(".")[0] == "vllm"
+        for alias in node.names
+    }
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_names_exist_and_calls_fit(file):
+    known = vllm_names(file) | {expression: find(path) for expression, path in OBJECTS.items()}
+    checked = 0
+    for node in nodes(file):
+        if isinstance(node, ast.Attribute) and (owner := known.get(ast.unparse(node.value))):
+            assert has(owner, node.attr), f"{file}:{node.lineno}: {ast.unparse(node)}"
+            checked += 1
+        if not isinstance(node, ast.Call):
+            continue
+        base, _, method = ast.unparse(node.func).rpartition(".")
+        if (base or method) in known:
+            function = getattr(known[base], method) if base else known[method]
+            own_self = [None] if base in OBJECTS else []
+            keywords = {keyword.arg: None for keyword in node.keywords if keyword.arg}
+            try:
+                inspect.signature(function).bind(*own_self, *node.args, **keywords)
+            except TypeError as error:
+                pytest.fail(f"{file}:{node.lineno}: {ast.unparse(node.func)}: {error}")
+            checked += 1
+    assert checked >= 2
+
+
+def test_sampling_options_and_environment_variables():
+    from vllm import SamplingParams, envs
+
+    file = "actors/vllm_engine.py"
+    calls = [node for node in nodes(file) if isinstance(node, ast.Call) and ast.unparse(node.func) == "self._generate"]
+    options = {keyword.arg for call in calls for keyword in call.keywords} - {"priority"}
+    assert {"seed", "prompt_logprobs"} < options <= inspect.signature(SamplingParams).parameters.keys()
+    source = (ROOT / file).read_text() + (ROOT / "rayrl/actor_process.py").read_text()
+    assert {"VLLM_HOST_IP"} < set(re.findall(r'"(VLLM_\w+)"', source)) <= envs.environment_variables.keys()
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_engine_arguments(kind, tiny_llama):
+    from transformers import AutoConfig
+    from vllm import AsyncEngineArgs
+
+    from rayrl import load_config
+    from rayrl.actors.engine import EngineSpec
+    from rayrl.actors.vllm_engine import engine_arguments
+    from rayrl.device import CPU, GPU
+
+    config = load_config(None, {"model.name": tiny_llama, "rollout.dtype": "float32"})
+    spec = EngineSpec(config.model, config.rollout, CPU if kind == "cpu" else GPU, 100, 4, "nccl")
+    arguments = engine_arguments(spec, AutoConfig.from_pretrained(tiny_llama))
+    assert arguments.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+@pytest.mark.parametrize("engine", MESSAGES)
+def test_what_the_sender_tells_a_transfer_engine(engine):
+    engine_class = find(f"{TRANSFER}.{engine}")
+    ours = "".join((ROOT / file).read_text() for file in ("learners/weight_sender.py", "rayrl/broadcast.py"))
+    for info, keys in zip((engine_class.init_info_cls, engine_class.update_info_cls), MESSAGES[engine], strict=True):
+        assert all(f'"{key}"' in ours for key in keys)
+        inspect.signature(info).bind(**dict.fromkeys(keys))
+
+
+def test_what_rayrl_overrides_and_adds():
+    from rayrl.actors.weight_receiver import GlooWeightTransferEngine
+
+    (base,) = GlooWeightTransferEngine.__bases__
+    assert not inspect.isabstract(GlooWeightTransferEngine)
+    for name, method in vars(GlooWeightTransferEngine).items():
+        if inspect.isfunction(method):
+            assert len(inspect.signature(method).parameters) == len(inspect.signature(getattr(base, name)).parameters)
+    worker = (Path(inspect.getfile(importlib.import_module("vllm"))).parent / "v1/worker/gpu_worker.py").read_text()
+    added = [node.name for node in nodes("actors/vllm_worker.py") if isinstance(node, ast.FunctionDef)]
+    assert "self.weight_transfer_engine" in worker and not [name for name in added if f"def {name}(self" in worker]
+
+
+def test_pausing_can_keep_unfinished_requests():
+    modes = typing.get_args(typing.get_type_hints(find(OBJECTS["self._llm"]).pause_generation)["mode"])
+    assert "keep" in modes
+
+
+def test_shortcuts_for_another_version_are_skipped_with_a_notice(monkeypatch):
+    from rayrl.actors import vllm_cpu
+
+    monkeypatch.setattr("vllm.__version__", "0.99.0")
+    with patch.object(vllm_cpu, "_replace") as replace:
+        (notice,) = vllm_cpu.take_shortcuts()
+    assert "vLLM 0.99.0 generates more slowly" in notice and not replace.called
+
+
+def test_a_shortcut_that_does_not_fit_is_skipped_and_the_others_are_taken(monkeypatch):
+    from rayrl.actors import vllm_cpu
+
+    if not vllm_cpu.shortcuts_fit():
+        pytest.skip(f"the shortcuts are for vLLM {vllm_cpu.WRITTEN_FOR}")
+    taken = []
+    monkeypatch.setattr(vllm_cpu, "setattr", lambda owner, name, value: taken.append(name), raising=False)
+    assert vllm_cpu.take_shortcuts() == [] and len(taken) == 5
+    monkeypatch.delattr("vllm.v1.sample.sampler.batched_count_greater_than")
+    (notice,) = vllm_cpu.take_shortcuts()
+    assert "batched_count_greater_than" in notice and len(taken) == 5 + 4

@@ -1,0 +1,57 @@
+import pytest
+
+from rayrl import UserError, gpus, load_config
+from rayrl.cluster.placement import Resources, plan_placement
+from rayrl.resolve import resolve_hardware
+from tests.fake_programs import path_with_gpu
+
+
+@pytest.fixture
+def resolve_on(tmp_path, monkeypatch):
+    def resolve(options=None, wheel=13, **card):
+        monkeypatch.setenv("PATH", path_with_gpu(tmp_path, **card))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(gpus, "_torch_cuda", lambda: wheel)
+        config = load_config(None, options)
+        return resolve_hardware(config, plan_placement(config, Resources((8,), (1,))), gpus.local_gpus())
+
+    return resolve
+
+
+@pytest.mark.parametrize("card", [{"driver": "570.86.10"}, {"driver": "470.57.02", "capability": ""}])
+def test_an_old_driver_is_refused_with_the_one_that_is_needed(resolve_on, card):
+    with pytest.raises(UserError, match=f"driver {card['driver']}, .* needs driver 580 or newer. Update"):
+        resolve_on(cuda="12.8", **card)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [{}, {"driver": "570.86.10", "cuda": "12.8", "wheel": 12}, {"driver": "535.104.05", "cuda": "13.0"}],
+    ids=["new driver", "older wheel", "compatibility package"],
+)
+def test_what_can_work_runs_in_bfloat16(resolve_on, machine):
+    config = resolve_on(**machine)
+    assert config.model.dtype == config.rollout.dtype == "bfloat16"
+
+
+def test_without_bfloat16_auto_means_float32(resolve_on, caplog):
+    config = resolve_on(capability="7.5")
+    assert config.model.dtype == config.rollout.dtype == "float32" and "uses float32" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["model.dtype", "rollout.dtype"])
+def test_without_bfloat16_asking_for_it_is_refused(resolve_on, key):
+    with pytest.raises(UserError, match=f"capability 7.5, .* Give --{key} float32"):
+        resolve_on({key: "bfloat16"}, capability="7.5")
+
+
+def test_a_card_that_the_wheel_has_no_kernels_for_is_refused(resolve_on):
+    with pytest.raises(UserError, match=r"capability 7.0, .* builds for CUDA 12"):
+        resolve_on(capability="7.0")
+    assert resolve_on(capability="7.0", wheel=12).model.dtype == "float32"
+
+
+def test_the_wheels_cuda_version_is_read_as_torch_gives_it():
+    import torch
+
+    assert gpus._torch_cuda() == int((torch.version.cuda or "13").partition(".")[0])
