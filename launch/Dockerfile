@@ -12,9 +12,12 @@ COPY rayrl rayrl
 COPY actors actors
 COPY learners learners
 COPY configs configs
-# With the extra, pip keeps the torch that the image's vLLM was built for.
+COPY launch/constraints.txt ./
+# The tested versions go with the tested vLLM. Any other keeps the torch and transformers that came with it.
+ARG VLLM_VERSION
 # hadolint ignore=DL3013
-RUN DS_BUILD_OPS=0 python3 -m pip install --no-cache-dir ".[gpu]"
+RUN if grep -qxF "vllm==${VLLM_VERSION}" constraints.txt; then set -- --constraint constraints.txt; else set --; fi \
+    && DS_BUILD_OPS=0 python3 -m pip install --no-cache-dir "$@" .
 
 WORKDIR /runs
 # The base image starts vLLM's server.

@@ -13,9 +13,9 @@
 set -euo pipefail
 export PATH="$PWD/.venv/bin:$PATH" RAY_USAGE_STATS_ENABLED=0 PYTHONUNBUFFERED=1
 
-# This job's own token, in a file that only its owner can read.
-mkdir -p ~/.ray
-RAY_AUTH_TOKEN_PATH=$(mktemp ~/.ray/rayrl-token.XXXXXX)
+# This job's own token, in a file that only its owner can read. The nodes share the checkout, but perhaps no HOME.
+mkdir -p .ray-tokens
+RAY_AUTH_TOKEN_PATH=$(mktemp "$PWD/.ray-tokens/job.XXXXXX")
 export RAY_AUTH_TOKEN_PATH RAY_AUTH_MODE=token
 trap 'rm -f "$RAY_AUTH_TOKEN_PATH"' EXIT
 python -c 'import secrets; print(secrets.token_hex(32))' >"$RAY_AUTH_TOKEN_PATH"

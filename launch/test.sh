@@ -6,8 +6,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 launch/setup.sh dev benchmarks # the second brings TRL, whose losses some tests compare with ours
 export PATH="$PWD/.venv/bin:$PATH"
+unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes
 ruff check
 ruff format --check
 mypy rayrl actors learners
 # Much of the time goes on imports, which use one core.
-exec pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"
+exec pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder "$@"
