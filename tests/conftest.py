@@ -1,9 +1,12 @@
+import functools
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.integration.rank_pool import RankPool
 from tests.tiny import save_tiny_model
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test needs a download, and libraries should report to nobody
@@ -12,12 +15,46 @@ os.environ.update(OMP_NUM_THREADS="1", RAY_worker_niceness="0")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-LONG_FILES = {f"test_{name}" for name in ("train", "job", "faults", "determinism", "gradients", "algorithms")}
+# Tests that share costly fixtures run in the same process. Long ones come first, so that both processes end together.
+SHARING = {"test_gradients": "ranks", "test_backends": "ranks"}
+LONGEST = ["warm", "test_faults", "ranks", "test_job", "test_train", "test_install"]
+LESSONS = [
+    "test_attention",
+    "test_learner",
+    "test_backends",
+    "test_reward_model",
+    "test_weight_sync",
+    "test_quickstart",
+]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run tests/gpu on the CPU, as if it were one GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Long files first, so that both test processes end together."""
-    items.sort(key=lambda item: not (item.path.parent.name == "integration" and item.path.stem in LONG_FILES))
+    def group(item):
+        folder = item.path.parent.name
+        return folder if folder in ("warm", "gpu") else SHARING.get(item.path.stem, item.path.stem)
+
+    def place(item):
+        if group(item) == "gpu":  # a GPU may be at hand for minutes only
+            return len(LONGEST) + 1 + LESSONS.index(item.path.stem)
+        return LONGEST.index(group(item)) if group(item) in LONGEST else len(LONGEST)
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+    items.sort(key=place)
+
+
+@pytest.fixture(scope="session")
+def rank_pool(tmp_path_factory):
+    """`rank_pool(size, device)` starts those ranks once, for all tests."""
+    with ExitStack() as pools:
+        yield functools.cache(
+            lambda size, device: pools.enter_context(closing(RankPool(size, device, tmp_path_factory.mktemp("ranks"))))
+        )
 
 
 @pytest.fixture(scope="session")

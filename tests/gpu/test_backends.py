@@ -1,14 +1,15 @@
-"""The backends' integration tests again, on GPUs with NCCL. Those of two ranks need two GPUs."""
+"""The backends' integration tests again, with NCCL: offload, resume, export and LoRA."""
 
 import pytest
-import torch
 
-from rayrl.device import GPU
 from tests.integration.test_backends import *  # noqa: F403
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+@pytest.fixture
+def one(rank_pool, device):
+    return rank_pool(1, device).run
 
 
-@pytest.fixture(scope="module")
-def device():
-    return GPU
+@pytest.fixture
+def ranks(pool):
+    return pool.run

@@ -1,35 +1,36 @@
-"""The learner's CUDA kernels against the float64 reference."""
+"""The learner's gradients on CUDA kernels, against the float64 reference."""
 
 import pytest
-import torch
 
-from rayrl.device import GPU
 from tests.integration.learner_cases import OFF_POLICY, check_gradient
-from tests.integration.rank_pool import RankPool
 from tests.tiny import FAMILIES, SHAPE, save_tiny_model
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.fixture(scope="module", params=[1, 2])
-def ranks(request, tmp_path_factory):
-    if torch.cuda.device_count() < request.param:
-        pytest.skip(f"needs {request.param} GPUs")
-    pool = RankPool(request.param, tmp_path_factory.mktemp("ranks"), "nccl")
-    yield pool
-    pool.close()
-
-
-@pytest.mark.parametrize("backend", [{"learner.zero_stage": 2}, {"learner.zero_stage": 3}, {"learner.backend": "fsdp"}])
-def test_float32(ranks, tiny_llama, backend):
-    options = {**OFF_POLICY, **backend, "learner.micro_batch_tokens": 30}
-    check_gradient(ranks, tiny_llama, "dapo", options, tolerance=1e-4, chunk_rows=7, device=GPU)
+BACKENDS = {f"zero{n}": {"learner.zero_stage": n} for n in range(4)} | {"fsdp": {"learner.backend": "fsdp"}}
+LORA = {"lora.rank": 4, "lora.alpha": 12, "loss.kl_coeff": 0.5}
+SMALL = {"learner.micro_batch_tokens": 30}
 
 
 @pytest.mark.parametrize(("family", "overrides"), [("llama", {}), ("mistral", {"sliding_window": 5}), ("gemma2", {})])
-def test_bfloat16(ranks, tmp_path, monkeypatch, family, overrides):
+def test_tree_attention_in_a_model(pool, tmp_path, monkeypatch, family, overrides):
     """Llama and Mistral take FlashAttention. Gemma's soft cap takes the blocks."""
     monkeypatch.setitem(FAMILIES, "mistral", SHAPE)
     folder = save_tiny_model(tmp_path, family, **overrides)
-    outcomes, _ = check_gradient(ranks, folder, "dapo", {"model.dtype": "bfloat16"}, tolerance=0.05, device=GPU)
+    outcomes, _ = check_gradient(pool, folder, "dapo", {"model.dtype": "bfloat16"}, tolerance=0.05)
     assert not outcomes[0].notices
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_backends(pool, tiny_llama, backend):
+    check_gradient(pool, tiny_llama, "dapo", OFF_POLICY | BACKENDS[backend] | SMALL, tolerance=1e-4, chunk_rows=7)
+
+
+@pytest.mark.parametrize("backend", ["zero2", "zero3", "fsdp"])
+def test_lora(pool, tiny_llama, backend):
+    check_gradient(pool, tiny_llama, "dapo", OFF_POLICY | BACKENDS[backend] | SMALL | LORA, nudge=0.1, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [(OFF_POLICY, 1e-4), ({"model.dtype": "bfloat16"}, 0.05)], ids=["float32", "bfloat16"]
+)
+def test_qlora(pool, tiny_llama, options, tolerance):
+    check_gradient(pool, tiny_llama, "dapo", options | SMALL | LORA | {"lora.quantize": True}, tolerance=tolerance)

@@ -1,14 +1,11 @@
 import pytest
-import torch
 
 from rayrl.config.reward import RewardConfig
 from rayrl.rewards.calling import Group
 from tests.tiny import tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-
-def test_a_reward_model_scores_as_on_cpu(tmp_path):
+def test_a_reward_model_scores_as_on_cpu(device, tmp_path):
     from transformers import AutoModelForSequenceClassification
 
     from rayrl.rewards.models import RewardModel
@@ -16,6 +13,6 @@ def test_a_reward_model_scores_as_on_cpu(tmp_path):
     AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
     group = Group("Q", "Q", None, "train", {}, ["a much longer answer", "b"], [], [], 20)
-    models = [RewardModel(RewardConfig(model=str(tmp_path)), device) for device in ("cpu", "cuda")]
+    models = [RewardModel(RewardConfig(model=str(tmp_path)), kind) for kind in ("cpu", device.kind)]
     on_cpu, on_gpu = ([score.value for score in model.score([group])[0]] for model in models)
     assert on_gpu == pytest.approx(on_cpu, abs=0.05)

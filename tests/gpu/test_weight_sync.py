@@ -1,7 +1,6 @@
-"""NCCL and IPC weight transfer into vLLM, on real GPUs."""
+"""Weight transfer into vLLM: over IPC into an engine that has slept, and over NCCL between GPUs."""
 
 import pytest
-import torch
 
 from tests.integration.stack import largest_gap, plain_model, running_stack
 from tests.tiny import save_tiny_model
@@ -22,10 +21,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_engines_follow_the_learner(layout, tmp_path):
-    num_gpus, options = LAYOUTS[layout]
-    if torch.cuda.device_count() < num_gpus:
-        pytest.skip(f"needs {num_gpus} GPUs")
+def test_the_engines_follow_the_learner(layout, num_gpus, tmp_path):
+    needed, options = LAYOUTS[layout]
+    if num_gpus < needed:
+        pytest.skip(f"needs {needed} GPUs")
     model = save_tiny_model(tmp_path / "model", num_key_value_heads=2)
     defaults = {"model.dtype": "bfloat16", "rollout.num_actors": 1, "learner.num_actors": 1, "cluster.colocate": False}
     with running_stack(model, defaults | options) as stack:

@@ -10,12 +10,12 @@ import torch
 
 from rayrl.algorithms import ALGORITHMS
 from rayrl.config.loading import load_config
-from rayrl.device import CPU
 from rayrl.learners import scoring
 from rayrl.learners.learner import Learner
 from rayrl.learners.updates import make_units, split_updates
 from rayrl.records import Completion, Prompt, ScoredGroup, StepPlan, TrainBatch
 from tests import reference
+from tests.integration.rank_pool import own_device
 from tests.tiny import VOCAB_SIZE
 
 # Plain SGD, so that a gradient can be read off the weights. At this rate their rounding does not matter.
@@ -89,12 +89,21 @@ class Outcome:
 def weights_of(learner):
     """By parameter. `backend.weights` follows the model's files instead, which store experts one by one."""
     backend = learner.backend
-    return {name: backend._gather(name).detach().cpu().double().numpy() for name in backend._parameters}
+
+    def whole(name):
+        state = getattr(backend._parameters[name], "quant_state", None)
+        if state is None:
+            return backend._gather(name)
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(backend._gather(name), state)
+
+    return {name: whole(name).detach().cpu().double().numpy() for name in backend._parameters}
 
 
-def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, device=CPU, **functions):
+def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, **functions):
     """On a rank: one step of a new learner, whose updates take `rates` in turn."""
-    learner = Learner(config, device, **functions)
+    learner = Learner(config, own_device(), **functions)
     backend, remaining, before = learner.backend, list(rates), weights_of(learner)
     real_step = backend.step
 
@@ -123,7 +132,7 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
     # Only who takes part in the last update comes from rayrl.
     units = make_units(to_records(groups), ALGORITHMS[algo], config.loss)
     last = split_updates(units, config.learner, config.seed, 0)[-1]
-    start = reference.load(folder)
+    start = reference.load(folder, reference.merge_lora(outcome.weights, 0) if "lora.quantize" in options else None)
     scale = options["lora.alpha"] / options["lora.rank"] if "lora.rank" in options else 0
     policy, weights = copy.deepcopy(start), reference.merge_lora(outcome.weights, scale)
     for name, parameter in policy.named_parameters():

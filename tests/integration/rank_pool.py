@@ -1,34 +1,52 @@
 """Processes that form one torch.distributed group and run many test cases, since starting them is the cost."""
 
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
+_device = None
 
-def _join(rank, size, store, collective):
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
-    if collective == "gloo":
+
+def own_device():
+    """On a rank: what its pool runs on."""
+    return _device
+
+
+def _join(device, rank, size, store):
+    global _device
+    _device = device
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if device.kind == "cpu":
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     else:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[rank] if visible else str(rank)
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[rank]
     import torch
 
     torch.set_num_threads(1)
-    torch.distributed.init_process_group(collective, f"file://{store}", timedelta(seconds=240), size, rank)
+    torch.distributed.init_process_group(device.collective, f"file://{store}", timedelta(seconds=120), size, rank)
+
+
+def _call(function, args, kwargs):
+    gc.freeze()  # DeepSpeed collects garbage several times as it starts, and earlier tests left a large heap
+    return function(*args, **kwargs)
 
 
 class RankPool:
-    def __init__(self, size, folder, collective="gloo"):
+    def __init__(self, size, device, folder):
         context = multiprocessing.get_context("spawn")
         self._ranks = [
-            ProcessPoolExecutor(1, context, _join, (rank, size, folder / "store", collective)) for rank in range(size)
+            ProcessPoolExecutor(1, context, _join, (device, rank, size, folder / "store")) for rank in range(size)
         ]
 
     def run(self, function, *args, **kwargs):
         """What `function` returns on each rank."""
-        calls = [rank.submit(function, *args, **kwargs) for rank in self._ranks]
+        calls = [rank.submit(_call, function, args, kwargs) for rank in self._ranks]
+        errors = [call.exception() for call in calls]  # all ranks finish, so that the next case starts in step
+        for error in filter(None, errors):
+            raise error
         return [call.result() for call in calls]
 
     def close(self):

@@ -1,18 +1,14 @@
 """Every backend on real ranks, against plain torch, transformers and PEFT.
 
-The ranks start once. `one(check, ...)` and `two(check, ...)` run `check` on each rank of a group of that size.
+`one(check, ...)` runs `check` on a single rank, and `ranks(check, ...)` on each of two. No check counts on there being
+two, since tests/gpu runs them on as many as there are GPUs.
 """
 
 import ctypes
-import gc
 import json
 import math
-import multiprocessing
-import os
 import resource
 import signal
-from concurrent.futures import ProcessPoolExecutor
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +29,7 @@ from rayrl.errors import UserError
 from rayrl.learners import export
 from rayrl.learners.backends import create_backend
 from rayrl.learners.model_loading import LoadedModel
+from tests.integration.rank_pool import own_device
 from tests.tiny import save_tiny_model, tiny_model
 
 LEARNERS = {
@@ -58,56 +55,15 @@ ROWS = torch.randint(3, 300, (8, 1, 12), generator=torch.Generator().manual_seed
 exact = partial(assert_close, rtol=0, atol=0)
 close = partial(assert_close, rtol=1e-4, atol=2e-5)
 
-DEVICE = CPU  # of this rank
+
+@pytest.fixture
+def one(rank_pool):
+    return rank_pool(1, CPU).run
 
 
-def join_group(device, rank, size, store):
-    global DEVICE
-    DEVICE = device
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
-    if device.kind == "cuda":
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-        os.environ.update(CUDA_VISIBLE_DEVICES=gpus[rank], NCCL_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    dist.init_process_group(device.collective, f"file://{store}", timedelta(seconds=60), size, rank)
-
-
-def call(function, *arguments):
-    gc.freeze()  # DeepSpeed collects garbage several times as it starts, and earlier tests left a large heap
-    return function(*arguments)
-
-
-def start_ranks(device, size, folder):
-    context = multiprocessing.get_context("spawn")
-    pools = [ProcessPoolExecutor(1, context, join_group, (device, i, size, folder / "store")) for i in range(size)]
-
-    def on_ranks(function, *arguments):
-        futures = [pool.submit(call, function, *arguments) for pool in pools]
-        errors = [future.exception() for future in futures]
-        for error in filter(None, errors):
-            raise error
-        return futures[0].result()
-
-    yield on_ranks
-    for pool in pools:
-        pool.shutdown()
-
-
-@pytest.fixture(scope="module")
-def device():
-    return CPU
-
-
-@pytest.fixture(scope="module")
-def one(device, tmp_path_factory):
-    yield from start_ranks(device, 1, tmp_path_factory.mktemp("one"))
-
-
-@pytest.fixture(scope="module")
-def two(device, tmp_path_factory):
-    if device.kind == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    yield from start_ranks(device, 2, tmp_path_factory.mktemp("two"))
+@pytest.fixture
+def ranks(rank_pool):
+    return rank_pool(2, CPU).run
 
 
 @pytest.fixture(scope="module")
@@ -119,12 +75,16 @@ def llama(tmp_path_factory):
 def make(model, learner, dtype="float32", *, reference=False, options=None, **sections):
     learner = LEARNERS[learner] | (options or {})
     config = Config(model={"name": str(model), "dtype": dtype}, learner=learner, **sections)
-    return create_backend(config, DEVICE, reference=reference)
+    return create_backend(config, own_device(), reference=reference)
+
+
+def last_rank():
+    return dist.get_world_size() - 1
 
 
 def row_loss(model, row, chunks=2):
     """Calls the model as the learner does: the body once, then the head in recomputed chunks."""
-    row = row.to(DEVICE.kind)
+    row = row.to(own_device().kind)
     hidden = model.base_model(row[:, :-1]).last_hidden_state[0]
 
     def head(hidden, targets):
@@ -155,7 +115,7 @@ def logits(run):
     """Of a backend's `run` or `run_reference`, or of a plain model."""
     if isinstance(run, torch.nn.Module):
         return run.eval()(ROWS[0].to(run.device)).logits.float().cpu()
-    return run(lambda model: model(ROWS[0].to(DEVICE.kind)).logits).float().cpu()
+    return run(lambda model: model(ROWS[0].to(own_device().kind)).logits).float().cpu()
 
 
 def plain(folder):
@@ -194,7 +154,7 @@ def linear_step(backend, xs, lr=1.0):
     """The loss is w x, summed over `xs`, one micro-batch each, where w is an element of the last norm's weight."""
 
     def loss(model, x):
-        hidden = model.base_model(ROWS[0].to(DEVICE.kind)).last_hidden_state
+        hidden = model.base_model(ROWS[0].to(own_device().kind)).last_hidden_state
         ones = model.base_model.norm(torch.full_like(hidden[0, 0], 1024))  # normalises to exactly w
         return ones[0].float() * x + 0 * model.get_output_embeddings()(hidden).float().sum()
 
@@ -215,15 +175,15 @@ def check_sums(model, learner, dtype):
 
 @every_learner
 @both_dtypes
-def test_gradients_are_summed_over_micro_batches_and_ranks(one, two, llama, learner, dtype):
+def test_gradients_are_summed_over_micro_batches_and_ranks(one, ranks, llama, learner, dtype):
     one(check_sums, llama, learner, dtype)
-    two(check_sums, llama, learner, dtype)
+    ranks(check_sums, llama, learner, dtype)
 
 
 def check_adamw(model, learner, checkpointing):
     backend = make(model, learner, optim=ADAMW, reference=True, options={"gradient_checkpointing": checkpointing})
     assert backend.model.is_gradient_checkpointing == checkpointing
-    expected = plain(model).to(DEVICE.kind)
+    expected = plain(model).to(own_device().kind)
     start = logits(expected)
     optimizer = torch.optim.AdamW(expected.parameters(), betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1)
     for rows, lr, chunks in ((ROWS[:3], 0.01, 2), (ROWS[3:4], 0.02, 1), (ROWS[4:], 0.005, 3)):
@@ -240,28 +200,28 @@ def check_adamw(model, learner, checkpointing):
 
 
 @every_learner
-def test_uneven_steps_equal_plain_adamw_with_clipping(two, llama, learner):
-    two(check_adamw, llama, learner, False)
+def test_uneven_steps_equal_plain_adamw_with_clipping(ranks, llama, learner):
+    ranks(check_adamw, llama, learner, False)
 
 
 @each_layout
-def test_gradient_checkpointing_changes_nothing(two, llama, learner):
-    two(check_adamw, llama, learner, True)
+def test_gradient_checkpointing_changes_nothing(ranks, llama, learner):
+    ranks(check_adamw, llama, learner, True)
 
 
 def check_float32_accumulation(model, learner, folder):
     backend = make(model, learner, "bfloat16", optim=SGD)
     # In bfloat16, 256 + 0.5 is 256, and 1 - 1 / 1024 is 1.
-    assert linear_step(backend, [256, 0.5, 0.5], lr=0) == pytest.approx(2 * 257)
+    assert linear_step(backend, [256, 0.5, 0.5], lr=0) == pytest.approx(dist.get_world_size() * 257)
     for _ in range(4):
-        linear_step(backend, [0.5], lr=1 / 1024)
+        linear_step(backend, [1 / dist.get_world_size()], lr=1 / 1024)
     assert saved_state(backend, folder)[f"weight/{NORM}"][0] == 1 - 4 / 1024
     assert weights(backend)[NORM][0] == 1 - 4 / 1024
 
 
 @every_learner
-def test_bfloat16_keeps_small_gradients_and_small_updates(two, llama, learner, tmp_path):
-    two(check_float32_accumulation, llama, learner, tmp_path)
+def test_bfloat16_keeps_small_gradients_and_small_updates(ranks, llama, learner, tmp_path):
+    ranks(check_float32_accumulation, llama, learner, tmp_path)
 
 
 def check_non_finite(model, learner, dtype, folder):
@@ -270,7 +230,7 @@ def check_non_finite(model, learner, dtype, folder):
         train(each, ROWS[:2], 0.01)
     before = saved_state(backend, folder)
     for bad in (math.nan, math.inf):
-        assert not math.isfinite(linear_step(backend, [bad if dist.get_rank() == 1 else 1, 1]))
+        assert not math.isfinite(linear_step(backend, [bad if dist.get_rank() == last_rank() else 1, 1]))
     exact(saved_state(backend, folder), before)
     assert train(backend, ROWS[2:4], 0.01) == train(unbroken, ROWS[2:4], 0.01)
     exact(saved_state(backend, folder), saved_state(unbroken, folder))
@@ -278,8 +238,8 @@ def check_non_finite(model, learner, dtype, folder):
 
 @every_learner
 @both_dtypes
-def test_a_non_finite_gradient_on_one_rank_leaves_no_trace(two, llama, learner, dtype, tmp_path):
-    two(check_non_finite, llama, learner, dtype, tmp_path)
+def test_a_non_finite_gradient_on_one_rank_leaves_no_trace(ranks, llama, learner, dtype, tmp_path):
+    ranks(check_non_finite, llama, learner, dtype, tmp_path)
 
 
 def check_user_file(model, folder):
@@ -287,10 +247,10 @@ def check_user_file(model, folder):
     backend = make(model, "zero0", optim=SGD, options=options)
     assert backend.model.lm_head.weight.numel() == 0  # the file's stage 3
     linear_step(backend, [1, 3])
-    assert weights(backend)[NORM][0] == pytest.approx(1 - 8)
+    assert weights(backend)[NORM][0] == pytest.approx(1 - 4 * dist.get_world_size())
 
 
-def test_a_deepspeed_file_sets_the_stage_but_not_the_update(two, llama, tmp_path):
+def test_a_deepspeed_file_sets_the_stage_but_not_the_update(ranks, llama, tmp_path):
     settings = {
         "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "sub_group_size": 1000},
         "bf16": {"enabled": "auto"},
@@ -301,7 +261,7 @@ def test_a_deepspeed_file_sets_the_stage_but_not_the_update(two, llama, tmp_path
         "gradient_allreduce_op": "sum",
     }
     (tmp_path / "ds.json").write_text(json.dumps(settings))
-    two(check_user_file, llama, tmp_path)
+    ranks(check_user_file, llama, tmp_path)
 
 
 # Checkpoints
@@ -336,9 +296,9 @@ def check_resume(model, learner, dtype, lora, folder, same_layout):
 
 @every_learner
 @both_dtypes
-def test_resuming_is_exact(two, llama, learner, dtype, tmp_path):
-    two(save_and_go_on, llama, learner, dtype, {}, tmp_path)
-    two(check_resume, llama, learner, dtype, {}, tmp_path, True)
+def test_resuming_is_exact(ranks, llama, learner, dtype, tmp_path):
+    ranks(save_and_go_on, llama, learner, dtype, {}, tmp_path)
+    ranks(check_resume, llama, learner, dtype, {}, tmp_path, True)
 
 
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
@@ -346,8 +306,8 @@ def test_resuming_is_exact(two, llama, learner, dtype, tmp_path):
     ("saver", "loader"),
     [("zero0", "fsdp"), ("fsdp", "zero3"), ("zero3", "zero2"), ("zero2", "zero1"), ("zero1", "zero0")],
 )
-def test_a_checkpoint_loads_on_another_backend_and_number_of_ranks(one, two, llama, saver, loader, lora, tmp_path):
-    for first, second in ((one, two), (two, one)):
+def test_a_checkpoint_loads_on_another_backend_and_number_of_ranks(one, ranks, llama, saver, loader, lora, tmp_path):
+    for first, second in ((one, ranks), (ranks, one)):
         first(save_and_go_on, llama, saver, "float32", lora, tmp_path)
         second(check_resume, llama, loader, "float32", lora, tmp_path, False)
 
@@ -360,15 +320,15 @@ def check_refusals(model, folder):
         make(model, "zero2", lora=LORA, optim=SGD).load(folder)
 
 
-def test_a_checkpoint_of_other_options_is_refused(two, llama, tmp_path):
-    two(check_refusals, llama, tmp_path)
+def test_a_checkpoint_of_other_options_is_refused(ranks, llama, tmp_path):
+    ranks(check_refusals, llama, tmp_path)
 
 
 def check_full_disk(model, learner, folder):
     backend = make(model, learner)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    for rank, write in ((1, backend.save), (0, backend.export)):
+    for rank, write in ((last_rank(), backend.save), (0, backend.export)):
         if dist.get_rank() == rank:
             resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         try:
@@ -381,8 +341,8 @@ def check_full_disk(model, learner, folder):
 
 
 @pytest.mark.parametrize("learner", ["zero3", "fsdp"])
-def test_a_failed_write_raises_on_all_ranks_and_training_goes_on(two, llama, learner, tmp_path):
-    two(check_full_disk, llama, learner, tmp_path)
+def test_a_failed_write_raises_on_all_ranks_and_training_goes_on(ranks, llama, learner, tmp_path):
+    ranks(check_full_disk, llama, learner, tmp_path)
 
 
 # Weights and export
@@ -409,9 +369,9 @@ def check_export(model, learner, folder):
 
 @each_layout
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_weights_and_export_have_the_stored_names_and_layout(two, learner, family, tmp_path):
+def test_weights_and_export_have_the_stored_names_and_layout(ranks, learner, family, tmp_path):
     noise = {} if family == "gpt2" else {"attention_dropout": 0.5}
-    two(check_export, save_tiny_model(tmp_path / "start", family, **noise), learner, tmp_path / "final")
+    ranks(check_export, save_tiny_model(tmp_path / "start", family, **noise), learner, tmp_path / "final")
 
 
 def check_stored_type(model, learner):
@@ -419,9 +379,9 @@ def check_stored_type(model, learner):
 
 
 @pytest.mark.parametrize("learner", ["zero3", "fsdp"])
-def test_a_bfloat16_file_trained_in_float32_keeps_float32_constants(two, learner, tmp_path):
+def test_a_bfloat16_file_trained_in_float32_keeps_float32_constants(ranks, learner, tmp_path):
     tiny_model("gemma2").to(torch.bfloat16).save_pretrained(tmp_path)
-    two(check_stored_type, tmp_path, learner)
+    ranks(check_stored_type, tmp_path, learner)
 
 
 def own_memory():
@@ -441,9 +401,9 @@ def check_loading_memory(model, share):
 @pytest.mark.parametrize(
     ("family", "size", "share"), [("llama", "intermediate_size", 0.1), ("qwen3_moe", "moe_intermediate_size", 0.6)]
 )
-def test_a_rank_does_not_hold_the_whole_model_before_sharding(two, family, size, share, tmp_path):
+def test_a_rank_does_not_hold_the_whole_model_before_sharding(ranks, family, size, share, tmp_path):
     tiny_model(family, **{size: 8192}).to(torch.float32).save_pretrained(tmp_path)
-    two(check_loading_memory, tmp_path, share)
+    ranks(check_loading_memory, tmp_path, share)
 
 
 def check_sockets(model):
@@ -455,11 +415,11 @@ def check_sockets(model):
     for learner in ("zero0", "zero2", "zero3", "fsdp"):
         train(make(model, learner, reference=True), ROWS[:2], 0.01)
     assert listening() == before
-    assert len(before) == 1 or DEVICE.kind == "cuda"  # gloo's, whatever ran on this rank before
+    assert len(before) == 1 or own_device().kind == "cuda"  # gloo's, whatever ran on this rank before
 
 
-def test_backends_open_no_socket(two, llama):
-    two(check_sockets, llama)
+def test_backends_open_no_socket(ranks, llama):
+    ranks(check_sockets, llama)
 
 
 # LoRA
@@ -488,8 +448,8 @@ def check_lora(model, learner, dtype, folder):
 
 @each_layout
 @both_dtypes
-def test_lora_leaves_the_base_alone_and_loads_in_peft(two, llama, learner, dtype, tmp_path):
-    two(check_lora, llama, learner, dtype, tmp_path)
+def test_lora_leaves_the_base_alone_and_loads_in_peft(ranks, llama, learner, dtype, tmp_path):
+    ranks(check_lora, llama, learner, dtype, tmp_path)
 
 
 def check_lora_seed(model):
@@ -501,8 +461,8 @@ def check_lora_seed(model):
     assert first == adapter("fsdp", 0) != adapter("zero2", 1)
 
 
-def test_the_adapter_depends_on_the_seed_and_not_on_the_backend(two, llama):
-    two(check_lora_seed, llama)
+def test_the_adapter_depends_on_the_seed_and_not_on_the_backend(ranks, llama):
+    ranks(check_lora_seed, llama)
 
 
 def engine_view(backend, model, folder):
@@ -531,8 +491,8 @@ def check_qlora(model, learner, folder):
 
 
 @pytest.mark.parametrize(("family", "learner"), [("llama", "zero0"), ("llama", "zero2"), ("gpt2", "zero1")])
-def test_qlora_syncs_and_merges_the_quantised_base(two, family, learner, tmp_path):
-    two(check_qlora, save_tiny_model(tmp_path / "start", family), learner, tmp_path)
+def test_qlora_syncs_and_merges_the_quantised_base(ranks, family, learner, tmp_path):
+    ranks(check_qlora, save_tiny_model(tmp_path / "start", family), learner, tmp_path)
 
 
 def check_chain(model, learner, folder):
@@ -558,8 +518,8 @@ def check_chain(model, learner, folder):
 @pytest.mark.parametrize(
     ("family", "learner"), [("llama", "zero3"), ("llama", "fsdp"), ("gpt2", "zero2"), ("qwen3_moe", "zero0")]
 )
-def test_runs_chain_with_and_without_lora(two, family, learner, tmp_path):
-    two(check_chain, save_tiny_model(tmp_path / family, family), learner, tmp_path)
+def test_runs_chain_with_and_without_lora(ranks, family, learner, tmp_path):
+    ranks(check_chain, save_tiny_model(tmp_path / family, family), learner, tmp_path)
 
 
 def check_qlora_chain(model, folder):

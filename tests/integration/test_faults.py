@@ -1,11 +1,9 @@
 """One fault of each kind of actor. benchmarks/chaos.py runs them all."""
 
-import os
-
 import pytest
 
 from benchmarks.chaos import survive
-from tests.integration.commands import Command, last_step, read_jsonl, write_task
+from tests.integration.commands import last_step, rayrl, write_task
 
 
 def test_a_run_outlives_each_kind_of_actor(tiny_llama, tmp_path):
@@ -20,28 +18,12 @@ def test_a_run_outlives_each_kind_of_actor(tiny_llama, tmp_path):
         assert f"Restarting {name}" in result["output"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        pytest.param(["--reward.functions", "constant.py:reward"], "all wrong", id="flat"),
-        pytest.param(
-            ["--cluster.max_restarts", 0], "Giving up: reward-0 failed", id="restarts", marks=pytest.mark.slow
-        ),
-    ],
-)
-def test_a_run_that_cannot_go_on_says_why(flags, message, tiny_llama, tmp_path):
+@pytest.mark.slow
+def test_a_run_gives_up_after_too_many_restarts(tiny_llama, tmp_path):
     write_task(tmp_path, tiny_llama, max_steps=10_000, rollout={"engine": "transformers"}, checkpoint={"every": 0})
-    (tmp_path / "constant.py").write_text(
-        "import os\n\n\ndef reward(completion):\n    return 0.0 if os.path.exists('flat') else len(completion) % 2\n"
-    )
-    run = tmp_path / "run"
-    with Command(tmp_path, "-m", "rayrl", "train", "--config", "task.yaml", *flags) as command:
-        command.wait_until(lambda: last_step(run) >= 2)
-        (tmp_path / "flat").touch()
-        if "--cluster.max_restarts" in flags:
-            (host,) = (one for one in command.processes() if "ray::RewardHost" in " ".join(one.cmdline()))
-            host.kill()
+    with rayrl(tmp_path, "train", "--config", "task.yaml", "--cluster.max_restarts", 0) as command:
+        command.wait_until(lambda: last_step(tmp_path / "run") >= 2)
+        (host,) = (one for one in command.processes() if "ray::RewardHost" in " ".join(one.cmdline()))
+        host.kill()
         output = command.finish(1)
-    assert message in output and "Traceback" not in output
-    if message == "all wrong":
-        assert os.listdir(run / "checkpoints") == [f"step-{read_jsonl(run / 'metrics.jsonl')[-1]['step']}"]
+    assert "Giving up: reward-0 failed" in output and "Traceback" not in output

@@ -24,7 +24,6 @@ from tests.integration.learner_cases import (
     train_step,
     weights_of,
 )
-from tests.integration.rank_pool import RankPool
 from tests.tiny import FAMILIES, SHAPE, save_tiny_model, tiny_tokenizer
 
 BACKENDS = {f"zero{n}": {"learner.zero_stage": n} for n in range(4)} | {"fsdp": {"learner.backend": "fsdp"}}
@@ -32,12 +31,9 @@ WINDOW_ONLY_IN_THE_MASK = {**FAMILIES["qwen3_moe"], "use_sliding_window": True, 
 SMALL = {"learner.micro_batch_tokens": 40}
 
 
-@pytest.fixture(scope="module")
-def pools(tmp_path_factory):
-    pools = {size: RankPool(size, tmp_path_factory.mktemp("ranks")) for size in (1, 2)}
-    yield pools
-    for pool in pools.values():
-        pool.close()
+@pytest.fixture
+def pools(rank_pool):
+    return {size: rank_pool(size, CPU) for size in (1, 2)}
 
 
 @pytest.fixture
@@ -94,6 +90,14 @@ def test_lora(two, tiny_llama, algo, backend):
     penalty = {} if algo == "dpo" else {"loss.kl_coeff": 0.5}
     [outcome, _], _ = check_gradient(two, tiny_llama, algo, options | penalty, nudge=0.1)
     assert all(change.any() == (".lora_" in name) for name, change in outcome.gradient.items())
+
+
+def test_qlora(two, tiny_llama):
+    """The reference runs on the dequantised base."""
+    options = {**OFF_POLICY, **SMALL, "lora.rank": 4, "lora.alpha": 12, "lora.quantize": True, "loss.kl_coeff": 0.5}
+    [outcome, _], _ = check_gradient(two, tiny_llama, "dapo", options, nudge=0.1)
+    stored = {name: weight.detach() for name, weight in reference.load(tiny_llama).named_parameters()}
+    assert 0.01 < reference.relative_error(reference.merge_lora(outcome.weights, 0), stored) < 0.1
 
 
 def _with_shares(counts, config, groups, rates):

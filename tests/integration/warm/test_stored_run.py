@@ -12,9 +12,9 @@ from tests.integration.commands import assert_whole_run, read_jsonl
 STEP, NUM_ROWS = 5, 24
 
 
-def test_a_run_of_format_1_resumes(local_ray, tmp_path, monkeypatch):
+def test_a_run_of_format_1_resumes(tmp_path, monkeypatch):
     """It is DAPO with adaptive KL, stopped with groups waiting and in flight."""
-    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "format-1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
     (run / "run.json").write_text((run / "run.json").read_text().replace("/FOLDER", str(tmp_path)))

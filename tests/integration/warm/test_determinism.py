@@ -3,11 +3,13 @@
 import pytest
 from safetensors.torch import load_file
 
-from tests.integration.commands import held_after, last_step, rayrl, read_jsonl, run_rayrl, write_task
+from rayrl.cli.main import main
+from tests.integration.commands import held_after, last_step, rayrl, read_jsonl, write_task
 
 
 @pytest.mark.parametrize("streaming", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["stream", "file"])
-def test_sigkill_changes_nothing(streaming, tiny_llama, tmp_path):
+def test_sigkill_changes_nothing(streaming, tiny_llama, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     write_task(
         tmp_path,
         tiny_llama,
@@ -25,8 +27,10 @@ def test_sigkill_changes_nothing(streaming, tiny_llama, tmp_path):
             first.wait_until(lambda: last_step(broken) >= 4)
             first.processes()
             first.process.kill()
-        assert "Resuming from step 3." in run_rayrl(tmp_path, "train", "--config", "task.yaml")
-        run_rayrl(tmp_path, "train", "--config", "task.yaml", "--output_dir", unbroken)
+            first.process.wait()
+        assert main(["train", "--config", "task.yaml"]) == 0
+        assert "Resuming from step 3." in capsys.readouterr().err
+        assert main(["train", "--config", "task.yaml", "--output_dir", str(unbroken)]) == 0
         first.finish(-9)
 
     assert read_jsonl(broken / "groups.jsonl") == read_jsonl(unbroken / "groups.jsonl")

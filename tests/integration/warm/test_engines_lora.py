@@ -10,7 +10,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize("engine", ["vllm", pytest.param("transformers", marks=slow)])
-def test_after_100_syncs_the_engine_is_base_plus_adapter(engine, local_ray, tiny_llama, tmp_path):
+def test_after_100_syncs_the_engine_is_base_plus_adapter(engine, tiny_llama, tmp_path):
     overrides = {"lora.rank": 4, "rollout.engine": engine, "sampling.top_k": 20}
     with running_stack(tiny_llama, overrides) as stack:
         for sync in range(100):
@@ -26,7 +26,7 @@ def test_after_100_syncs_the_engine_is_base_plus_adapter(engine, local_ray, tiny
 
 
 @pytest.mark.parametrize("engine", ["vllm", pytest.param("transformers", marks=slow)])
-def test_with_qlora_the_engine_samples_from_the_quantised_base(engine, local_ray, tiny_llama):
+def test_with_qlora_the_engine_samples_from_the_quantised_base(engine, tiny_llama):
     with running_stack(tiny_llama, {"lora.rank": 4, "lora.quantize": True, "rollout.engine": engine}) as stack:
         assert largest_gap(plain_model(tiny_llama), stack.sample()) > 0.02
         for _ in range(3):

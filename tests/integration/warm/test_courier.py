@@ -32,7 +32,7 @@ class Adder(ParcelActor):
 
 
 @pytest.fixture
-def play(local_ray):
+def play():
     def run(scenario):
         async def main():
             supervisor = Supervisor(ClusterConfig())

@@ -21,7 +21,7 @@ ENGINES = {
 
 
 @pytest.fixture(scope="module", params=ENGINES)
-def stack(request, local_ray, tmp_path_factory):
+def stack(request, tmp_path_factory):
     model = save_tiny_model(tmp_path_factory.mktemp("model"), attention_dropout=0.5)
     GenerationConfig(eos_token_id=[2, SECOND_EOS], do_sample=True, top_k=3, repetition_penalty=2.0).save_pretrained(
         model
@@ -138,16 +138,41 @@ def test_an_unfinished_completion_continues_under_the_new_weights(stack, tmp_pat
     assert largest_gap(plain_model(stack.export(tmp_path)), tail) < 1e-3
 
 
-def test_an_engine_with_wrong_weights_stops_the_run(stack, monkeypatch):
-    async def send_nothing(handles):
-        pass
+async def send_nothing(handles):
+    pass
+
+
+def test_an_engine_with_wrong_weights_stops_the_run_by_either_check(stack, monkeypatch):
+    async def no_checksums():
+        return {}
 
     stack.train(stack.sample())
     with monkeypatch.context() as patch:
         patch.setattr(stack.cluster.learners, "send_weights", send_nothing)
-        with pytest.raises(RunError, match="rollout-0 has wrong weights"):
+        with pytest.raises(RunError, match=r"rollout-0 has wrong weights: .* checksums differ"):
+            stack.sync()
+        patch.setattr(stack.cluster.learners, "checksums", no_checksums)
+        with pytest.raises(RunError, match=r"rollout-0 has wrong weights: .* log-probs differ"):
             stack.sync()
     assert stack.sync() < 1e-3
+
+
+def test_weights_that_an_update_left_unchanged_are_no_fault(stack, monkeypatch):
+    stack.train(stack.sample(), lr=0.0)
+    assert stack.sync() < 1e-3
+    stack.train(stack.sample(), lr=0.0)
+    monkeypatch.setattr(stack.cluster.learners, "send_weights", send_nothing)
+    assert stack.sync() < 1e-3
+
+
+def test_an_engine_gives_the_text_with_and_without_its_eos(stack):
+    request = stack.request(num_completions=48, max_new_tokens=100, temperature=2.0)
+    slot = stack.run(stack.cluster.engines.generate(0, request))
+    group = ray.get(slot.parcel)[slot.key]
+    assert {one.token_ids[-1] == 2 for one in group.completions} == {True, False}
+    for one, raw in zip(group.completions, group.raw_texts, strict=True):
+        assert raw == tiny_tokenizer().decode(one.token_ids) and "</s>" not in one.text
+        assert raw.endswith("</s>") == (one.token_ids[-1] == 2)
 
 
 def test_an_update_that_leaves_layers_out_is_refused(stack):

@@ -21,10 +21,10 @@ def assert_follows_the_learner(model, folder, overrides=None):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"])
-def test_family(family, local_ray, tmp_path):
+def test_family(family, tmp_path):
     assert_follows_the_learner(save_tiny_model(tmp_path / "model", family), tmp_path / "trained")
 
 
-def test_a_tensor_parallel_engine(local_ray, tmp_path):
+def test_a_tensor_parallel_engine(tmp_path):
     model = save_tiny_model(tmp_path / "model", num_key_value_heads=2)
     assert_follows_the_learner(model, tmp_path / "trained", {"rollout.tensor_parallel": 2, "learner.backend": "fsdp"})

@@ -29,7 +29,7 @@ FLAGS = {
 @pytest.mark.parametrize(
     "lora", [[], *(pytest.param([flag], marks=pytest.mark.slow, id=flag) for flag in ("--no_qlora", "--no_lora"))]
 )
-def test_each_runs_from_the_final_folder_of_the_one_before(lora, local_ray, tiny_llama, tmp_path):
+def test_each_runs_from_the_final_folder_of_the_one_before(lora, tiny_llama, tmp_path):
     model, last = tiny_llama, plain_model(tiny_llama)
     # A random model never meets Base-RL's rule, so a second reward tells its completions apart.
     rewards = ["--reward.functions", "base_rl", f"{write_task(tmp_path, model) / 'my_reward.py'}:reward"]
@@ -56,7 +56,7 @@ def test_each_runs_from_the_final_folder_of_the_one_before(lora, local_ray, tiny
         last = trained
 
 
-def test_online_dpo_with_a_judge_a_coarser_engine_and_a_callback(local_ray, tiny_llama, tmp_path):
+def test_online_dpo_with_a_judge_a_coarser_engine_and_a_callback(tiny_llama, tmp_path):
     def earlier_in_the_alphabet(prompts, pairs):
         return [int(second < first) for first, second in pairs]
 

@@ -21,7 +21,7 @@ def classifier(tmp_path_factory):
     ("name", "metric"),
     [("custom_reward", "brief"), ("endless_stream", "math_answer"), ("reward_model", "reward_model")],
 )
-def test_example(name, metric, local_ray, tiny_llama, classifier, tmp_path):
+def test_example(name, metric, tiny_llama, classifier, tmp_path):
     options = {
         "model.name": tiny_llama,
         "output_dir": str(tmp_path / "run"),

@@ -1,0 +1,76 @@
+"""Gives a run the processes of the run before it, since nearly all of a tiny run's time goes on imports.
+
+The actors are the real ones, built anew in those processes: each run gets its own models, process groups and vLLM.
+"""
+
+import gc
+import logging
+import multiprocessing
+import sys
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import ray
+
+from rayrl.cluster import wiring
+
+
+@contextmanager
+def reusing_actors():
+    idle, in_use = defaultdict(list), {}
+    real_launch, real_kill = wiring.launch, ray.kill
+
+    def launch(actor_class, options, *args, **kwargs):
+        kind = actor_class.__ray_metadata__.class_name
+        if idle[kind]:
+            handle = idle[kind].pop(0)
+            ray.get(handle.__ray_call__.remote(lambda actor: actor.__init__(*args, **kwargs)))
+        else:  # outside the run's placement group, with which it would end
+            own = options | {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
+            handle = real_launch(actor_class, own, *args, **kwargs)
+            if kind == "RolloutActor":
+                handle.__ray_call__.remote(_fork_vllm_from_a_server)
+        in_use[handle] = kind
+        return handle
+
+    def kill(handle):
+        if kind := in_use.pop(handle, None):
+            ray.get(handle.__ray_call__.remote(_empty), timeout=120)
+            idle[kind].insert(0, handle)
+        elif not any(handle in handles for handles in idle.values()):
+            real_kill(handle)
+
+    with patch.object(wiring, "launch", launch), patch.object(ray, "kill", kill):
+        yield
+
+
+def _fork_vllm_from_a_server(actor):
+    """vLLM would import itself again for each engine's own process."""
+    from rayrl.actors import rollout
+
+    create = rollout._create_engine
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"])
+
+    async def create_engine(spec, tokenizer):
+        if spec.rollout.engine != "vllm":
+            return await create(spec, tokenizer)
+        with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
+            return await create(spec, tokenizer)
+
+    rollout._create_engine = create_engine
+
+
+def _empty(actor):
+    """Ends what the process's death would have ended."""
+    logging.getLogger("rayrl").removeHandler(actor._process)
+    if rewards := getattr(actor, "_actor", None):
+        rewards._pool.close()
+    if llm := getattr(getattr(actor, "_engine", None), "_llm", None):
+        llm.shutdown()
+    for name in ("_engine", "_learner", "_sender", "_rendezvous"):
+        vars(actor).pop(name, None)
+    if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+        dist.destroy_process_group()
+    gc.freeze()  # DeepSpeed collects garbage several times as it starts

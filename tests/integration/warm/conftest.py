@@ -1,0 +1,10 @@
+import pytest
+
+from rayrl.cluster.connect import connect
+from tests.integration.warm.actor_pool import reusing_actors
+
+
+@pytest.fixture(scope="package", autouse=True)
+def warm_cluster():
+    with connect(), reusing_actors():
+        yield
