@@ -44,8 +44,10 @@ def cached(name: str, measure: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def run_module(name: str, module: str, options: Mapping[str, Any], env: Mapping[str, str] | None = None) -> Any:
-    """Runs a module in a fresh process, which passes what it measured to `serve`."""
+def run_module(
+    name: str, module: str, options: Mapping[str, Any], env: Mapping[str, str] | None = None, seconds: int = 0
+) -> Any:
+    """Runs a module in a fresh process, which passes what it measured to `serve`. `seconds` is a limit, unless 0."""
 
     def measure() -> Any:
         folder = WORK / name
@@ -54,7 +56,7 @@ def run_module(name: str, module: str, options: Mapping[str, Any], env: Mapping[
         print(f"measuring {name}", flush=True)
         job = json.dumps({"folder": str(folder), "started": time.time(), "options": options})
         with (folder / "output.txt").open("w") as output:
-            command = [sys.executable, "-m", module, job]
+            command = ["timeout", "--foreground", "--kill-after=20", str(seconds), sys.executable, "-m", module, job]
             subprocess.run(command, env={**os.environ, **(env or {})}, stdout=output, stderr=output, check=True)
         return json.loads((folder / "result.json").read_text())
 
@@ -79,9 +81,12 @@ def machine() -> str:
     return f"Measured on {len(os.sched_getaffinity(0))} cores of {name[1] if name else 'a CPU'}, in {DTYPE}."
 
 
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
 def save_table(name: str, title: str, header: Sequence[str], rows: Sequence[Sequence[Any]], notes: str) -> None:
-    lines = ["| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows]]
-    text = "\n".join([f"# {title}", "", *lines, "", notes.strip(), "", f"Made by `python -m benchmarks.{name}`.", ""])
+    text = "\n\n".join([f"# {title}", table(header, rows), notes.strip(), f"Made by `python -m benchmarks.{name}`.\n"])
     (RESULTS / f"{name}.md").write_text(text)
     print(text)
 
