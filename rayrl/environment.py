@@ -82,6 +82,6 @@ def vllm_install_command() -> str:
 
 
 def _pip(*arguments: str) -> str:
-    if find_spec("pip"):
+    if any(metadata.distributions(name="pip")):  # `find_spec` would make setuptools unimportable in this process
         return shlex.join([sys.executable, "-m", "pip", *arguments])
     return shlex.join(["uv", "pip", *(word for word in arguments if word != "-y"), "--python", sys.executable])

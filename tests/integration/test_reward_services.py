@@ -97,7 +97,7 @@ def test_waits_have_a_cap_and_count_in_the_time_limit(server):
         post(server, (429, "busy", ("Retry-After", str(LONGEST_PAUSE + 1))), (200, "too late"))
     judge = {"judge": "endpoint", "judge_url": server.url, "judge_model": "m"}
     for options, functions in (({"url": server.url}, ["http"]), (judge, None)):
-        (reward,) = prepare_rewards(RewardConfig(**options), functions).rewards
+        reward = prepare_rewards(RewardConfig(**options), functions).rewards[-1]
         assert reward.timeout > 3 * 180 + 2 * LONGEST_PAUSE
 
 
