@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from rayrl.actor_process import ActorProcess, LogLines
+from rayrl.cluster import progress
+from rayrl.cluster.actor_process import ActorProcess, Report
+from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.errors import RunError, UserError
-from rayrl.gpus import check_gpus, local_gpus
-from rayrl.model_source import load_tokenizer, resolve_model
-from rayrl.parcels import ParcelActor
+from rayrl.models.source import load_tokenizer, resolve_model
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
-from .engine import Engine, EngineSpec, Sample
+from .engines.base import Engine, EngineSpec, Generation
 
 
-class RolloutActor(ParcelActor):
+class RolloutActor:
     def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None) -> None:
-        super().__init__()
         self._name, self._spec = name, spec
         self._process = ActorProcess(name, logs_dir)
         self._version = 0
@@ -41,17 +40,19 @@ class RolloutActor(ParcelActor):
         self._tokenizer = load_tokenizer(self._spec.model)
         self._engine = await _create_engine(self._spec, self._tokenizer)
 
-    async def ping(self) -> LogLines:
-        if not self._paused:  # a paused engine may be waiting on a broadcast, which has a deadline of its own
+    async def ping(self) -> Report:
+        if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
+            progress.advance()
+        else:
             await self._engine.ping()
         return self._process.report()
 
     async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
-        """The group, with no summary: the controller only needs to know that it is there."""
+        """Two Ray objects, so that the controller can wait for the group without fetching it."""
         first_version = self._version
-        samples = await self._engine.sample(request)
-        completions = tuple(self._completion(sample, request.stop, first_version) for sample in samples)
-        raw_texts = tuple(self._text(sample, request.stop, special_tokens=True) for sample in samples)
+        generations = await self._engine.generate(request)
+        completions = tuple(self._completion(generation, request.stop, first_version) for generation in generations)
+        raw_texts = tuple(self._text(generation, request.stop, special_tokens=True) for generation in generations)
         return None, RolloutGroup(request.prompt, completions, raw_texts)
 
     async def pause(self, sleep: bool = False) -> None:
@@ -62,13 +63,13 @@ class RolloutActor(ParcelActor):
         if sleep:
             await self._engine.sleep()
 
-    async def resume(self, version: int, probe: list[int] | None) -> list[float]:
-        """Returns the log-probs that the new weights give to the probe's tokens."""
+    async def resume(self, version: int, canary: list[int] | None) -> list[float]:
+        """Returns the log-probs that the new weights give to the canary's tokens."""
         self._version = version
         await self._engine.resume()
         self._paused = False
         self._process.show("generating", version)
-        return await self._engine.token_logprobs(probe) if probe else []
+        return await self._engine.token_logprobs(canary) if canary else []
 
     async def join_broadcast(self, info: dict[str, Any]) -> None:
         await self._engine.join_broadcast(info)
@@ -90,7 +91,7 @@ class RolloutActor(ParcelActor):
             )
 
     async def load_adapter(self, files: dict[str, bytes]) -> None:
-        from rayrl.checksums import file_checksums
+        from rayrl.cluster.checksums import file_checksums
 
         folder = Path(self._adapter_dir.name)
         for name, content in files.items():
@@ -104,21 +105,21 @@ class RolloutActor(ParcelActor):
         held = [own | self._adapter_checksums for own in self._weight_checksums]
         return [name for name, value in checksums.items() if any(own.get(name) != value for own in held)]
 
-    def _text(self, sample: Sample, stop: tuple[str, ...], *, special_tokens: bool) -> str:
+    def _text(self, generation: Generation, stop: tuple[str, ...], *, special_tokens: bool) -> str:
         """Up to the end of the first stop string, which may lie within a token."""
-        text = self._tokenizer.decode(sample.token_ids, skip_special_tokens=True)
+        text = self._tokenizer.decode(generation.token_ids, skip_special_tokens=True)
         end = min((text.index(string) + len(string) for string in stop if string in text), default=len(text))
         if not special_tokens:
             return text[:end]
-        return self._tokenizer.decode(sample.token_ids).removesuffix(text[end:])
+        return self._tokenizer.decode(generation.token_ids).removesuffix(text[end:])
 
-    def _completion(self, sample: Sample, stop: tuple[str, ...], first_version: int) -> Completion:
+    def _completion(self, generation: Generation, stop: tuple[str, ...], first_version: int) -> Completion:
         return Completion(
-            token_ids=np.array(sample.token_ids, np.int32),
-            logprobs=np.array(sample.logprobs, np.float32),
-            mask=np.ones(len(sample.token_ids), bool),
-            text=self._text(sample, stop, special_tokens=False),
-            finish_reason="stop" if sample.finished else "length",
+            token_ids=np.array(generation.token_ids, np.int32),
+            logprobs=np.array(generation.logprobs, np.float32),
+            mask=np.ones(len(generation.token_ids), bool),
+            text=self._text(generation, stop, special_tokens=False),
+            finish_reason="stop" if generation.finished else "length",
             first_version=first_version,
             last_version=self._version,
         )
@@ -141,11 +142,11 @@ async def _create_engine(spec: EngineSpec, tokenizer: Any) -> Engine:
     eos_ids = sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
 
     if spec.rollout.engine == "vllm":
-        from .vllm_engine import VllmEngine
+        from .engines.vllm_engine import VllmEngine
 
         engine = VllmEngine(spec, shape, eos_ids)
         await engine.pass_on_notices()
         return engine
-    from .transformers_engine import TransformersEngine
+    from .engines.transformers_engine import TransformersEngine
 
     return TransformersEngine(spec, tokenizer, eos_ids)

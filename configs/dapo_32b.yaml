@@ -15,6 +15,7 @@ data:
 reward:
   overlong_buffer: 4096
   num_actors: 4
+  spread: true
 sampling:
   prompts_per_step: 512
   group_size: 16
@@ -41,5 +42,6 @@ eval:
   max_prompts: 960
 checkpoint:
   every: 5
+  every_minutes: 120
 cluster:
   colocate: true  # generating and training take turns, so both get every GPU

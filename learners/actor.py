@@ -5,7 +5,7 @@ torch is imported in `start`, so that the controller can import this module with
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,32 +13,34 @@ from typing import Any
 
 import ray
 
-from rayrl.actor_process import ActorProcess, LogLines
+from rayrl.algorithms.objective import Objective
+from rayrl.algorithms.plan import Share
+from rayrl.cluster.actor_process import ActorProcess, Report
+from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
-from rayrl.gpus import check_gpus, local_gpus
-from rayrl.parcels import Parcel, Slot, unpack
-from rayrl.records import Metrics, ScoredGroup, StepPlan, TrainBatch
+from rayrl.records import Metrics, StepSettings, Tokens
 
-PROBE_TOKENS = 48
+CANARY_TOKENS = 48
+# A rank may wait in a collective for as long as another advances. It is the controller that sees a hang.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class LearnerSpec:
     config: Config  # with its dtypes resolved
+    objective: Objective
     device: Device
     world_size: int
     transport: str  # of the weights: gloo, nccl or ipc
     shares_gpu: bool  # with an engine
-    advantage: Callable[..., Any] | None = None
-    loss: Callable[..., Any] | None = None
 
 
 class LearnerActor:
     def __init__(self, name: str, spec: LearnerSpec, rank: int, logs_dir: Path | None) -> None:
         self._name, self._spec, self._rank = name, spec, rank
         self._process = ActorProcess(name, logs_dir)
-        self._probe: list[int] = []
+        self._canary: list[int] = []
         self._base_sent = False
         # Of what engines should hold, taken as it is sent. None once the learner's own has changed.
         self._weight_checksums: dict[str, int] | None = None
@@ -48,9 +50,13 @@ class LearnerActor:
         return self._name
 
     @ray.method(concurrency_group="health")
-    def ping(self) -> LogLines:
+    def ping(self) -> Report:
         """Runs on a thread of its own, so it answers during a step."""
         return self._process.report()
+
+    @ray.method(concurrency_group="health")
+    def abandon(self) -> bool:
+        return self._learner.abandon()
 
     def locate(self) -> list[str]:
         """Checks that the node can see the run's folder and has a GPU that will do, and returns that GPU."""
@@ -60,7 +66,7 @@ class LearnerActor:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def open_rendezvous(self) -> str:
-        from rayrl.broadcast import Rendezvous
+        from rayrl.cluster.broadcast import Rendezvous
 
         self._rendezvous = Rendezvous(self._process.address)
         return self._rendezvous.url
@@ -68,7 +74,7 @@ class LearnerActor:
     def start(self, rendezvous: str) -> None:
         import torch.distributed as dist
 
-        from rayrl.broadcast import join
+        from rayrl.cluster.broadcast import join
 
         from .learner import Learner
 
@@ -80,25 +86,33 @@ class LearnerActor:
             store=join(rendezvous, timeout),
             rank=self._rank,
             world_size=spec.world_size,
-            timeout=timedelta(seconds=timeout),
+            timeout=COLLECTIVE_TIMEOUT,
         )
-        self._learner = Learner(spec.config, spec.device, advantage=spec.advantage, loss=spec.loss)
+        self._learner = Learner(spec.config, spec.objective, spec.device)
         self._release_gpu_memory()
         for notice in self._learner.notices:
             logging.getLogger("rayrl").warning(notice)
 
-    def train(self, plan: StepPlan, batch: Sequence[Slot | ScoredGroup], *parcels: Parcel) -> Metrics:
-        self._process.show("training", plan.version)
+    def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | None:
+        """None if the step was abandoned."""
+        from .learner import Abandoned
+
+        self._process.show("training", settings.version)
         self._forget_checksums()
-        groups = tuple(unpack(batch, parcels))
-        metrics = self._learner.train(TrainBatch(plan, groups))
-        self._probe = [*groups[0].prompt.token_ids, *groups[0].completions[0].token_ids.tolist()]
-        self._process.show("waiting", plan.version + 1)
+        tokens = {key: value for part in parts for key, value in part.items()}
+        try:
+            metrics = self._learner.train(settings, share, tokens)
+        except Abandoned:
+            return None
+        if tokens:
+            prompt_ids, completion = tokens[min(tokens)]
+            self._canary = [*prompt_ids.tolist(), *completion.token_ids.tolist()]
+        self._process.show("waiting", settings.version + 1)
         self._release_gpu_memory()
         return metrics
 
-    def evaluate(self, *groups: ScoredGroup) -> tuple[Metrics, Metrics]:
-        return self._learner.evaluate(groups)
+    def evaluate(self, share: Share, tokens: Tokens) -> tuple[Metrics, Metrics]:
+        return self._learner.evaluate(share, tokens)
 
     def connect(self, engines: Sequence[Any]) -> None:
         """Later syncs go to these rollout actors."""
@@ -132,23 +146,24 @@ class LearnerActor:
             self._adapter()
         return (self._weight_checksums or {}) | (self._adapter_checksums or {})
 
-    def probe(self) -> tuple[list[int], list[float]]:
+    def canary(self) -> tuple[list[int], list[float]]:
         """Tokens and their log-probs, for engines to agree with. What was just trained on shows old weights best."""
-        if not self._probe:
-            from rayrl.model_source import load_tokenizer
+        if not self._canary:
+            from rayrl.models.source import load_tokenizer
 
             text = "The quick brown fox jumps over the lazy dog. One, two, three, four, five, six, seven."
-            self._probe = load_tokenizer(self._spec.config.model).encode(text)
+            self._canary = load_tokenizer(self._spec.config.model).encode(text)
         config = self._spec.config
-        length = min(PROBE_TOKENS, config.data.max_prompt_tokens + config.sampling.max_new_tokens - 1)
+        length = min(CANARY_TOKENS, config.data.max_prompt_tokens + config.sampling.max_new_tokens - 1)
         # The first token stays: many models give erratic log-probs without their BOS.
-        tokens = self._probe[:1] + self._probe[1:][1 - length :]
+        tokens = self._canary[:1] + self._canary[1:][1 - length :]
         return tokens, self._learner.token_logprobs(tokens)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> dict[str, str]:
         self._process.show("saving")
-        self._learner.backend.save(folder)
+        checksums = self._learner.backend.save(folder)
         self._process.show("waiting")
+        return checksums
 
     def load(self, folder: Path) -> None:
         self._forget_checksums()
@@ -161,7 +176,7 @@ class LearnerActor:
         """In the engines' type, so that an update too small to change them there changes no checksum."""
         import torch
 
-        from rayrl.checksums import WeightChecksums
+        from rayrl.cluster.checksums import WeightChecksums
 
         checksums = WeightChecksums()
         weights = self._learner.backend.weights(getattr(torch, self._spec.config.rollout.dtype))
@@ -169,7 +184,7 @@ class LearnerActor:
         self._weight_checksums = checksums.result()
 
     def _adapter(self) -> dict[str, bytes]:
-        from rayrl.checksums import file_checksums
+        from rayrl.cluster.checksums import file_checksums
 
         files = self._learner.backend.adapter()
         self._adapter_checksums = file_checksums(files)

@@ -2,98 +2,90 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
-from rayrl.algorithms import ALGORITHMS, AdvantageFunction, LossFunction, LossInput
-from rayrl.algorithms.losses import importance_weight, kl_penalty
+from rayrl.algorithms import LossInput
+from rayrl.algorithms.objective import Objective
+from rayrl.algorithms.plan import Share, Unit
+from rayrl.algorithms.roles import OLD, OLD_TRUNCATED, REFERENCE, SAMPLER, Role
+from rayrl.cluster import progress
 from rayrl.config import Config
+from rayrl.config.model import ModelConfig
 from rayrl.device import Device
-from rayrl.errors import UserError
-from rayrl.records import Metrics, ScoredGroup, StepPlan, TrainBatch
+from rayrl.records import Distribution, Key, Metrics, StepSettings, Tokens
 
+from . import mesh
 from .backends import create_backend
-from .logprobs import Distribution
-from .packing import share_out
-from .ranks import from_all_ranks
-from .scoring import MicroBatch, Scorer, Scores
+from .forward.packing import count_micro_batches, cut
+from .forward.passes import ForwardPass, MicroBatch, TokenLogprobs
+from .sample import Sample
 from .tally import Tally
-from .updates import Sample, Unit, make_units, split_updates
 
 # What a rank computes, to no effect, when it has no samples but must keep pace with the others.
 FILLER = Sample.of_tokens([0, 0])
 
 
+class Abandoned(Exception):
+    """The step was given up before its first update, so no weight or moment has changed."""
+
+
 @dataclass
 class _Step:
-    plan: StepPlan
+    settings: StepSettings
+    samples: dict[Key, Sample]
     updated: bool = False  # the policy has moved on from `old`
     tally: Tally = field(default_factory=Tally)
-    # By sample: the log-probs before this step's updates, [2, T], without and with top-k and top-p.
-    old: dict[tuple[int, int], NDArray[np.float32]] = field(default_factory=dict)
 
 
 class Learner:
-    """All methods are collective: every rank calls them with the same arguments, and gets the same result."""
+    """Every rank makes the same calls, but for `abandon`, each with its own share, and gets the same result."""
 
-    def __init__(
-        self,
-        config: Config,
-        device: Device,
-        *,
-        advantage: AdvantageFunction | None = None,
-        loss: LossFunction | None = None,
-    ) -> None:
-        algorithm = ALGORITHMS[config.algo]
-        self._policy_gradient = algorithm.advantage is not None
-        if advantage is not None:
-            if not self._policy_gradient:
-                raise UserError(f"algo {config.algo} has no advantages, so it cannot take an advantage function.")
-            algorithm = replace(algorithm, advantage=advantage, whiten=False)
-        self._config, self._algorithm = config, replace(algorithm, loss=loss or algorithm.loss)
-        self._uses_reference = algorithm.pairwise or (self._policy_gradient and config.loss.kl_coeff > 0)
-        # Whether a zero advantage, or a tie, means that all of a unit's terms are zero.
-        self._skips_zeros = algorithm.pairwise or not (loss or config.loss.kl_coeff or config.loss.entropy_coeff)
-        sampling = config.sampling
-        sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)
-        self._distribution = sampled if algorithm.online else Distribution()
+    def __init__(self, config: Config, objective: Objective, device: Device) -> None:
+        self._objective = objective
         self._budget = config.learner.micro_batch_tokens or device.micro_batch_tokens
+        self._untruncated = Distribution(objective.distribution.temperature)
+        self._abandoning = self._updating = False
 
-        self.backend = create_backend(config, device, reference=self._uses_reference)
-        self._scorer = Scorer(self.backend, bfloat16=config.model.dtype == "bfloat16")
+        self.backend = create_backend(config, device)
+        roles = sorted(objective.roles - {OLD}, key=attrgetter("column"))
+        self._frozen = {role.column: self.backend.frozen(_model_of(role, config)) for role in roles}
+        models = [self.backend.policy, *self._frozen.values()]
+        self._forward = ForwardPass(models, self.backend.torch_device, bfloat16=config.model.dtype == "bfloat16")
         self.notices: list[str] = []
-        if not self._scorer.packed:
+        if not self._forward.packed:
             self.notices.append(
                 f"{config.model.name} cannot be packed, so the learner pads its micro-batches. The updates are the "
                 "same, but take more time and memory: lower learner.micro_batch_tokens if memory runs out."
             )
-        if not self._policy_gradient and (config.loss.kl_coeff or config.loss.entropy_coeff):
+        if not objective.is_regularised and (config.loss.kl_coeff or config.loss.entropy_coeff):
             self.notices.append(f"loss.kl_coeff and loss.entropy_coeff have no effect under algo {config.algo}.")
 
-    def train(self, batch: TrainBatch) -> Metrics:
-        config, step = self._config, _Step(batch.plan)
-        units = make_units(batch.groups, self._algorithm, config.loss)
-        updates = split_updates(units, config.learner, config.seed, batch.plan.version)
-        if self._policy_gradient and len(updates) > 1:
-            # The first update sees the old policy itself. All other units need a look at it beforehand.
-            first = set(updates[0])
-            self._look_ahead([unit for unit in units if unit not in first], step)
-
-        applied = Tally()
+    def train(self, settings: StepSettings, share: Share, tokens: Tokens) -> Metrics:
+        """Raises Abandoned."""
+        step, first_pass = self._begin(settings, share, tokens), share.passes[0]
+        if OLD in self._objective.roles and len(first_pass) > 1:  # the first update sees the old policy itself
+            self._write_old([unit for update in first_pass[1:] for unit in update.units], step)
+        updates, applied = list(chain(*share.passes)), Tally()
         for update in updates:
-            loss = self._accumulate(update, step)
-            norm = self.backend.step(batch.plan.lr)
+            total = 0.0
+            for batch in self._micro_batches(update.units, step):
+                loss = self._loss(batch, step) / update.denominator
+                self.backend.backward(loss)
+                total += loss.item()
+                del loss  # its graph's small nodes lie between the freed activations, and would keep them from reuse
+            self._updating = True  # before the last look, so that `abandon` never promises too much
+            self._give_up_if_asked(step)
+            norm, step.updated = self.backend.step(settings.lr), True
             if math.isfinite(norm):
-                applied.add("train/loss", sum(from_all_ranks(loss)))
+                applied.add("train/loss", sum(mesh.from_all_ranks(total)))
                 applied.add("train/grad_norm", norm)
-            if self._policy_gradient and not step.updated and config.learner.passes_per_step > 1:
-                self._share_old(step)
-            step.updated = True
+        self._updating = False
 
         tally = step.tally.over_ranks()
         return {
@@ -101,20 +93,26 @@ class Learner:
             "train/grad_norm": 0.0,
             **applied.means(),
             **tally.means(),
-            "train/lr": batch.plan.lr,
+            "train/lr": settings.lr,
             "train/skipped_updates": len(updates) - applied.counts["train/grad_norm"],
             "train/empty_updates": float(not updates),
             "train/tokens_computed": tally.sums["train/tokens_computed"],
         }
 
+    def abandon(self) -> bool:
+        """From another thread, on any one rank: no step is to be begun. False if one has begun its updates."""
+        self._abandoning = True
+        return not self._updating
+
     @torch.no_grad()
-    def evaluate(self, groups: Sequence[ScoredGroup]) -> tuple[Metrics, Metrics]:
+    def evaluate(self, share: Share, tokens: Tokens) -> tuple[Metrics, Metrics]:
         """Sums and weights of the SFT or DPO metrics. Add each up over the batches, then divide."""
-        step = _Step(StepPlan(version=0, lr=0.0))
-        units = make_units(groups, self._algorithm, self._config.loss)
-        total = sum(float(self._loss(batch, step)) for batch in self._micro_batches(units, step))
+        step, updates = self._begin(StepSettings(version=0, lr=0.0), share, tokens), share.passes[0]
+        batches = (batch for update in updates for batch in self._micro_batches(update.units, step))
+        total = sum(float(self._loss(batch, step)) for batch in batches)
         tally = step.tally.over_ranks()
-        sums, weights = {"loss": sum(from_all_ranks(total))}, {"loss": float(self._denominator(units))}
+        sums = {"loss": sum(mesh.from_all_ranks(total))}
+        weights = {"loss": float(sum(update.denominator for update in updates))}
         for name, source in (("accuracy", "train/preference_accuracy"), ("reward_margin", "train/reward_margin")):
             if source in tally.sums:
                 sums[name], weights[name] = tally.sums[source], tally.counts[source]
@@ -123,97 +121,69 @@ class Learner:
     @torch.no_grad()
     def token_logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The policy's log-probs of `token_ids[1:]`, at temperature 1."""
-        batch = self._scorer.prepare([Sample.of_tokens(token_ids)])
-        return self._scorer.score(batch, Distribution()).logprobs[0].tolist()
+        batch = self._forward.prepare([Sample.of_tokens(token_ids)])
+        return self._forward(self.backend.policy, batch, Distribution()).logprobs[0].tolist()
 
-    def _accumulate(self, update: Sequence[Unit], step: _Step) -> float:
-        """Adds up this rank's share of one update's gradient, and returns its share of the loss."""
-        denominator, total = self._denominator(update), 0.0
-        for batch in self._micro_batches(update, step):
-            loss = self._loss(batch, step) / denominator
-            self.backend.backward(loss)
-            total += loss.item()
-            del loss  # its graph's small nodes lie between the freed activations, and would keep them from reuse
-        return total
-
-    def _denominator(self, update: Sequence[Unit]) -> int:
-        """Over the whole update: all ranks, all micro-batches, and the units that are skipped."""
-        normalizer = self._config.loss.normalizer
-        if self._algorithm.pairwise or normalizer == "sequences":
-            return len(update)
-        if normalizer == "max_length":
-            return len(update) * self._config.sampling.max_new_tokens
-        return sum(len(sample.trained) for (sample,) in update)
-
-    def _micro_batches(self, units: Sequence[Unit], step: _Step) -> Iterator[MicroBatch]:
-        """This rank's share of the units that need computing; at least a filler."""
-        needed = [unit for unit in units if unit[0].advantage or not self._skips_zeros]
-        shares = share_out(needed, self._budget, dist.get_world_size(), packed=self._scorer.packed)
-        share = shares[dist.get_rank()]
-        for samples in share:
-            batch = self._scorer.prepare(samples)
-            step.tally.add("train/tokens_computed", batch.inputs["input_ids"].numel())
-            yield batch
-        rounds = max(1, *map(len, shares)) if self.backend.lockstep else 1
-        for _ in range(rounds - len(share)):
-            yield self._scorer.prepare([FILLER])
-
-    def _loss(self, batch: MicroBatch, step: _Step) -> Tensor:
-        """The sum of a micro-batch's terms."""
-        config, pairwise = self._config.loss, self._algorithm.pairwise
-        untruncated = Distribution(self._distribution.temperature)
-        ref = self._scorer.score(batch, untruncated, reference=True).logprobs if self._uses_reference else None
-        knows_old = self._policy_gradient and step.updated
-        scores = self._scorer.score(batch, untruncated if knows_old else self._distribution)
-        if batch.samples[0] is FILLER:
-            return scores.logprobs.sum() * 0
-
-        old, old_truncated = scores.logprobs.detach(), scores.truncated_logprobs.detach()
-        if knows_old:
-            old, old_truncated = (batch.pad([step.old[sample.key][i] for sample in batch.samples]) for i in (0, 1))
-        elif self._algorithm.online and not step.updated:
-            self._record_old(batch, scores, step)
-        advantages = old.new_tensor([[sample.advantage] for sample in batch.samples])
-        inputs = LossInput(scores.logprobs, old, ref, advantages, batch.mask, {"policy/entropy": scores.entropy})
-
-        terms = self._algorithm.loss(inputs, config)
-        shape = (len(old) // 2,) if pairwise else tuple(old.shape)
-        if not isinstance(terms, Tensor) or terms.shape != shape:
-            found = f"shape {tuple(terms.shape)}" if isinstance(terms, Tensor) else type(terms).__name__
-            raise UserError(f"The loss function must return a tensor of shape {shape}, but it returned {found}.")
-        if self._uses_reference and self._algorithm.online:
-            penalty = kl_penalty(inputs, config)  # Online DPO only reports it
-            terms = terms if pairwise else terms + step.plan.kl_coeff * penalty
-        if self._policy_gradient and config.entropy_coeff:
-            terms = terms - config.entropy_coeff * scores.entropy
-        if self._policy_gradient and config.importance_cap:
-            sampler = batch.pad([sample.sampler_logprobs for sample in batch.samples])
-            terms = terms * importance_weight(inputs, old_truncated - sampler, config)
-        for name, values in inputs.metrics.items():
-            step.tally.add_values(name, values[batch.mask] if values.shape == old.shape else values)
-
-        if pairwise:
-            return terms.sum()
-        terms = terms.where(batch.mask, 0)
-        return (terms / inputs.lengths if config.normalizer == "sequences" else terms).sum()
+    def _begin(self, settings: StepSettings, share: Share, tokens: Tokens) -> _Step:
+        """Frozen roles read the policy's own micro-batches, so that equal weights give equal bits."""
+        step = _Step(settings, {key: Sample.of(*tokens[key], value) for key, value in share.advantages.items()})
+        for column, model in self._frozen.items():
+            for update in share.passes[0]:
+                for batch in self._micro_batches(update.units, step):
+                    batch.write(column, self._forward(model, batch, self._untruncated).logprobs)
+        return step
 
     @torch.no_grad()
-    def _look_ahead(self, units: Sequence[Unit], step: _Step) -> None:
-        if units:
-            for batch in self._micro_batches(units, step):
-                scores = self._scorer.score(batch, self._distribution)
-                if batch.samples[0] is not FILLER:
-                    self._record_old(batch, scores, step)
-            self._share_old(step)
+    def _write_old(self, units: Sequence[Unit], step: _Step) -> None:
+        for batch in self._micro_batches(units, step):
+            self._run_policy(batch, step)
 
-    def _record_old(self, batch: MicroBatch, scores: Scores, step: _Step) -> None:
-        both = torch.stack([scores.logprobs, scores.truncated_logprobs], dim=1).detach().cpu().numpy()
-        for sample, padded in zip(batch.samples, both, strict=True):
-            step.old[sample.key] = old = padded[:, : len(sample.trained)].copy()
-            name = "policy/logprob_gap" if sample.version == step.plan.version else "policy/stale_logprob_gap"
-            step.tally.add(name, float(np.abs(old[1] - sample.sampler_logprobs).sum()), len(sample.trained))
+    def _micro_batches(self, units: Sequence[Unit], step: _Step) -> Iterator[MicroBatch]:
+        """As many as the busiest rank needs, filled evenly; at least a filler."""
+        samples, packed = [tuple(step.samples[key] for key in unit) for unit in units], self._forward.packed
+        num_rounds = max(1, *mesh.from_all_ranks(count_micro_batches(samples, self._budget, packed)))
+        own = cut(samples, self._budget, packed, num_rounds) or [[FILLER]]
+        for number in range(num_rounds):
+            self._give_up_if_asked(step)
+            if number < len(own) or self.backend.lockstep:
+                yield self._forward.prepare(own[number] if number < len(own) else [FILLER])
+            progress.advance()
 
-    def _share_old(self, step: _Step) -> None:
-        """A sample's next update may be on another rank."""
-        for old in from_all_ranks(step.old):
-            step.old.update(old)
+    def _give_up_if_asked(self, step: _Step) -> None:
+        if not step.updated and any(mesh.from_all_ranks(self._abandoning)):
+            raise Abandoned
+
+    def _run_policy(self, batch: MicroBatch, step: _Step) -> TokenLogprobs:
+        """Until its first update the policy is the old one, and is compared with the sampler."""
+        distribution = self._untruncated if step.updated else self._objective.distribution
+        found = self._forward(self.backend.policy, batch, distribution)
+        if batch.samples[0] is FILLER:
+            return found
+        step.tally.add("train/tokens_computed", batch.inputs["input_ids"].numel())
+        if not step.updated and OLD in self._objective.roles:
+            batch.write(OLD.column, found.logprobs)
+            batch.write(OLD_TRUNCATED, found.truncated_logprobs)
+        if not step.updated and SAMPLER in batch.samples[0].columns:
+            for sample, values in zip(batch.samples, batch.rows_of(found.truncated_logprobs), strict=True):
+                name = "policy/logprob_gap" if sample.version == step.settings.version else "policy/stale_logprob_gap"
+                step.tally.add(name, float(np.abs(values - sample.columns[SAMPLER]).sum()), len(values))
+        return found
+
+    def _loss(self, batch: MicroBatch, step: _Step) -> Tensor:
+        found = self._run_policy(batch, step)
+        if batch.samples[0] is FILLER:
+            return found.logprobs.sum() * 0
+        columns = {OLD.column: found.logprobs.detach(), "entropy": found.entropy} | batch.columns()
+        advantages = found.logprobs.new_tensor([[sample.advantage] for sample in batch.samples])
+        old, ref = columns[OLD.column], columns.get(REFERENCE.column)
+        inputs = LossInput(found.logprobs, old, ref, advantages, batch.mask, {"policy/entropy": found.entropy}, columns)
+        total = self._objective.total(inputs, step.settings.kl_coeff)
+        for name, values in inputs.metrics.items():
+            step.tally.add_values(name, values[batch.mask] if values.shape == old.shape else values)
+        return total
+
+
+def _model_of(role: Role, config: Config) -> ModelConfig | None:
+    if role.option is None:
+        return None
+    return config.model.model_copy(update={"name": attrgetter(role.option)(config), "revision": None})

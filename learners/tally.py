@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rayrl.records import Metrics
 
-from .ranks import from_all_ranks
+from . import mesh
 
 
 class Tally:
@@ -24,7 +24,7 @@ class Tally:
 
     def over_ranks(self) -> "Tally":
         merged = Tally()
-        for tally in from_all_ranks(self):
+        for tally in mesh.from_all_ranks(self):
             for name, total in tally.sums.items():
                 merged.add(name, total, tally.counts[name])
         return merged

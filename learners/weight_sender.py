@@ -10,7 +10,9 @@ import ray
 import torch
 import torch.distributed as dist
 
-from rayrl.broadcast import GlooChannel, Rendezvous, Weights, buckets, describe
+from rayrl.cluster.broadcast import GlooChannel, Rendezvous, Weights, buckets, describe
+
+from . import mesh
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -70,7 +72,7 @@ class BroadcastSender:
 
     def send(self, weights: NamedTensors) -> None:
         try:
-            if dist.get_rank() == 0:
+            if mesh.rank() == 0:
                 self._broadcast(weights)
         finally:
             for _ in weights:  # after an engine's failure too, so that the ranks stay in step
@@ -158,7 +160,7 @@ class IpcSender:
             # vLLM keeps a view of each tensor until its layer is whole, which may be a bucket later.
             lent = [*lent[-1:], [tensor.detach().contiguous() for _, tensor in bucket]]
             torch.cuda.synchronize()
-            handles: list[Any] = [None] * dist.get_world_size()
+            handles: list[Any] = [None] * mesh.size()
             dist.all_gather_object(handles, (gpu, [reduce_tensor(tensor)[1] for tensor in lent[-1]]))
             by_gpu = [{name: own[i] for name, own in handles} for i in range(len(bucket))]
             _on_first_rank(client.update_weights, {**describe(bucket), "ipc_handles": by_gpu})
@@ -170,7 +172,7 @@ def _on_first_rank(call: Callable[..., None], *args: Any) -> None:
     """The other ranks wait for the call, and raise if it does."""
     failed = [True]
     try:
-        if dist.get_rank() == 0:
+        if mesh.rank() == 0:
             call(*args)
         failed = [False]
     finally:

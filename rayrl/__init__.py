@@ -9,10 +9,10 @@ if not (Path(__file__).parent / "actors").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
-    from . import rewards
-    from .api import TrainResult, evaluate, train
-    from .config import Config, load_config
-    from .errors import RunError, UserError
+    from rayrl import rewards
+    from rayrl.api import TrainResult, evaluate, train
+    from rayrl.config import Config, load_config
+    from rayrl.errors import RunError, UserError
 
 __all__ = ["Config", "RunError", "TrainResult", "UserError", "evaluate", "load_config", "rewards", "train"]
 

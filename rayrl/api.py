@@ -9,24 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rayrl.algorithms import ALGORITHMS
+from rayrl.check.installation import check_environment
+from rayrl.check.resolve import check_data_options, chosen_engine, resolve_hardware, resolve_paths
 from rayrl.cluster.connect import connect
 from rayrl.cluster.nodes import cluster_gpus
 from rayrl.cluster.placement import Placement, available_resources, plan_placement
-from rayrl.cluster.wiring import UserCode
 from rayrl.config import Config
-from rayrl.controller import Training, evaluate_model
+from rayrl.config.objective import objective_of
 from rayrl.data import Data, Kind, open_data
 from rayrl.device import GPU
-from rayrl.environment import check_environment
 from rayrl.errors import RunError, UserError
+from rayrl.loops.controller import Training, evaluate_model
 from rayrl.loops.stop import StopRequest
-from rayrl.model_source import load_tokenizer
+from rayrl.loops.wiring import UserCode
+from rayrl.models.source import load_tokenizer
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback
 from rayrl.monitoring.report import write_report
 from rayrl.records import Metrics
-from rayrl.resolve import check_data_options, chosen_engine, data_kind, resolve_hardware, resolve_paths
 from rayrl.rewards import prepare_rewards
 from rayrl.runs import RunFolder
 from rayrl.runs.redaction import masking_secrets
@@ -70,12 +70,14 @@ def train(
     started = time.monotonic()
     with console_logging():
         config = resolve_paths(config)
-        algorithm = ALGORITHMS[config.algo]
-        kind = data_kind(config)
+        objective = objective_of(config, advantage, loss)
+        algorithm = objective.algorithm
         check_environment(chosen_engine(config) if algorithm.online else None)
         plan = prepare_rewards(config.reward, rewards, judge) if algorithm.online else None
-        code = UserCode(plan, advantage, loss)
-        read_data = functools.partial(_open_data, config, kind, load_tokenizer(config.model), dataset, eval_dataset)
+        code = UserCode(plan, objective)
+        read_data = functools.partial(
+            _open_data, config, algorithm.data, load_tokenizer(config.model), dataset, eval_dataset
+        )
         data = read_data()
         if data.train is None:
             raise UserError("There is nothing to train on: set data.path.")

@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A run could not go on. The message says why; the command exits with 1."""
+
+
+class Refused(Exception):
+    """An engine cannot take this one request, and goes on with the others."""

@@ -1,7 +1,7 @@
-"""One frozen record per stage: Prompt -> RolloutGroup -> ScoredGroup -> TrainBatch."""
+"""One frozen record per stage: Prompt -> RolloutGroup -> ScoredGroup. Checkpoints hold some of them by name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
+Key = tuple[int, int]  # of a completion: its group in the step, and its place in the group
 
 # What a group's scores say. Only a mixed group has a gradient; in a failed one, too few completions got a score.
 Verdict = Literal["mixed", "all_wrong", "all_right", "failed"]
@@ -33,7 +34,7 @@ class Completion:
     """Tokens that follow a prompt: sampled by an engine or, for SFT and DPO, taken from the data."""
 
     token_ids: NDArray[np.int32]  # [T], with the EOS token if there is one
-    logprobs: NDArray[np.float32]  # [T], the sampler's, after temperature, top-k and top-p; zeros if not sampled
+    logprobs: NDArray[np.float32]  # [T], the sampler's, after temperature, top-k and top-p; empty if not sampled
     mask: NDArray[np.bool_]  # [T], the tokens to train on
     text: str = ""
     finish_reason: Literal["stop", "length"] = "stop"
@@ -52,6 +53,15 @@ def _unpickle_completion(arrays: list[tuple[bytes, str]], *rest: Any) -> Complet
 
 
 @dataclass(frozen=True)
+class Distribution:
+    """How logits became samples."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
 class RolloutRequest:
     """Asks an engine for completions of one prompt."""
 
@@ -63,6 +73,7 @@ class RolloutRequest:
     top_p: float = 1.0
     top_k: int = 0
     stop: tuple[str, ...] = ()
+    urgent: bool = False  # it goes ahead of those that wait
 
 
 @dataclass(frozen=True)
@@ -70,6 +81,18 @@ class RolloutGroup:
     prompt: Prompt
     completions: tuple[Completion, ...]
     raw_texts: tuple[str, ...] = ()  # each completion's text with its special tokens, if an engine wrote them
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All that planning a step needs of a scored group. Each tuple has one entry per completion."""
+
+    prompt_id: int
+    prompt_length: int
+    rewards: tuple[float | None, ...]
+    lengths: tuple[int, ...]
+    num_trained: tuple[int, ...]
+    truncated: tuple[bool, ...]
 
 
 @dataclass(frozen=True)
@@ -85,10 +108,15 @@ class ScoredGroup:
     rewards: tuple[float | None, ...]  # what is trained on: the scores plus shaping rewards and length penalties
     details: Mapping[str, tuple[float | None, ...]] = field(default_factory=dict)  # by reward or metric name
 
+    @property
+    def outline(self) -> Outline:
+        rows = [(len(each.mask), int(each.mask.sum()), each.finish_reason == "length") for each in self.completions]
+        return Outline(self.prompt.id, len(self.prompt.token_ids), self.rewards, *zip(*rows, strict=True))
+
 
 @dataclass(frozen=True)
 class GroupSummary:
-    """All that the controller sees of a scored group."""
+    """What the sampling policy and the logs see of a scored group."""
 
     verdict: Verdict
     scores: tuple[float | None, ...]
@@ -101,17 +129,22 @@ class GroupSummary:
 
 
 @dataclass(frozen=True)
-class StepPlan:
-    """What the controller decides about one step of the learners."""
+class StepSettings:
+    """The values that the schedules give one step."""
 
     version: int  # the number of steps before this one
     lr: float
     kl_coeff: float = 0.0
 
 
-@dataclass(frozen=True)
-class TrainBatch:
-    """One step's work. Every rank gets all of it and takes its share."""
+# What a rank is sent: its completions, without their text, each with its prompt's ids.
+Tokens = dict[Key, tuple[NDArray[np.int32], Completion]]
 
-    plan: StepPlan
-    groups: tuple[ScoredGroup, ...]
+
+def deal(groups: Mapping[int, ScoredGroup], wanted: Iterable[Iterable[Key]]) -> list[Tokens]:
+    """For each rank, those of its keys that lie in these groups."""
+    prompts = {number: np.array(group.prompt.token_ids, np.int32) for number, group in groups.items()}
+    return [
+        {(g, i): (prompts[g], replace(groups[g].completions[i], text="")) for g, i in keys if g in groups}
+        for keys in wanted
+    ]

@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 # Tests that share costly fixtures run in the same process. Long ones come first, so that both processes end together.
 SHARING = {"test_gradients": "ranks", "test_backends": "ranks"}
-LONGEST = ["warm", "test_faults", "ranks", "test_job", "test_train", "test_install"]
+LONGEST = ["warm", "test_faults", "ranks", "test_job", "test_placement"]
 LESSONS = [
     "test_attention",
     "test_learner",

@@ -5,19 +5,19 @@ import os
 from rayrl.config import Config
 from rayrl.device import Device
 
-from .base import Backend
+from .base import Backend, Model
 
-__all__ = ["Backend", "create_backend"]
+__all__ = ["Backend", "Model", "create_backend"]
 
 
-def create_backend(config: Config, device: Device, *, reference: bool) -> Backend:
-    """Collective; `torch.distributed` must be initialised. `reference` asks for `run_reference` to work."""
+def create_backend(config: Config, device: Device) -> Backend:
+    """Collective; `torch.distributed` must be initialised."""
     if config.learner.backend == "fsdp":
         from .fsdp import FsdpBackend
 
-        return FsdpBackend(config, device, reference=reference)
+        return FsdpBackend(config, device)
 
     os.environ["DS_ACCELERATOR"] = device.kind  # read when DeepSpeed is imported
     from .zero import ZeroBackend
 
-    return ZeroBackend(config, device, reference=reference)
+    return ZeroBackend(config, device)

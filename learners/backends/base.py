@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rayrl.config import Config
-from rayrl.config.model import LoraConfig
+from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.device import Device
 
-from ..export import stored_weights, write_companions, write_weights
-from ..lora import Adapter, Factors, adapter_files, join, switched_off
-from ..model_loading import LoadedModel
-from ..ranks import on_first_rank
-from ..tensor_files import Piece, load_state, save_state
+from .. import mesh
+from ..model.export import stored_weights, write_companions, write_weights
+from ..model.loading import LoadedModel
+from ..model.lora import Adapter, Factors, adapter_files, join, switched_off
 from .optimizer import MOMENTS, local, start_state
+from .tensor_files import Piece, load_state, save_state
 
 T = TypeVar("T")
 logger = logging.getLogger("rayrl")
@@ -39,6 +39,11 @@ class Root(nn.Module):
         return fn(self.model)
 
 
+class Model(NamedTuple):
+    module: PreTrainedModel
+    run: Callable  # `run(fn)` gives `fn(module)`, which returns a tensor or a tuple of them
+
+
 class Span(NamedTuple):
     """`size` elements of a flattened parameter, from `start` on, have their float32 master at `master[offset]`."""
 
@@ -50,24 +55,23 @@ class Span(NamedTuple):
 
 class Backend(ABC):
     """A model and its optimizer, on one of several ranks. Every method is collective, though when `lockstep` is
-    false, ranks may make different numbers of calls to `run`, `run_reference` and `backward`."""
+    false, ranks may make different numbers of calls to `run` and `backward`."""
 
     lockstep = True
 
     # Set by each backend.
     _root: Callable
-    _reference_root: Callable
     _optimizer: torch.optim.Optimizer
     _parameters: dict[str, nn.Parameter]
 
-    def __init__(self, config: Config, device: Device, *, reference: bool, sharded: bool) -> None:
+    def __init__(self, config: Config, device: Device, *, sharded: bool) -> None:
         self._config = config
         self._updates = 0
         on_gpu = device.kind == "cuda"
         self.torch_device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        load = partial(LoadedModel, config.model, seed=config.seed, device=self.torch_device, sharded=sharded)
+        self._load = partial(LoadedModel, seed=config.seed, device=self.torch_device, sharded=sharded)
 
-        self._policy = load(config.lora)
+        self._policy = self._load(config.model, config.lora)
         self.model: PreTrainedModel = self._policy.model
         self._shapes = {name: list(p.shape) for name, p in self.model.named_parameters() if p.requires_grad}
         if config.learner.gradient_checkpointing:
@@ -75,29 +79,19 @@ class Backend(ABC):
         self._wrap_policy(self._policy)
         for master in {id(span.master): span.master for span in self._spans().values()}.values():
             start_state(self._optimizer, master, config.optim)
-
-        self.reference_model: PreTrainedModel | None = None
-        if reference and not config.lora.rank:
-            frozen = load(LoraConfig())
-            self.reference_model = frozen.model.requires_grad_(False)
-            self._reference_root = self._wrap_reference(frozen)
+        self.policy = Model(self.model, self._root)
 
     @property
     def base_differs(self) -> bool:
         """Whether a LoRA run's `weights` differ from the base's files, so that engines need them once."""
         return bool(self._policy.adapted) and (self._config.lora.quantize or bool(self._policy.earlier))
 
-    def run(self, fn: Callable[[PreTrainedModel], T]) -> T:
-        """`fn(model)`, which returns a tensor or a tuple of them."""
-        return self._root(fn)
-
-    @torch.no_grad()
-    def run_reference(self, fn: Callable[[PreTrainedModel], T]) -> T:
-        """The same on the starting model."""
-        if not self._policy.adapted:
-            return self._reference_root(fn)
-        with switched_off(self._policy.adapted):
-            return self.run(fn)
+    def frozen(self, model: ModelConfig | None = None) -> Model:
+        """A model that is never trained, sharded as the policy is. By default the starting model."""
+        if model is None and self._policy.adapted:
+            return Model(self.model, torch.no_grad()(switched_off(self._policy.adapted)(partial(self._root))))
+        loaded = self._load(model or self._config.model, LoraConfig())
+        return Model(loaded.model.requires_grad_(False), torch.no_grad()(partial(self._wrap_frozen(loaded))))
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -122,8 +116,10 @@ class Backend(ABC):
         """The files of this run's adapter, which applies on top of `weights`."""
         return adapter_files(self._trained_adapter(), self._policy.source, self._policy.dtype)
 
-    def save(self, folder: Path) -> None:
-        save_state(folder, self._pieces(), self._shapes, self._config.optim.name, self._updates, self.torch_device)
+    def save(self, folder: Path) -> dict[str, str]:
+        """Returns the SHA-256 of this rank's file, by name."""
+        optimizer = self._config.optim.name
+        return save_state(folder, self._pieces(), self._shapes, optimizer, self._updates, self.torch_device)
 
     def load(self, folder: Path) -> None:
         """Reads what `save` wrote, on any backend and any number of ranks."""
@@ -136,14 +132,14 @@ class Backend(ABC):
     def export(self, folder: Path) -> None:
         """Writes a model or adapter, with its tokenizer, that needs nothing of rayrl to load."""
         policy, lora = self._policy, self._config.lora
-        on_first_rank(partial(folder.mkdir, parents=True, exist_ok=True))
+        mesh.on_first_rank(partial(folder.mkdir, parents=True, exist_ok=True))
         adapter = self._trained_adapter()
         if adapter and policy.earlier:
             adapter = join(policy.earlier, adapter)
         if adapter and lora.export == "adapter":
             write_companions(folder, adapter_files(adapter, policy.source, torch.float32), policy, self._config.model)
             return
-        if adapter and dist.get_rank() == 0:
+        if adapter and mesh.rank() == 0:
             base = "dequantised 4-bit weights" if lora.quantize else "weights"
             logger.info("Merging the adapter into the %s of %s.", base, policy.source.base)
         write_weights(folder, stored_weights(policy, self._parameters, self._gather, adapter, policy.dtype), policy)
@@ -179,8 +175,8 @@ class Backend(ABC):
         """Sets `_root`, `_optimizer` and `_parameters`."""
 
     @abstractmethod
-    def _wrap_reference(self, reference: LoadedModel) -> Callable:
-        """The reference's wrapped `Root`."""
+    def _wrap_frozen(self, loaded: LoadedModel) -> Callable:
+        """Its wrapped `Root`."""
 
     @abstractmethod
     def _step(self) -> float:

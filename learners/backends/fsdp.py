@@ -16,15 +16,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rayrl.config import Config
 from rayrl.device import Device
 
-from ..model_loading import LoadedModel
+from .. import mesh
+from ..model.loading import LoadedModel
 from .base import Backend, Root, Span
 from .optimizer import clip, create_optimizer, local, squared_norm
 
 
 class FsdpBackend(Backend):
-    def __init__(self, config: Config, device: Device, *, reference: bool) -> None:
+    def __init__(self, config: Config, device: Device) -> None:
         self._mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.kind)
-        super().__init__(config, device, reference=reference, sharded=True)
+        super().__init__(config, device, sharded=True)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -35,12 +36,11 @@ class FsdpBackend(Backend):
         self._parameters = dict(self.model.named_parameters())
         self._optimizer = create_optimizer([self._parameters[name] for name in self._shapes], self._config.optim)
 
-    def _wrap_reference(self, reference: LoadedModel) -> Callable:
-        return partial(_call, self._shard(reference))
+    def _wrap_frozen(self, loaded: LoadedModel) -> Callable:
+        return partial(_call, self._shard(loaded))
 
     def _shard(self, loaded: LoadedModel) -> Any:
-        """Each decoder layer is a unit. Embeddings and head belong to the root, so they may be tied, and ranks may
-        call the head different numbers of times."""
+        """Each decoder layer is a unit. Embeddings and head belong to the root, so they may be tied."""
         precision = MixedPrecisionPolicy(loaded.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = OffloadPolicy()
         if self._config.learner.offload_parameters:
@@ -77,7 +77,7 @@ class FsdpBackend(Backend):
         spans = {}
         for name, (rows, *rest) in self._shapes.items():
             master = self._parameters[name]
-            start = math.ceil(rows / dist.get_world_size()) * dist.get_rank() * math.prod(rest)
+            start = math.ceil(rows / mesh.size()) * mesh.rank() * math.prod(rest)
             spans[name] = Span(master, 0, start, local(master).numel())
         return spans
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rayrl.config.model import OptimConfig
 
+from .. import mesh
 from .base import Span
 from .optimizer import clip, create_optimizer, squared_norm
 
@@ -38,7 +39,7 @@ class ReplicatedOptimizer:
 
     # DeepSpeed's engine calls the next two methods, and reads `overflow` and `_global_grad_norm`.
     def get_grads_for_reduction(self) -> tuple[list[Tensor], dict]:
-        return [self._gradient] if dist.get_world_size() > 1 else [], {}
+        return [self._gradient] if mesh.size() > 1 else [], {}
 
     def step(self) -> None:
         self._global_grad_norm = math.sqrt(squared_norm([self._gradient]))
@@ -53,7 +54,7 @@ class ReplicatedOptimizer:
         """Rank 0 speaks for all."""
         spans, offset = {}, 0
         for name, parameter in self._parameters.items():
-            spans[name] = Span(self._master, offset, 0, parameter.numel() if dist.get_rank() == 0 else 0)
+            spans[name] = Span(self._master, offset, 0, parameter.numel() if mesh.rank() == 0 else 0)
             offset += parameter.numel()
         return spans
 

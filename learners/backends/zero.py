@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from rayrl.config import Config
 from rayrl.device import Device
 
-from ..model_loading import LoadedModel
+from .. import mesh
+from ..model.loading import LoadedModel
 from .base import Backend, Root, Span
 from .optimizer import create_optimizer
 from .replicated import ReplicatedOptimizer
@@ -21,7 +22,7 @@ from .zero_config import deepspeed_config
 
 
 class ZeroBackend(Backend):
-    def __init__(self, config: Config, device: Device, *, reference: bool) -> None:
+    def __init__(self, config: Config, device: Device) -> None:
         self._settings = deepspeed_config(config.learner, config.model.dtype, config.optim.max_grad_norm, device)
         self._stage = self._settings["zero_optimization"]["stage"]
         self.lockstep = self._stage > 0
@@ -29,10 +30,10 @@ class ZeroBackend(Backend):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         groups._WORLD_GROUP = dist.group.WORLD
         deepspeed.init_distributed(device.collective, auto_mpi_discovery=False, dist_init_required=False)
-        super().__init__(config, device, reference=reference, sharded=self._stage == 3)
+        super().__init__(config, device, sharded=self._stage == 3)
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * dist.get_world_size())  # DeepSpeed averages over ranks
+        self._engine.backward(loss * mesh.size())  # DeepSpeed averages over ranks
 
     def _wrap_policy(self, policy: LoadedModel) -> None:
         self._place(policy)
@@ -47,9 +48,9 @@ class ZeroBackend(Backend):
             self._engine = self._start_engine(policy, self._optimizer)
         self._root = self._engine
 
-    def _wrap_reference(self, reference: LoadedModel) -> Callable:
-        self._place(reference)
-        return self._start_engine(reference, None) if self._stage == 3 else Root(reference.model)
+    def _wrap_frozen(self, loaded: LoadedModel) -> Callable:
+        self._place(loaded)
+        return self._start_engine(loaded, None) if self._stage == 3 else Root(loaded.model)
 
     def _place(self, loaded: LoadedModel) -> None:
         if self._stage < 3:
@@ -78,7 +79,7 @@ class ZeroBackend(Backend):
             return parameter.data
         # DeepSpeed's GatheredParameters fails on parameters that a forward pass without backward left prefetching.
         shard = parameter.ds_tensor.data.to(self.torch_device)
-        whole = shard.new_empty(dist.get_world_size(), len(shard))
+        whole = shard.new_empty(mesh.size(), len(shard))
         dist.all_gather(list(whole), shard)
         return whole.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
 
@@ -91,7 +92,7 @@ class ZeroBackend(Backend):
             parameter: Any = self._parameters[name]
             if self._stage == 3:
                 group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-                start = size * dist.get_rank()
+                start = size * mesh.rank()
                 size = max(0, min(size, parameter.ds_numel - start))  # without the padding
                 spans[name] = Span(zero.fp32_partitioned_groups_flat[group], offset, start, size)
             elif mapping := parameter._hp_mapping:

@@ -2,6 +2,6 @@
 
 from .advantages import AdvantageFunction
 from .losses import LossFunction, LossInput
-from .registry import ALGORITHMS, Algorithm
+from .table import ALGORITHMS, Algorithm
 
 __all__ = ["ALGORITHMS", "AdvantageFunction", "Algorithm", "LossFunction", "LossInput"]

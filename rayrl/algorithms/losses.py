@@ -5,11 +5,11 @@ Shapes: B completions, T trained tokens in the longest of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from rayrl.config.loss import LossConfig
+from .options import LossConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +28,7 @@ class LossInput:
     advantages: Tensor  # [B, 1]
     mask: Tensor  # [B, T], false on the padding
     metrics: dict[str, Tensor] = field(default_factory=dict)  # add a [B, T] or [pairs] tensor to log its mean
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [B, T] each: the roles', the sampler's, `entropy`
 
     @property
     def ratio(self) -> Tensor:

@@ -9,21 +9,21 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat
 
 from rayrl.algorithms import ALGORITHMS
+from rayrl.check.installation import check_environment
+from rayrl.check.memory import GIB, describe_memory, measure_model
+from rayrl.check.resolve import check_data_options, chosen_engine, resolve_hardware
+from rayrl.check.reward_trial import try_rewards
+from rayrl.cluster.gpus import local_gpu_bytes, local_gpus
 from rayrl.cluster.placement import Resources, available_resources, plan_placement
 from rayrl.config import Config
 from rayrl.data import Survey, survey
 from rayrl.device import GPU
-from rayrl.environment import check_environment
 from rayrl.errors import UserError
-from rayrl.gpus import local_gpu_bytes, local_gpus
-from rayrl.model_source import load_tokenizer
+from rayrl.models.source import load_tokenizer
 from rayrl.records import Prompt
-from rayrl.resolve import check_data_options, chosen_engine, data_kind, resolve_hardware
 from rayrl.rewards import prepare_rewards
 
 from .base_rl import read_flag
-from .memory import GIB, describe_memory, measure_model
-from .reward_probe import probe_rewards
 
 logger = logging.getLogger("rayrl")
 
@@ -51,12 +51,12 @@ def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Itera
     for label, other in [("Training", "eval_path"), ("Evaluation", "path")]:
         data = config.data.model_copy(update={other: ()})
         if data.path or data.eval_path:
-            found = survey(data, data_kind(config), tokenizer, ROWS_PER_SOURCE)
+            found = survey(data, ALGORITHMS[config.algo].data, tokenizer, ROWS_PER_SOURCE)
             yield from _describe_survey(label, found)
             examples = examples or found.examples
     yield from _describe_example(examples[0], tokenizer)
     if plan:
-        yield from probe_rewards(plan, config.reward, examples, tokenizer, config.sampling.max_new_tokens)
+        yield from try_rewards(plan, config.reward, examples, tokenizer, config.sampling.max_new_tokens)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
     yield f"\n{placement.describe()}"

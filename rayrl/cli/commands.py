@@ -57,10 +57,10 @@ def data(arguments: Arguments) -> int:
     config = arguments.config()
     if not config.data.path:
         raise UserError("Name the data to read: rayrl data FILE")
+    from rayrl.algorithms import ALGORITHMS
     from rayrl.data import read_rows
-    from rayrl.resolve import data_kind
 
-    kind = data_kind(config) if "algo" in arguments.overrides or "config" in arguments.own else None
+    kind = ALGORITHMS[config.algo].data if "algo" in arguments.overrides or "config" in arguments.own else None
     return print_lines(_json_line(row) for row in read_rows(config.data, kind))
 
 

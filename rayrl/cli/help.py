@@ -3,11 +3,10 @@
 import shutil
 import textwrap
 from collections.abc import Iterable
-from typing import Any
 
 from rayrl.algorithms import ALGORITHMS
 from rayrl.config.loading import recipes
-from rayrl.config.options import Option, all_options
+from rayrl.config.options import Option, all_options, value_text
 
 from .base_rl import ALIASES
 
@@ -40,12 +39,6 @@ def describe_entries(entries: Iterable[tuple[str, str]]) -> str:
 def default_text(option: Option) -> str:
     """The default as one would type it; empty if there is none."""
     return "" if option.default is None or option.is_dict else value_text(option.default)
-
-
-def value_text(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(map(value_text, value))
-    return str(value).lower() if isinstance(value, bool) else str(value).replace("\n", "\\n")
 
 
 def _wrap(text: str, indent: int = 0) -> str:

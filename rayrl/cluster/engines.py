@@ -2,19 +2,20 @@
 
 import asyncio
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-from rayrl.errors import RunError
-from rayrl.loops.protocols import ActorLost, Ref
+from rayrl.errors import Refused, RunError
 from rayrl.records import RolloutRequest
 
-from .courier import Courier
 from .learners import LearnerGroup
 from .placement import Placement
-from .supervision import Handle, Replaceable, Supervisor, living
+from .supervision import ActorLost, Handle, Ref, Replaceable, Supervisor, living
+
+logger = logging.getLogger("rayrl")
 
 
 class EngineFleet:
@@ -29,12 +30,12 @@ class EngineFleet:
         max_gap: float,
         adapter: dict[str, bytes] | None = None,
     ) -> None:
-        self.available = [False] * placement.num_engines
-        self.on_change: Callable[[], None] = lambda: None
+        self.available = [False] * placement.num_engines  # by engine: it is alive and holds the current weights
+        self.on_change: Callable[[], None] = lambda: None  # called when `available` has changed
         self._placement, self._learners, self._max_gap, self._adapter = placement, learners, max_gap, adapter
         self._timeout = supervisor.config.sync_timeout
         self._version = 0
-        self._has_synced = False
+        self._has_synced = self._has_refused = False
         self._held: list[asyncio.Lock] = []
         self._changed = asyncio.Event()
         self._actors = [
@@ -47,7 +48,6 @@ class EngineFleet:
             )
             for index in range(placement.num_engines)
         ]
-        self._couriers = [Courier(actor, "generate", supervisor) for actor in self._actors]
 
     async def start(self) -> None:
         await asyncio.gather(*(actor.start() for actor in self._actors))
@@ -57,13 +57,22 @@ class EngineFleet:
             actor.stop()
 
     async def generate(self, engine: int, request: RolloutRequest) -> Ref:
+        """Raises ActorLost or Refused."""
         if not self.available[engine]:
             raise ActorLost(f"rollout-{engine} is down")
-        with _calling(self._actors[engine]):
-            _, group = await self._couriers[engine].call(request)
+        try:
+            with _calling(self._actors[engine]):
+                _, (group,) = await self._actors[engine].call("generate", request)
+        except Refused as error:
+            if not self._has_refused:
+                row = f"row {request.prompt.id} of {request.prompt.source}"
+                logger.warning("An engine refused %s. Such groups get no score, and are counted: %s", row, error)
+            self._has_refused = True
+            raise
         return group
 
     async def make_room(self) -> None:
+        """If the learners need the engines' hardware, holds the engines until the next sync."""
         if self._placement.shares_gpus and not self._held:  # an engine cannot start on a GPU that is training
             for actor in self._actors:
                 await actor.restarting.acquire()
@@ -73,10 +82,13 @@ class EngineFleet:
             await self._each(self._actors, lambda handle: handle.pause.remote(sleep))
 
     async def recover(self) -> None:
+        """Returns once an engine is available. Call it only while the learners are idle."""
         if not any(self.available):
             await self.sync(self._version)
 
     async def sync(self, version: int) -> float:
+        """Gives the learners' weights to every living engine, waiting for one if there is none.
+        Returns the largest log-prob gap that an engine then shows."""
         self._version = version
         while self._held:
             self._held.pop().release()
@@ -88,7 +100,7 @@ class EngineFleet:
     async def _try_sync(self, actors: list[Replaceable]) -> float | None:
         """None if every engine was lost on the way."""
         actors = list(await self._each(actors, lambda handle: handle.pause.remote()))
-        probe = None
+        canary = None
         if self._learners and actors:
             handles = [actor.handle for actor in actors]
             try:
@@ -103,11 +115,11 @@ class EngineFleet:
                     raise RunError(f"The engines could not take the learners' weights: {error}") from None
                 return None
             actors = await self._check_checksums(actors, await self._learners.checksums())
-            probe = await self._learners.probe()
+            canary = await self._learners.canary()
         elif self._adapter:
             actors = list(await self._each(actors, lambda handle: handle.load_adapter.remote(self._adapter)))
-        results = await self._each(actors, lambda handle: handle.resume.remote(self._version, probe and probe[0]))
-        gaps = [self._check_gap(actor, logprobs, probe[1]) for actor, logprobs in results.items()] if probe else []
+        results = await self._each(actors, lambda handle: handle.resume.remote(self._version, canary and canary[0]))
+        gaps = [self._check_gap(actor, logprobs, canary[1]) for actor, logprobs in results.items()] if canary else []
         for actor in results:
             self.available[self._actors.index(actor)] = True
         self.on_change()

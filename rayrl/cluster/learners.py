@@ -1,35 +1,42 @@
 """The learner ranks as one. They live and die together."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from rayrl.algorithms.plan import Share
 from rayrl.errors import RunError
-from rayrl.loops.protocols import ActorLost, LearnersLost, Ref
-from rayrl.parcels import parcels_of
-from rayrl.records import Metrics, ScoredGroup, StepPlan
+from rayrl.records import Metrics, StepSettings
 
-from .supervision import PING_SECONDS, ActorRaised, Handle, Supervisor, answer
+from .supervision import PING_SECONDS, ActorLost, ActorRaised, Handle, Ref, Supervisor, answer
+
+
+class LearnersLost(Exception):
+    """The learners are gone, and with them all training since the last checkpoint."""
 
 
 class LearnerGroup:
+    """Every call may raise LearnersLost."""
+
     def __init__(self, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
-        self._create, self._size, self._supervisor, self._config = create, size, supervisor, supervisor.config
+        self._create, self.size, self._supervisor, self._config = create, size, supervisor, supervisor.config
         self._ranks: list[Handle] = []
         self._watchers: list[asyncio.Task[None]] = []
+        self._advanced = 0.0  # when a rank was last seen to
         self.gpus: list[str] = []  # by rank
 
     async def start(self) -> None:
-        self._ranks = [self._create(f"learner-{rank}", rank) for rank in range(self._size)]
+        self._ranks = [self._create(f"learner-{rank}", rank) for rank in range(self.size)]
         self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._engines: list[Handle] = []
         self.gpus = [gpu for gpus in await self._call("locate") for gpu in gpus]
         (rendezvous,) = await self._call("open_rendezvous", ranks=self._ranks[:1])
         await self._call("start", rendezvous)
-        self._watchers = [self._supervisor.spawn(self._watch(rank)) for rank in range(self._size)]
+        self._watchers = [self._supervisor.spawn(self._watch(rank)) for rank in range(self.size)]
 
     def stop(self) -> None:
         for watcher in self._watchers:
@@ -37,28 +44,34 @@ class LearnerGroup:
         for handle in self._ranks:
             ray.kill(handle)
 
-    async def train(self, plan: StepPlan, groups: Sequence[Ref]) -> Metrics:
-        label = f"train step {plan.version + 1}"
-        return (await self._call("train", plan, groups, *parcels_of(groups), label=label))[0]
+    async def train(self, settings: StepSettings, shares: list[Share], parts: list[list[Any]]) -> Metrics | None:
+        """By rank: a share, and its tokens or references to them. None if the step was abandoned."""
+        own = [(share, *tokens) for share, tokens in zip(shares, parts, strict=True)]
+        return (await self._call("train", settings, own=own, label=f"train step {settings.version + 1}"))[0]
 
-    async def evaluate(self, groups: Sequence[ScoredGroup]) -> tuple[Metrics, Metrics]:
-        return (await self._call("evaluate", *groups))[0]
+    async def abandon(self) -> bool:
+        """No further step is to be begun. False if the present one has begun its updates, and so goes on."""
+        return (await self._call("abandon", ranks=self._ranks[:1]))[0]
+
+    async def evaluate(self, shares: list[Share], parts: list[list[Any]]) -> tuple[Metrics, Metrics]:
+        return (await self._call("evaluate", own=[(s, *tokens) for s, tokens in zip(shares, parts, strict=True)]))[0]
 
     async def checksums(self) -> dict[str, int]:
         return (await self._call("checksums"))[0]
 
-    async def probe(self) -> tuple[list[int], list[float]]:
-        return (await self._call("probe"))[0]
+    async def canary(self) -> tuple[list[int], list[float]]:
+        return (await self._call("canary"))[0]
 
-    async def save(self, folder: Path) -> None:
-        await self._call("save", folder)
+    async def save(self, folder: Path) -> dict[str, str]:
+        """Returns the SHA-256 of each rank's file, by name."""
+        return {name: value for own in await self._call("save", folder) for name, value in own.items()}
 
     async def load(self, folder: Path) -> None:
         await self._call("load", folder)
 
     async def export(self, folder: Path) -> None:
         await self._call("export", folder)
-        self._supervisor.tell((await self._call("ping"))[0])  # the run may end before the next ping
+        self._supervisor.tell((await self._call("ping"))[0][0])  # the run may end before the next ping
 
     async def send_weights(self, engines: list[Handle]) -> None:
         """Raises ActorLost if the engines failed and the learners are still usable."""
@@ -70,8 +83,16 @@ class LearnerGroup:
         await self._gather([rank.send_weights.remote() for rank in self._ranks], timeout)
         self._engines = engines
 
-    async def _call(self, method: str, *args: Any, ranks: Sequence[Handle] = (), label: str = "") -> list[Any]:
-        calls = [getattr(rank, method).options(name=label or method).remote(*args) for rank in ranks or self._ranks]
+    async def _call(
+        self, method: str, *args: Any, own: Sequence[tuple] = (), ranks: Sequence[Handle] = (), label: str = ""
+    ) -> list[Any]:
+        """`own` has each rank's further arguments."""
+        calls = []
+        for number, rank in enumerate(ranks or self._ranks):
+            calls.append(
+                getattr(rank, method).options(name=label or method).remote(*args, *(own[number] if own else ()))
+            )
+            await asyncio.sleep(0)
         try:
             return await self._gather(calls, self._config.timeout)
         except ActorRaised as error:
@@ -82,17 +103,20 @@ class LearnerGroup:
             raise RunError(f"The learners failed in `{method}`:\n{error.traceback}") from None
 
     async def _gather(self, calls: list[Ref], timeout: float) -> list[Any]:
-        """An exception counts as a rank's own only if all ranks return: the death of one raises in the others."""
-        tasks = [asyncio.ensure_future(answer(call, timeout)) for call in calls]
+        """`timeout` runs from the last progress of any rank. An exception counts as a rank's own only if all ranks
+        return: the death of one raises in the others."""
+        tasks, self._advanced = [asyncio.ensure_future(answer(call, None)) for call in calls], time.monotonic()
         try:
             while pending := [task for task in tasks if not task.done()]:
                 failed = any(task.done() and task.exception() for task in tasks)
-                patience = self._config.health_timeout if failed else None
+                patience = self._config.health_timeout if failed else self._advanced + timeout - time.monotonic()
                 done, _ = await asyncio.wait([*pending, self._lost], timeout=patience, return_when="FIRST_COMPLETED")
                 if self._lost.done():
                     raise LearnersLost(self._lost.result())
-                if not done:  # the others wait in a collective for the one that raised
+                if not done and failed:  # the others wait in a collective for the one that raised
                     break
+                if not done and time.monotonic() >= self._advanced + timeout:
+                    raise LearnersLost(f"they made no progress in {timeout:g} s")
             errors = {rank: error for rank, task in enumerate(tasks) if task.done() and (error := task.exception())}
             for rank, error in errors.items():
                 if type(error) is ActorLost:
@@ -106,9 +130,11 @@ class LearnerGroup:
                     task.exception()  # marks it as seen
 
     async def _watch(self, rank: int) -> None:
+        seen = 0
         try:
             while True:
-                await self._supervisor.ping(self._ranks[rank])
+                if (progress := await self._supervisor.ping(self._ranks[rank])) != seen:
+                    seen, self._advanced = progress, time.monotonic()
                 await asyncio.sleep(PING_SECONDS)
         except ActorLost as error:
             if not self._lost.done():

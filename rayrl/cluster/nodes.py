@@ -4,7 +4,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayrl.config.cluster import ClusterConfig
-from rayrl.gpus import Gpu, local_gpus
+
+from .gpus import Gpu, local_gpus
 
 
 def cluster_gpus(config: ClusterConfig) -> list[Gpu]:

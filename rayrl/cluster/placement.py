@@ -39,11 +39,17 @@ class Placement:
         return self.colocate and self.device is GPU
 
     def bundles(self) -> list[dict[str, float]]:
-        """The placement group: the learners' bundles, then the engines'. When they share GPUs, each bundle
-        holds an engine and as many learners as it has GPUs."""
+        """The placement group: the learners' bundles, the engines', then those of reward actors with a GPU. When
+        learners and engines share GPUs, each of their bundles holds an engine and as many learners as it has GPUs."""
+        policy = [self._bundle(1, 1)] * self.num_learners + [self._bundle(1, self.tensor_parallel)] * self.num_engines
         if self.shares_gpus:
-            return [self._bundle(1 + self.tensor_parallel, self.tensor_parallel)] * self.num_engines
-        return [self._bundle(1, 1)] * self.num_learners + [self._bundle(1, self.tensor_parallel)] * self.num_engines
+            policy = [self._bundle(1 + self.tensor_parallel, self.tensor_parallel)] * self.num_engines
+        return policy + [{"GPU": 1.0}] * (self.num_scorers * self.scorer_gpus)
+
+    def scorer_bundle(self, index: int, spread: bool) -> int | None:
+        if self.scorer_gpus:
+            return len(self.bundles()) - self.num_scorers + index
+        return index * len(self.bundles()) // self.num_scorers if spread else None
 
     def learner_bundle(self, rank: int) -> int:
         return rank // self.tensor_parallel if self.shares_gpus else rank
@@ -52,8 +58,7 @@ class Placement:
         return index if self.shares_gpus else self.num_learners + index
 
     def total(self, resource: str) -> float:
-        scorers = {"CPU": 0, "GPU": self.num_scorers * self.scorer_gpus}
-        return scorers[resource] + sum(bundle.get(resource, 0) for bundle in self.bundles())
+        return sum(bundle.get(resource, 0) for bundle in self.bundles())
 
     def describe(self) -> str:
         on_gpu = self.device is GPU

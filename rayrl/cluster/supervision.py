@@ -13,14 +13,18 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rayrl.config.cluster import ClusterConfig
-from rayrl.errors import RunError, UserError
-from rayrl.loops.protocols import ActorLost, Ref
+from rayrl.errors import Refused, RunError, UserError
 
 logger = logging.getLogger("rayrl")
 
 T = TypeVar("T")
 Handle = Any  # of a Ray actor
+Ref = Any  # of a Ray object
 PING_SECONDS = 2
+
+
+class ActorLost(Exception):
+    """An actor died, hung or failed, and took a call with it."""
 
 
 class ActorRaised(ActorLost):
@@ -48,8 +52,9 @@ async def answer(call: Ref, timeout: float | None) -> Any:
         # The result decides, and not the clock: it may be the controller that was held up, by a slow callback.
         return result.result(timeout=0)
     except RayTaskError as error:
-        if isinstance(error.cause, UserError | RunError):
-            raise (UserError if isinstance(error.cause, UserError) else RunError)(*error.cause.args) from None
+        for kind in (UserError, RunError, Refused):
+            if isinstance(error.cause, kind):
+                raise kind(*error.cause.args) from None
         raise ActorRaised(error) from None
     except RayError as error:
         text = str(error).strip()  # the cause is the first sentence of the last line, and the rest is general advice
@@ -87,8 +92,11 @@ class Supervisor:
                 other.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def ping(self, handle: Handle) -> None:
-        self.tell(await answer(handle.ping.remote(), self.config.health_timeout))
+    async def ping(self, handle: Handle) -> int:
+        """Returns the actor's progress."""
+        messages, progress = await answer(handle.ping.remote(), self.config.health_timeout)
+        self.tell(messages)
+        return progress
 
     def tell(self, messages: list[tuple[int, str]]) -> None:
         """Passes on actors' messages, each once, however many actors say it."""
@@ -137,7 +145,8 @@ class Replaceable:
         self._newest: Handle = None  # up or starting
         self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._calls: set[asyncio.Future[Any]] = set()
-        self._last_answer = 0.0
+        self._last_answer = 0.0  # or sign of progress
+        self._turn = asyncio.Lock()
 
     async def start(self) -> None:
         try:
@@ -145,6 +154,19 @@ class Replaceable:
         except ActorLost as error:
             raise RunError(f"{self.name} could not start: {error}. The run's logs/ folder has its output.") from None
         self._supervisor.spawn(self._keep_alive())
+
+    async def call(self, method: str, *args: Any, num_refs: int = 1) -> tuple[Any, list[Ref]]:
+        """The method's first result, and the others by reference. To cancel this is to cancel the method."""
+        handle = self.handle
+        async with self._turn:  # one a turn of the loop, which thousands at once would hold up
+            await asyncio.sleep(0)
+        remote = getattr(self.require(handle), method).options(num_returns=1 + num_refs, enable_task_events=False)
+        first, *refs = remote.remote(*args)
+        try:
+            return await self.wait(first), refs
+        except asyncio.CancelledError:
+            ray.cancel(first)
+            raise
 
     async def wait(self, result: Ref, timeout: float | None = None) -> Any:
         """For a call just made on `handle`. Raises ActorLost as soon as the actor is given up, before Ray notices."""
@@ -210,13 +232,16 @@ class Replaceable:
     async def _watch(self) -> str:
         """Returns why the actor was given up."""
         config, handle, lost = self._supervisor.config, self._newest, self._lost
+        progress = 0
         while not lost.done():
             ping: asyncio.Future[Any] = asyncio.ensure_future(self._supervisor.ping(handle))
             await asyncio.wait([ping, lost], return_when=asyncio.FIRST_COMPLETED)
             if not ping.cancel() and ping.exception():
                 self.fail(handle, ping.exception())
+            elif ping.done() and ping.result() != progress:
+                progress, self._last_answer = ping.result(), time.monotonic()
             elif self._calls and time.monotonic() - self._last_answer > config.timeout:
-                self.fail(handle, f"it finished nothing in {config.timeout:g} s (cluster.timeout)")
+                self.fail(handle, f"it made no progress in {config.timeout:g} s (cluster.timeout)")
             await asyncio.wait([lost], timeout=PING_SECONDS)
         return lost.result()
 

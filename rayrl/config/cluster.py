@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from .section import Section
+from rayrl.section import Section
 
 
 class RolloutConfig(Section):
@@ -50,4 +50,4 @@ class ClusterConfig(Section):
     sync_timeout: PositiveFloat = 900
     """Seconds that a weight sync may take."""
     timeout: PositiveFloat = 3600
-    """Seconds that anything else may take: loading a model, a training step, a save, or an engine's next group."""
+    """Seconds without progress after which an actor is taken for hung. Loading a model must fit within it."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from .section import Section
+from rayrl.section import Section
 
 
 class DataConfig(Section):

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 import rayrl
 from rayrl.errors import UserError
+from rayrl.section import Section
 
 from .options import Option, find_option, is_section
 from .schema import Config
-from .section import Section
 from .yaml_file import Unquoted, read_yaml
 
 Key = tuple[str, ...]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from .section import Section
+from rayrl.section import Section
 
 
 class ModelConfig(Section):

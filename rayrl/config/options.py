@@ -8,9 +8,9 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from rayrl.errors import UserError
+from rayrl.section import Section
 
 from .schema import Config
-from .section import Section
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ def find_option(key: str) -> Option:
         inside = ", ".join(known for known in all_options() if known.startswith(f"{key}."))
         raise UserError(f"`{key}` is a section and takes no value. Its options are {inside}.")
     raise UserError(f"Unknown option `{key}`. {_suggest(key)}")
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(value_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value).replace("\n", "\\n")
 
 
 def _suggest(key: str) -> str:

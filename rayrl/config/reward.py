@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from .section import Section
+from rayrl.section import Section
 
 
 class RewardConfig(Section):
@@ -31,6 +31,10 @@ class RewardConfig(Section):
     """Reward actors."""
     num_workers: PositiveInt | None = None
     """Worker processes per reward actor. Default: a quarter of the cores, from 2 to 8."""
+    max_concurrent: PositiveInt = 16
+    """Groups whose async functions, `http` and `endpoint` among them, one worker awaits at once."""
+    spread: bool = False
+    """Spread the reward actors over the run's nodes. Otherwise they run beside the controller."""
     use_gpu: bool | None = None
     """Give each reward actor a GPU, if the cluster has GPUs. Default: only for `reward_model` and the `model` judge."""
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from .section import Section
+from rayrl.section import Section
 
 
 class EvalConfig(Section):
@@ -25,6 +25,8 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
     """Save every this many steps; 0 saves only when the run is stopped."""
+    every_minutes: NonNegativeFloat = 0
+    """Also save after a step that ends this long after the last save; 0 turns it off."""
     keep: PositiveInt = 2
     """Checkpoints to keep."""
     snapshot_every: NonNegativeInt = 0

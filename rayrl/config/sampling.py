@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from .section import Section
+from rayrl.section import Section
 
 
 class SamplingConfig(Section):

@@ -5,17 +5,18 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from rayrl.algorithms import ALGORITHMS, Algorithm
+from rayrl.algorithms.options import LossConfig
 from rayrl.errors import UserError
+from rayrl.section import Section
 
 from .cluster import ClusterConfig, RolloutConfig
 from .data import DataConfig
 from .deepspeed_file import apply_deepspeed_file
-from .loss import LossConfig
 from .model import LearnerConfig, LoraConfig, ModelConfig, OptimConfig
 from .reward import RewardConfig
 from .run import CheckpointConfig, EvalConfig, LogConfig
 from .sampling import SamplingConfig
-from .section import Section
 
 
 class Config(Section):
@@ -105,9 +106,7 @@ def check_compatible(learner: LearnerConfig, lora: LoraConfig) -> None:
         raise UserError("learner.offload_optimizer needs learner.zero_stage 1 or above.")
 
 
-def _algorithm(name: Any) -> Any:
-    from rayrl.algorithms import ALGORITHMS  # here, because the algorithms import their section from this package
-
+def _algorithm(name: Any) -> Algorithm:
     if not isinstance(name, str) or name not in ALGORITHMS:
         raise UserError(f"`algo` cannot be {name!r}: choose one of {', '.join(ALGORITHMS)}.")
     return ALGORITHMS[name]

@@ -12,10 +12,10 @@ from typing import Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.json_codec import Unsaved
 from rayrl.records import Prompt
 from rayrl.seeds import derive_fraction, derive_seed
 
+from .json_codec import Unsaved
 from .rendering import Record, Renderer, Unusable
 from .shapes import Example
 from .sources import Source

@@ -4,26 +4,31 @@
 go through the standard library's parsers.
 """
 
-import bz2
-import codecs
 import csv
-import gzip
 import io
 import itertools
 import json
 import logging
 import lzma
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import fsspec
+
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 
 from .shapes import count_known_columns, plain_name
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 logger = logging.getLogger("rayrl")
 
@@ -32,13 +37,7 @@ Rows = Iterator[tuple[str, Any]]  # (where, row)
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_DAMAGED = (EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 _CHUNK_CHARS = 1 << 16
@@ -59,12 +58,12 @@ def read_file(path: Path, config: DataConfig) -> Rows:
             return
         with _open_bytes(path) as raw:
             head = raw.read(256)
-        encoding = _encoding(head, config.encoding)
+        encoding = marked if (marked := json.detect_encoding(head)) != "utf-8" else config.encoding
         looks_like_json = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n").startswith(("{", "["))
         is_json = suffix in JSON_SUFFIXES or (suffix not in DATA_SUFFIXES and looks_like_json)
         with io.TextIOWrapper(_open_bytes(path), encoding, "surrogateescape") as text:
             yield from (_json_rows if is_json else _table_rows)(text, path, config)
-    except (OSError, EOFError, UnicodeError, RecursionError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, UnicodeError, RecursionError, *_DAMAGED) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 
 
@@ -73,28 +72,13 @@ def too_long(where: str, config: DataConfig) -> UserError:
 
 
 def _open_bytes(path: Path) -> IO[bytes]:
-    suffix = path.suffix.lower()
-    if suffix == ".zst":
-        import pyarrow
-
-        return pyarrow.input_stream(str(path), compression="zstd")
-    if suffix == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
-            if len(names) != 1:
-                raise UserError(f"{path} holds {len(names)} files; unpack it and give the folder.")
-            return archive.open(names[0])
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    return openers.get(suffix, open)(path, "rb")
-
-
-def _encoding(head: bytes, default: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if b"\0" in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return default
+    if path.suffix.lower() != ".zip":
+        return fsspec.filesystem("file").open(path, compression="infer")
+    with zipfile.ZipFile(path) as archive:  # fsspec would read the first entry, whatever else there is
+        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(names) != 1:
+            raise UserError(f"{path} holds {len(names)} files; unpack it and give the folder.")
+        return archive.open(names[0])
 
 
 def _check_decoded(text: str, path: Path, first_line: int) -> None:

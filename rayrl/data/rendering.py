@@ -153,7 +153,7 @@ class Renderer:
         completions = tuple(
             Completion(
                 token_ids=np.array(token_ids[size:limit], np.int32),
-                logprobs=np.zeros(len(mask[size:limit]), np.float32),
+                logprobs=np.zeros(0, np.float32),
                 mask=mask[size:limit],
                 text=text[start:],
                 finish_reason="length" if len(token_ids) > limit else "stop",

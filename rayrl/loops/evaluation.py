@@ -5,15 +5,20 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from statistics import fmean, stdev
 
+import numpy as np
+
+from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.rewards import RewardFleet
+from rayrl.cluster.supervision import ActorLost
 from rayrl.config.run import EvalConfig
 from rayrl.config.sampling import SamplingConfig
-from rayrl.records import Metrics, Prompt, RolloutRequest, ScoredGroup
+from rayrl.errors import Refused
+from rayrl.records import Completion, Metrics, Prompt, RolloutRequest, ScoredGroup
 from rayrl.seeds import derive_seed
 
-from .protocols import ActorLost, Engines, Learners, Ref, Scorer
+from .trainer import Trainer
 
 ROWS_PER_CALL = 256
 
@@ -25,19 +30,19 @@ class AnswerEvaluator:
         config: EvalConfig,
         sampling: SamplingConfig,
         seed: int,
-        engines: Engines,
-        scorer: Scorer,
+        engines: EngineFleet,
+        rewards: RewardFleet,
         write_answers: Callable[[int, str, Sequence[ScoredGroup]], None],
     ) -> None:
         self._sets, self._config, self._sampling, self._seed = sets, config, sampling, seed
-        self._engines, self._scorer, self._write_answers = engines, scorer, write_answers
+        self._engines, self._rewards, self._write_answers = engines, rewards, write_answers
         self.sample: tuple[str, str] | None = None  # a prompt and its answer, from the last evaluation
 
     async def __call__(self, step: int) -> Metrics:
         results = {}
         for name, prompts in self._sets.items():
             groups = await self._answer_all(prompts)
-            self._write_answers(step, name, groups)
+            await asyncio.to_thread(self._write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples)
             content = groups[0].prompt.content
             self.sample = content if isinstance(content, str) else groups[0].prompt.text, groups[0].completions[0].text
@@ -49,12 +54,11 @@ class AnswerEvaluator:
             await self._engines.recover()
             engines = itertools.cycle(i for i, available in enumerate(list(self._engines.available)) if available)
             answers = await asyncio.gather(*(self._answer(prompts[row], next(engines)) for row in missing))
-            scored = {row: answer for row, answer in zip(missing, answers, strict=True) if answer is not None}
-            with suppress(ActorLost):
-                groups.update(zip(scored, await self._scorer.fetch(list(scored.values())), strict=True))
+            groups |= {row: answer for row, answer in zip(missing, answers, strict=True) if answer}
         return [groups[row] for row in range(len(prompts))]
 
-    async def _answer(self, prompt: Prompt, engine: int) -> Ref | None:
+    async def _answer(self, prompt: Prompt, engine: int) -> ScoredGroup | None:
+        """None if it is to be tried again."""
         config, sampling = self._config, self._sampling
         default = sampling.temperature if config.samples > 1 else 0.0
         request = RolloutRequest(
@@ -66,10 +70,15 @@ class AnswerEvaluator:
             config.top_p or sampling.top_p,
             sampling.top_k,
             sampling.stop,
+            urgent=True,
         )
         try:
-            _, group = await self._scorer.score([await self._engines.generate(engine, request)], evaluation=True)
-            return group
+            _, group = await self._rewards.score([await self._engines.generate(engine, request)], evaluation=True)
+            return (await self._rewards.fetch([group]))[0]
+        except Refused:
+            nothing = Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
+            unscored = (None,) * config.samples
+            return ScoredGroup(prompt, (nothing,) * config.samples, unscored, unscored)
         except ActorLost:
             return None
 
@@ -77,8 +86,8 @@ class AnswerEvaluator:
 class LossEvaluator:
     sample = None
 
-    def __init__(self, sets: Mapping[str, Sequence[ScoredGroup]], learners: Learners) -> None:
-        self._sets, self._learners = sets, learners
+    def __init__(self, sets: Mapping[str, Sequence[ScoredGroup]], trainer: Trainer) -> None:
+        self._sets, self._trainer = sets, trainer
 
     async def __call__(self, step: int) -> Metrics:
         results = {}
@@ -86,7 +95,7 @@ class LossEvaluator:
             sums: Counter[str] = Counter()
             weights: Counter[str] = Counter()
             for start in range(0, len(rows), ROWS_PER_CALL):
-                more_sums, more_weights = await self._learners.evaluate(rows[start : start + ROWS_PER_CALL])
+                more_sums, more_weights = await self._trainer.evaluate(rows[start : start + ROWS_PER_CALL])
                 sums.update(more_sums)
                 weights.update(more_weights)
             results[name] = {key: sums[key] / weight for key, weight in weights.items() if weight}

@@ -1,20 +1,19 @@
 """The offline loop: SFT and DPO."""
 
-import itertools
-from collections.abc import Iterator
-
-from rayrl.records import ScoredGroup
-
-from .protocols import Learners
+from .read_ahead import ReadAhead
 from .run import Run
 from .step_metrics import StepTimer
 
 
-async def train_offline(run: Run, rows: Iterator[ScoredGroup], learners: Learners, rows_per_step: int) -> None:
+async def train_offline(run: Run, rows: ReadAhead, rows_per_step: int) -> None:
     await run.begin()
-    while run.continues() and (batch := list(itertools.islice(rows, rows_per_step))):
-        timer = StepTimer()
+    while run.continues():
+        position, timer = rows.position, StepTimer()
+        batch = await run.stop.unless_requested(rows.take(rows_per_step))
         with timer("train"):
-            metrics = await learners.train(run.plan(len(batch)), batch)
+            metrics = await run.train(batch) if batch else None
+        if not batch or metrics is None:
+            rows.position = position  # a resumed run reads these rows again
+            break
         await run.end_step(metrics | timer.metrics(), num_rows=len(batch))
     await run.end()

@@ -1,12 +1,13 @@
 """The online loop: the GRPO family and Online DPO."""
 
+from rayrl.cluster.engines import EngineFleet
+
 from .flow import GroupFlow
-from .protocols import Engines, Learners
 from .run import Run
 from .step_metrics import StepTimer, outcome_metrics, outcome_rows
 
 
-async def train_online(run: Run, flow: GroupFlow, engines: Engines, learners: Learners) -> None:
+async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
     """While this waits, trains and syncs, `flow` goes on generating and scoring for the steps to come."""
     await engines.sync(run.step)
     await run.begin()
@@ -18,10 +19,14 @@ async def train_online(run: Run, flow: GroupFlow, engines: Engines, learners: Le
             break
         with timer("train"):
             await engines.make_room()
-            metrics = await learners.train(run.plan(len(batch)), batch)
+            metrics = await run.train(batch)
+        if metrics is None:  # a signal came before the first update
+            flow.policy.return_batch()
+            break
         with timer("sync"):
             gap = await engines.sync(run.step + 1)
         samples = await flow.fetch(batch[: run.num_samples])
+        del batch
         outcomes = flow.advance(run.step + 1)
 
         run.folder.write_samples(run.step + 1, samples)
@@ -29,4 +34,5 @@ async def train_online(run: Run, flow: GroupFlow, engines: Engines, learners: Le
         metrics = {"policy/logprob_gap": gap, "policy/probe_gap": gap, **metrics, **timer.metrics(), **flow.metrics()}
         metrics |= outcome_metrics(outcomes, metrics["time/step"])
         await run.end_step(metrics, num_rows=sum(outcome.final for outcome in outcomes))
+    flow.abort()
     await run.end()

@@ -8,18 +8,20 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from rayrl.algorithms.schedules import adapt_kl_coeff, learning_rate
+from rayrl.cluster.rewards import StoredGroup
+from rayrl.cluster.supervision import Supervisor
 from rayrl.config import Config
-from rayrl.data import Feed
 from rayrl.errors import RunError, UserError
 from rayrl.monitoring import Monitor
-from rayrl.records import Metrics, StepPlan
+from rayrl.records import Metrics, StepSettings
 from rayrl.runs import RunFolder
 
 from .flow import GroupFlow
-from .protocols import Learners, Restarts
+from .read_ahead import ReadAhead
+from .schedules import adapt_kl_coeff, learning_rate
 from .step_metrics import outcome_rows
 from .stop import StopRequest
+from .trainer import Batch, Trainer
 
 logger = logging.getLogger("rayrl")
 
@@ -45,16 +47,17 @@ class Run:
     folder: RunFolder
     monitor: Monitor
     stop: StopRequest
-    restarts: Restarts
-    learners: Learners
-    feed: Feed
+    supervisor: Supervisor
+    trainer: Trainer
+    rows: ReadAhead
     flow: GroupFlow | None  # online runs only
     evaluate: Callable[[int], Awaitable[Metrics]]
     started: float  # by time.monotonic
 
     def __post_init__(self) -> None:
         self._state = RunState(self.config.loss.kl_coeff)
-        self._saved_step = 0
+        self._learners = self.trainer.learners
+        self._saved_step, self._saved_at = 0, time.monotonic()
         self._resumed = False
         self.num_samples = self.config.log.groups_per_step
 
@@ -71,14 +74,18 @@ class Run:
         return not (self._reached_end() or self.stopping)
 
     async def restore(self) -> None:
-        if checkpoint := self.folder.restore():
+        checkpoint = await asyncio.to_thread(self.folder.restore)
+        await self.rows.start(checkpoint.state["data"] if checkpoint else None)
+        if checkpoint:
             self._state = RunState(**checkpoint.state["run"])
-            self.feed.load_state_dict(checkpoint.state["data"])
             if self.flow:
-                self.flow.load_state_dict(self.feed.restore(checkpoint.state["flow"]))
+                self.flow.policy.load_state_dict(
+                    await asyncio.to_thread(self.rows.feed.restore, checkpoint.state["policy"])
+                )
+                self.flow.kept = await asyncio.to_thread(dict, ((k, StoredGroup.of(g)) for k, g in checkpoint.groups))
             if self.config.loss.kl_target is None:
                 self._state.kl_coeff = self.config.loss.kl_coeff
-            await self.learners.load(checkpoint.learner_dir)
+            await self._learners.load(checkpoint.learner_dir)
             self._saved_step, self._resumed = self.step, True
             logger.info("Resuming from step %d.", self.step)
         self._clock_zero = self.started - self._state.elapsed
@@ -96,14 +103,28 @@ class Run:
             await self._save()
             raise
 
-    def plan(self, num_rows: int) -> StepPlan:
+    async def train(self, batch: Batch) -> Metrics | None:
+        """None if a signal came before the first update. After it, the weights are no step's until this one ends."""
+        training = asyncio.create_task(self.trainer.train(self._settings(len(batch)), batch))
+        try:
+            await self.stop.unless_requested(asyncio.wait([training]))
+            if not training.done() and not await self._learners.abandon():
+                logger.warning(
+                    f"Step {self.step + 1} has begun its updates, so it must end before the run can be saved. If the "
+                    f"run is killed first, all since step {self._saved_step} is lost, and it resumes from there."
+                )
+            return await training
+        finally:
+            training.cancel()
+
+    def _settings(self, num_rows: int) -> StepSettings:
         state = self._state
         start, end = (
             self._progress(state.step, state.num_rows),
             self._progress(state.step + 1, state.num_rows + num_rows),
         )
         lr = self.config.optim.lr if start is None or end is None else learning_rate(self.config.optim, start, end)
-        return StepPlan(state.step, lr, state.kl_coeff)
+        return StepSettings(state.step, lr, state.kl_coeff)
 
     async def end_step(self, metrics: Metrics, num_rows: int) -> None:
         config, state = self.config, self._state
@@ -126,7 +147,10 @@ class Run:
         self._record(metrics)
         if self._is_due(config.checkpoint.snapshot_every):
             await self._publish(f"snapshots/step-{state.step}")
-        if self._is_due(config.checkpoint.every):
+        minutes = (time.monotonic() - self._saved_at) / 60
+        if not self.stopping and (
+            self._is_due(config.checkpoint.every) or 0 < config.checkpoint.every_minutes <= minutes
+        ):
             await self._save()
 
     async def end(self) -> None:
@@ -153,14 +177,14 @@ class Run:
     def _progress(self, step: int, num_rows: int) -> float | None:
         """The share of the run that is done, by whichever limit is nearer; unknown for a stream with no `max_steps`."""
         shares = [step / self.config.max_steps] if self.config.max_steps else []
-        if self.config.num_epochs and self.feed.num_rows:
-            shares.append(num_rows / (self.config.num_epochs * self.feed.num_rows))
+        if self.config.num_epochs and self.rows.feed.num_rows:
+            shares.append(num_rows / (self.config.num_epochs * self.rows.feed.num_rows))
         return min(1.0, max(shares)) if shares else None
 
     def _record(self, metrics: Metrics) -> None:
         state = self._state
         state.elapsed = time.monotonic() - self._clock_zero
-        metrics |= {"time/elapsed": state.elapsed, "cluster/restarts": self.restarts.num_restarts}
+        metrics |= {"time/elapsed": state.elapsed, "cluster/restarts": self.supervisor.num_restarts}
         if (progress := self._progress(state.step, state.num_rows)) is not None:
             metrics["train/progress"] = progress
         state.ended_early = self.monitor.step(state.step, metrics)
@@ -180,25 +204,28 @@ class Run:
     async def _publish(self, name: str) -> bool:
         try:
             with self.folder.publishing(name) as folder:
-                await self.learners.export(folder)
+                await self._learners.export(folder)
         except OSError as error:
             logger.warning("%s/ could not be written (%s).", name, error)
             return False
         return True
 
     async def _save(self) -> None:
-        if self.step == self._saved_step:
+        groups = {key: self.flow.kept[key] for key in self.flow.policy.kept} if self.flow else {}
+        if self.step == self._saved_step and not (self.stopping and groups):
             return
         # Both positions are read before anything else can run: a prompt is in the one or the other.
-        state = {"run": asdict(self._state), "data": self.feed.state_dict()}
+        state = {"run": asdict(self._state), "data": self.rows.position}
         if self.flow:
-            state["flow"] = await self.flow.state_dict()
+            state["policy"] = self.flow.policy.state_dict()
+        whole = ((key, group.read(self.config.cluster.timeout)) for key, group in groups.items())
         try:
             with ExitStack() as saving:
-                await self.learners.save(saving.enter_context(self.folder.saving(self.step, state)))
-                await asyncio.to_thread(saving.pop_all().close)  # groups go on flowing while the files are hashed
+                draft = saving.enter_context(self.folder.saving(self.step, state, whole))
+                draft.checksums.update(await self._learners.save(draft.learner_dir))
+                await asyncio.to_thread(saving.pop_all().close)  # groups go on flowing while the rest is written
         except OSError as error:
             logger.warning("Step %d could not be saved (%s). Earlier checkpoints are whole.", self.step, error)
         else:
-            self._saved_step = self.step
-            self.restarts.progress_saved()
+            self._saved_step, self._saved_at = self.step, time.monotonic()
+            self.supervisor.progress_saved()

@@ -27,6 +27,7 @@ FIXED_PARAMETERS: dict[Style, set[str]] = {  # the styles that do not take colum
     "verl": {"data_source", "solution_str", "ground_truth", "extra_info"},
     "base_rl": {"samples"},
 }
+ONE_AT_A_TIME = ("simple", "verl")  # the styles that are called for each completion
 SCORE_KEYS = ("reward", "rewards", "score")
 NUMBERS = (int, float, Fraction)
 FLOAT32_MAX = 3.4e38
@@ -61,7 +62,7 @@ class Failure:
     detail: str
 
 
-Outcome = Score | Failure
+Result = Score | Failure
 
 
 class Winners(list[Any]):
@@ -96,10 +97,8 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {key: each for key, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
 
 
-def takes_whole_groups(function: Callable[..., Any], style: Style) -> bool:
-    """An async function of one completion does too: it runs on all of them at once."""
-    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-    return is_async or style not in ("simple", "verl")
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 class Caller:
@@ -110,17 +109,30 @@ class Caller:
         self._parameters = _parameters(function)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
 
-    def __call__(self, group: Group, indices: Sequence[int]) -> list[Outcome]:
-        if self._style in ("simple", "verl"):
-            results = self._settle([self._call(**self._arguments_for_one(group, index)) for index in indices])
-            return [result if isinstance(result, Failure) else read_score(result) for result in results]
+    def __call__(self, group: Group, indices: Sequence[int]) -> list[Result]:
+        results = self._begin(group, indices)
+        if any(map(inspect.isawaitable, results)):
+            results = self._runner.run(self._settle(results))
+        return self._read(results, group, len(indices))
+
+    async def beside_others(self, group: Group, indices: Sequence[int]) -> list[Result]:
+        return self._read(await self._settle(self._begin(group, indices)), group, len(indices))
+
+    def _begin(self, group: Group, indices: Sequence[int]) -> list[Any]:
+        """What each call returns, which for an async function is still to be awaited."""
+        if self._style in ONE_AT_A_TIME:
+            return [self._call(**self._arguments_for_one(group, index)) for index in indices]
         if self._style == "judge":
-            pairs = pairs_to_judge(group)
-            texts = [(group.completions[first], group.completions[second]) for first, second in pairs]
-            [winners] = self._settle([_attempt(self._function, [group.prompt] * len(pairs), texts) if pairs else []])
-            return [winners] * len(indices) if isinstance(winners, Failure) else read_winners(winners, group)
-        [result] = self._settle([self._call(**self._arguments_for_many(group, indices))])
-        return [result] * len(indices) if isinstance(result, Failure) else read_scores(result, len(indices))
+            texts = [(group.completions[first], group.completions[second]) for first, second in pairs_to_judge(group)]
+            return [_attempt(self._function, [group.prompt] * len(texts), texts) if texts else []]
+        return [self._call(**self._arguments_for_many(group, indices))]
+
+    def _read(self, results: list[Any], group: Group, count: int) -> list[Result]:
+        if self._style in ONE_AT_A_TIME:
+            return list(map(read_score, results))
+        if isinstance(results[0], Failure):
+            return results * count
+        return read_winners(results[0], group) if self._style == "judge" else read_scores(results[0], count)
 
     def _arguments_for_one(self, group: Group, index: int) -> dict[str, Any]:
         if self._style == "verl":
@@ -176,7 +188,7 @@ class Caller:
         taken = {key: value for key, value in offered.items() if self._takes_all or key in self._parameters}
         return _attempt(self._function, **taken)
 
-    def _settle(self, results: list[Any]) -> list[Any]:
+    async def _settle(self, results: list[Any]) -> list[Any]:
         """Awaits, all at once, the results that an async function gave."""
 
         async def settle(result: Any) -> Any:
@@ -186,10 +198,7 @@ class Caller:
             except Exception as error:
                 return Failure("timeout", f"It ran for over {self._timeout:g} s.") if limit.expired() else failed(error)
 
-        async def settle_all() -> list[Any]:
-            return await asyncio.gather(*map(settle, results))
-
-        return self._runner.run(settle_all()) if any(map(inspect.isawaitable, results)) else results
+        return await asyncio.gather(*map(settle, results))
 
 
 def _raw(group: Group, indices: Sequence[int]) -> list[str]:
@@ -210,9 +219,9 @@ def failed(error: BaseException) -> Failure:
     return Failure("memory" if isinstance(error, MemoryError) else "error", detail)
 
 
-def read_score(result: Any) -> Outcome:
+def read_score(result: Any) -> Result:
     """A number, None, or a dict that holds one of those beside metrics."""
-    if isinstance(result, Outcome):
+    if isinstance(result, Result):
         return result
     value, metrics = result, {}
     if isinstance(result, Mapping):
@@ -227,7 +236,7 @@ def read_score(result: Any) -> Outcome:
     )
 
 
-def read_scores(result: Any, count: int) -> list[Outcome]:
+def read_scores(result: Any, count: int) -> list[Result]:
     """A list of what `read_score` reads, or a dict of lists. OpenRLHF keeps its metrics under `extra_logs`."""
     if result is None:
         return [Score(None)] * count
@@ -263,7 +272,7 @@ def pairs_to_judge(group: Group) -> list[tuple[int, int]]:
     return [(first, second) for second in range(len(texts)) for first in range(second) if texts[first] != texts[second]]
 
 
-def read_winners(result: Any, group: Group) -> list[Outcome]:
+def read_winners(result: Any, group: Group) -> list[Result]:
     """Each completion's share of wins against the others; a tie is half a win."""
     pairs, winners, count = pairs_to_judge(group), _plain(result), len(group.completions)
     if (

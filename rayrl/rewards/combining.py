@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup, Verdict
 
-from .calling import Failure, Outcome, Score
+from .calling import Failure, Result, Score
 from .plan import Reward
 
 
@@ -23,7 +23,7 @@ def is_flat(scores: Sequence[float]) -> bool:
 
 def combine(
     group: RolloutGroup,
-    outcomes: dict[Reward, list[Outcome]],
+    outcomes: dict[Reward, list[Result]],
     *,
     max_new_tokens: int,
     overlong_buffer: int,

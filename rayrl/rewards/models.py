@@ -7,9 +7,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
-from rayrl.model_source import OWN_KERNELS
+from rayrl.models.source import OWN_KERNELS
 
-from .calling import Group, Outcome, pairs_to_judge, read_score, read_winners
+from .calling import Group, Result, pairs_to_judge, read_score, read_winners
 from .questions import as_text, in_both_orders
 
 
@@ -55,7 +55,7 @@ class LocalModel:
         """One number per row."""
         raise NotImplementedError
 
-    def score(self, groups: list[Group]) -> list[list[Outcome]]:
+    def score(self, groups: list[Group]) -> list[list[Result]]:
         raise NotImplementedError
 
 
@@ -73,7 +73,7 @@ class RewardModel(LocalModel):
         logits = self.model(input_ids=ids, attention_mask=mask).logits.float()  # [rows, classes]
         return (logits if logits.shape[1] == 1 else logits.softmax(-1))[:, self._label]
 
-    def score(self, groups: list[Group]) -> list[list[Outcome]]:
+    def score(self, groups: list[Group]) -> list[list[Result]]:
         rows = [self._row(group, completion) for group in groups for completion in group.completions]
         # A decoder finds each row's last token by its pad id. Without one it takes a row at a time.
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
@@ -107,7 +107,7 @@ class ModelJudge(LocalModel):
         a, b = logits[torch.arange(len(ids), device=ids.device), places][:, self._letters].float().T
         return a - b
 
-    def score(self, groups: list[Group]) -> list[list[Outcome]]:
+    def score(self, groups: list[Group]) -> list[list[Result]]:
         pairs = [[(g.completions[first], g.completions[second]) for first, second in pairs_to_judge(g)] for g in groups]
         rows = [
             self._row(chat)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rayrl.errors import UserError
 
 from . import rules, shipping
-from .calling import Style, find_style, takes_whole_groups
+from .calling import ONE_AT_A_TIME, Style, find_style, is_async
 
 if TYPE_CHECKING:
     from rayrl.config.reward import RewardConfig
@@ -29,9 +29,14 @@ class Reward:
     source: str | bytes | None  # where to import it from, or its pickle; None is a model that the actor holds
     style: Style
     timeout: float
-    whole_groups: bool = True
+    is_async: bool = False
     weight: float = 1.0
     shaping: bool = False
+
+    @property
+    def whole_groups(self) -> bool:
+        """An async function of one completion takes them too: it runs on all of them at once."""
+        return self.is_async or self.style not in ONE_AT_A_TIME
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ def _reward(given: Any, name: str, config: RewardConfig) -> Reward:
         given = _rule(given, config)
     function, source = _resolve(given, name)
     style = find_style(function, name)
-    return Reward(name, source, style, timeout, takes_whole_groups(function, style))
+    return Reward(name, source, style, timeout, is_async(function))
 
 
 def _rule(name: str, config: RewardConfig) -> Callable[..., Any]:
@@ -159,7 +164,7 @@ def _judge(given: Any, config: RewardConfig) -> Reward:
         inspect.signature(function).bind([], [])
     except TypeError as error:
         raise UserError(f"The judge {_name(given)} must take (prompts, pairs): {error}.") from None
-    return Reward("judge", source, "judge", timeout)
+    return Reward("judge", source, "judge", timeout, is_async(function))
 
 
 def _resolve(given: Any, name: str) -> tuple[Callable[..., Any], str | bytes]:

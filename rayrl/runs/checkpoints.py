@@ -9,16 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rayrl import json_codec
+from rayrl.data import json_codec
 from rayrl.errors import RunError, UserError
+from rayrl.records import ScoredGroup
 
 from .atomic import remove_folder, writing_folder
+from .group_file import read_groups, write_groups
 
 logger = logging.getLogger("rayrl")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+GROUPS = "groups.msgpack"
+
+Groups = Iterable[tuple[int, ScoredGroup]]  # each with its key
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,13 @@ class Checkpoint:
     step: int
     learner_dir: Path  # what the learners wrote
     state: dict[str, Any]  # what the controller saved
+    groups: Groups  # those that had finished and were still to be trained on
     log_sizes: dict[str, int]  # bytes in each log at that moment, by path in the run's folder
+
+
+class Draft(NamedTuple):
+    learner_dir: Path
+    checksums: dict[str, str]  # add those that the writers took of their files there, which are then not read again
 
 
 class CheckpointStore:
@@ -40,15 +51,18 @@ class CheckpointStore:
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     @contextmanager
-    def saving(self, step: int, state: dict[str, Any], log_sizes: dict[str, int]) -> Iterator[Path]:
-        encoded = json.dumps(json_codec.encode(state))
+    def saving(self, step: int, state: dict[str, Any], groups: Groups, log_sizes: dict[str, int]) -> Iterator[Draft]:
+        """`state` and `groups` are read as the block ends."""
         with writing_folder(self._folder(step)) as folder:
             (folder / "learner").mkdir()
-            yield folder / "learner"
-            (folder / "state.json").write_text(encoded)
+            yield (draft := Draft(folder / "learner", {}))
+            write_groups(folder / GROUPS, groups)
+            (folder / "state.json").write_text(json.dumps(json_codec.encode(state)))
             (folder / "logs.json").write_text(json.dumps(log_sizes))
-            names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": _checksums(folder, names)}
+            known = {f"learner/{name}": checksum for name, checksum in draft.checksums.items()}
+            names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+            checksums = dict(sorted((known | _checksums(folder, names - known.keys())).items()))
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
             (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
         for old in [other for other in self.steps() if other <= step][self._keep :]:
             remove_folder(self._folder(old))
@@ -67,8 +81,7 @@ class CheckpointStore:
                     remove_folder(aside)
                 bad.rename(aside)
                 logger.warning(f"{bad} is damaged ({damage}). It is now {aside.name}; going back to step {step}.")
-            state = json_codec.decode(json.loads((folder / "state.json").read_bytes()))
-            return Checkpoint(step, folder / "learner", state, json.loads((folder / "logs.json").read_bytes()))
+            return _open(folder, step)
         if damaged:
             # They stay where they are, so that the next attempt fails too and does not start from nothing.
             reasons = "; ".join(f"{folder.name}: {damage}" for folder, damage in damaged.items())
@@ -82,6 +95,14 @@ class CheckpointStore:
         return self.path / f"step-{step}"
 
 
+def _open(folder: Path, step: int) -> Checkpoint:
+    state = json_codec.decode(json.loads((folder / "state.json").read_bytes()))
+    groups: Groups = read_groups(folder / GROUPS)
+    if flow := state.pop("flow", None):  # format 1
+        state["policy"], groups = flow["policy"] | {"held": []}, flow["groups"].items()
+    return Checkpoint(step, folder / "learner", state, groups, json.loads((folder / "logs.json").read_bytes()))
+
+
 def _find_damage(folder: Path, step: int) -> str | None:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
@@ -91,7 +112,7 @@ def _find_damage(folder: Path, step: int) -> str | None:
         return "manifest.json is missing or unreadable"
     if is_newer:
         raise UserError(
-            f"{folder} has format version {manifest['format_version']}, and this rayrl reads version "
+            f"{folder} has format version {manifest['format_version']}, and this rayrl reads up to version "
             f"{FORMAT_VERSION}. Upgrade rayrl to resume this run."
         )
     if manifest.get("step") != step or not {"state.json", "logs.json"} <= expected.keys():

@@ -16,8 +16,8 @@ from rayrl.config import Config
 from rayrl.errors import UserError
 from rayrl.records import Metrics, ScoredGroup
 
-from .atomic import recover, write_file, writing_folder
-from .checkpoints import Checkpoint, CheckpointStore
+from .atomic import recover, remove_folder, write_file, writing_folder
+from .checkpoints import Checkpoint, CheckpointStore, Draft, Groups
 from .jsonl import Row, read_rows
 from .logs import LOG_FILES, RunLogs
 from .options import find_changes
@@ -78,10 +78,10 @@ class RunFolder:
             self._logs.rewind(-1, {})
         return checkpoint
 
-    def saving(self, step: int, state: dict[str, Any]) -> AbstractContextManager[Path]:
-        """Yield a folder for the learners' state. The checkpoint holds `state` and the logs as they are now."""
+    def saving(self, step: int, state: dict[str, Any], groups: Groups = ()) -> AbstractContextManager[Draft]:
+        """Yield a folder for the learners' state. The checkpoint holds the logs as they are now."""
         self._require_unfinished()
-        return self._checkpoints.saving(step, state, self._logs.sync())
+        return self._checkpoints.saving(step, state, groups, self._logs.sync())
 
     def publishing(self, name: str) -> AbstractContextManager[Path]:
         """Yield a folder that becomes `final`, `best` or `snapshots/step-N` if the block succeeds."""
@@ -146,6 +146,10 @@ class RunFolder:
 
         for parent in (self.path, self._checkpoints.path, self.path / "snapshots", self.path / "eval"):
             recover(parent)
+        if self._checkpoints.steps() == [0] and not all(
+            change.allowed for change in changes
+        ):  # nothing was trained, so any option may still change
+            remove_folder(self._checkpoints.path)
         if not self._checkpoints.steps():
             self._keep_earlier_attempt()
         elif refused := "; ".join(str(change) for change in changes if not change.allowed):

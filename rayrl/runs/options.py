@@ -19,7 +19,7 @@ MAY_CHANGE = {
     "model": "trust_remote_code",
     "optim": "lr schedule warmup_ratio max_grad_norm",
     "reward": "timeout max_memory_gb max_failures num_actors num_workers use_gpu batch_size trust_remote_code retries "
-    "request_timeout url api_key_env judge_url judge_api_key_env",
+    "request_timeout max_concurrent spread url api_key_env judge_url judge_api_key_env",
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
     "max_rounds max_groups_per_engine",

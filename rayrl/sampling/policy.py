@@ -42,12 +42,15 @@ class _Group:
 
 
 class SamplingPolicy:
-    """Call `launches` after every event. A step is `take_batch`, training, then `weights_updated`."""
+    """Call `launches` after every event. A step is `take_batch`, training, then `weights_updated`.
+
+    `prompts` may give None, for a prompt that is not ready yet. Its arrival is then an event.
+    """
 
     def __init__(
         self,
         config: SamplingConfig,
-        prompts: Iterator[Prompt],
+        prompts: Iterator[Prompt | None],
         *,
         num_engines: int,
         seed: int,
@@ -67,6 +70,7 @@ class SamplingPolicy:
         self._version = 0  # the engines'
         self._next_key = 0
         self._num_rounds = 0  # of `resample`, in this step
+        self._rounds_of_batch = 0
         self._held_up = False  # this step had enough groups, but had to wait for one that was due
         self._warned_of_rounds = False
         self._flat_passes: dict[int, int] = {}  # in a row, by prompt id
@@ -79,7 +83,7 @@ class SamplingPolicy:
         self._continuations: list[_Group] = []  # running, but their second part is still to be launched
         self._held: dict[int, _Group] = {}  # finished, until the round ends
         self._waiting: dict[int, _Group] = {}
-        self._batch: list[_Group] = []
+        self._batch: dict[int, _Group] = {}
         self._outcomes: list[Outcome] = []
 
     @property
@@ -99,6 +103,17 @@ class SamplingPolicy:
     def waiting(self) -> list[int]:
         """Keys of the finished groups that wait for a batch."""
         return list(self._waiting)
+
+    @property
+    def kept(self) -> list[int]:
+        """Keys of all the finished groups that may yet be trained on. No other group's tokens are needed."""
+        return [key for key in (*self._batch, *self._waiting, *self._held) if self.is_kept(key)]
+
+    def is_kept(self, key: int) -> bool:
+        return key in self._waiting or key in self._batch or (key in self._held and self._keeps(self._held[key]))
+
+    def is_running(self, key: int) -> bool:
+        return key in self._running
 
     def launches(self) -> list[Launch]:
         """What to start now."""
@@ -148,6 +163,10 @@ class SamplingPolicy:
             self._keep_rate.restart_count()  # a resumed run gets as many tries again
             raise RunError(f"{diagnosis} To go on regardless, lower sampling.min_keep_rate.")
 
+    def refused(self, key: int) -> None:
+        """An engine would not take a launch. The group counts as one that got no score."""
+        self.finished(key, GroupSummary("failed", (), (), (), oldest_version=self._running[key].version))
+
     def lost(self, key: int) -> None:
         """A running or waiting group's tokens are gone. It starts again under a new key, with the same seed."""
         if key in self._running:
@@ -177,7 +196,7 @@ class SamplingPolicy:
             self._held_up |= len(self._waiting) >= size
             return None
         if len(self._waiting) < size:
-            if self._running or self._unplaced or (not self._out_of_rounds() and self._has_prompt()):
+            if self._running or self._unplaced or (not self._out_of_rounds() and self._read(1)):
                 return None
             if not self._waiting and self._step == 0 and self._keep_rate.dropped:
                 raise RunError(f"The data ended before the first step. {self._keep_rate.diagnosis()}")
@@ -187,21 +206,25 @@ class SamplingPolicy:
                     f"sampling.max_rounds ({self._config.max_rounds}) gave only {len(self._waiting)} of {size} groups. "
                     "Such steps train on a smaller batch: raise it or sampling.prompts_per_round to fill them."
                 )
-        self._batch = sorted(self._waiting.values(), key=lambda group: (group.version, group.order))[:size]
-        for group in self._batch:
-            del self._waiting[group.key]
+        oldest = sorted(self._waiting.values(), key=lambda group: (group.version, group.order))[:size]
+        self._batch = {group.key: self._waiting.pop(group.key) for group in oldest}
         if self._batch:
             self._step += 1
-            self._num_rounds = 0
+            self._rounds_of_batch, self._num_rounds = self._num_rounds, 0
             self._expire()
-        return [group.key for group in self._batch]
+        return list(self._batch)
+
+    def return_batch(self) -> None:
+        """The last batch was not trained on after all. Saved now, a run resumes with that batch."""
+        self._waiting, self._batch = self._batch | self._waiting, {}
+        self._step, self._num_rounds = self._step - 1, self._rounds_of_batch
 
     def weights_updated(self, version: int) -> None:
         """The last batch is trained, and every engine holds this version."""
         assert version == self._step, "the version is the number of batches taken"
-        for group in self._batch:
+        for group in self._batch.values():
             self._report(group, "trained", staleness=version - 1 - group.version)
-        self._batch, self._version, self._held_up = [], version, False
+        self._batch, self._version, self._held_up = {}, version, False
 
     def drain_outcomes(self) -> list[Outcome]:
         """The outcomes since the last call. The policy never names their keys again."""
@@ -210,7 +233,7 @@ class SamplingPolicy:
 
     def close(self) -> None:
         """End the run: every prompt that was read and has no final fate is unused."""
-        for group in [*self._batch, *self._waiting.values(), *self._unsettled()]:
+        for group in [*self._batch.values(), *self._waiting.values(), *self._held.values(), *self._unfinished()]:
             self._report(group, "unused")
         self._outcomes += [Outcome(self._new_key(), prompt, "unused", None, None) for prompt, _ in self._queue]
         for place in (self._batch, self._waiting, self._held, self._running, self._unplaced, self._queue):
@@ -218,7 +241,7 @@ class SamplingPolicy:
         self._max_steps = self._step
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs, except the position of `prompts` and the tokens of the `waiting` groups."""
+        """All that a resume needs, except the position of `prompts` and the tokens of the `kept` groups."""
         assert not self._batch, "save between weights_updated and the next take_batch"
         rate = self._keep_rate
         return {
@@ -228,7 +251,8 @@ class SamplingPolicy:
             "keep_rate": (rate.kept, rate.seen, rate.num_kept, dict(rate.dropped)),
             "flat_passes": list(self._flat_passes.items()),
             "queue": list(self._queue),
-            "unsettled": [(g.key, g.order, g.prompt, g.attempt) for g in self._unsettled()],
+            "unsettled": [(g.key, g.order, g.prompt, g.attempt) for g in self._unfinished()],
+            "held": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in self._held.values()],
             "waiting": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in self._waiting.values()],
             "outcomes": [(o.key, o.prompt, o.fate, o.summary, o.staleness) for o in self._outcomes],
         }
@@ -244,6 +268,7 @@ class SamplingPolicy:
         self._queue = deque(state["queue"])
         self._unplaced = deque(_Group(*fields) for fields in state["unsettled"])
         self._waiting = {fields[0]: _Group(*fields) for fields in state["waiting"]}
+        self._held = {fields[0]: _Group(*fields) for fields in state["held"]}
         self._outcomes = [Outcome(*fields) for fields in state["outcomes"]]
         self._expire()  # max_staleness may be lower now
 
@@ -275,19 +300,24 @@ class SamplingPolicy:
         return self._num_rounds >= self._config.max_rounds and bool(self._waiting)
 
     def _admit(self, count: int) -> None:
-        if count > 0 and self._config.mode == "resample" and self._has_prompt():
+        if self._read(count) and self._in_rounds and len(self._queue) < count:
+            return  # a round's size must not depend on how soon its prompts are ready
+        if count > 0 and self._config.mode == "resample" and self._queue:
             self._num_rounds += 1
-        for _ in range(count):
-            if not self._has_prompt():
-                return
+        for _ in range(min(count, len(self._queue))):
             key = self._new_key()
-            prompt, attempt = self._queue.popleft()
-            self._unplaced.append(_Group(key, key, prompt, attempt))
+            self._unplaced.append(_Group(key, key, *self._queue.popleft()))
 
-    def _has_prompt(self) -> bool:
-        """Reads the data until the queue holds a prompt; False if the data has ended."""
+    def _read(self, count: int) -> bool:
+        """Reads the data until the queue holds so many prompts, or the next is not ready. False if it ends first."""
         config = self._config
-        while not self._queue and (prompt := next(self._prompts, None)) is not None:
+        while len(self._queue) < count:
+            try:
+                prompt = next(self._prompts)
+            except StopIteration:
+                return False
+            if prompt is None:
+                break
             if (
                 0 < config.skip_after <= self._flat_passes.get(prompt.id, 0)
                 and derive_fraction(self._seed, "return", prompt.epoch, prompt.id) >= config.skip_return_chance
@@ -295,7 +325,7 @@ class SamplingPolicy:
                 self._outcomes.append(Outcome(self._new_key(), prompt, "skipped", None, None))
             else:
                 self._queue.append((prompt, 0))
-        return bool(self._queue)
+        return True
 
     def _least_loaded(self) -> int:
         return min(sorted(self._available), key=self._loads.__getitem__)
@@ -320,10 +350,14 @@ class SamplingPolicy:
         self._loads[group.engine] -= 1
         self._num_probed -= group.probed
 
+    def _keeps(self, group: _Group) -> bool:
+        verdict = group.summary and group.summary.verdict
+        return verdict == "mixed" or (verdict != "failed" and self._config.mode == "off")
+
     def _judge(self, group: _Group) -> None:
         assert group.summary is not None
         verdict, prompt = group.summary.verdict, group.prompt
-        kept = verdict == "mixed" or (verdict != "failed" and self._config.mode == "off")
+        kept = self._keeps(group)
         self._keep_rate.record(verdict, kept)
         if kept:
             self._flat_passes.pop(prompt.id, None)
@@ -345,8 +379,8 @@ class SamplingPolicy:
                 self._report(group, "expired", staleness=self._step - group.version)
                 self._queue.append((group.prompt, group.attempt))
 
-    def _unsettled(self) -> list[_Group]:
-        return sorted([*self._held.values(), *self._running.values(), *self._unplaced], key=lambda group: group.order)
+    def _unfinished(self) -> list[_Group]:
+        return sorted([*self._running.values(), *self._unplaced], key=lambda group: group.order)
 
     def _report(self, group: _Group, fate: Fate, staleness: int | None = None) -> None:
         self._outcomes.append(Outcome(group.key, group.prompt, fate, group.summary, staleness))

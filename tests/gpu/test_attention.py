@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rayrl.device import GPU
-from rayrl.learners.attention import TreeAttention
-from rayrl.learners.packing import build_tree
+from rayrl.learners.forward.attention import TreeAttention
+from rayrl.learners.forward.packing import build_tree
 
 HEADS, SIZE = 4, 64
 

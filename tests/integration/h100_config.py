@@ -56,8 +56,8 @@ def ours(model, transport, lora_rank=0):
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from rayrl import load_config
-    from rayrl.actors.engine import EngineSpec
-    from rayrl.actors.vllm_engine import VllmEngine
+    from rayrl.actors.engines.base import EngineSpec
+    from rayrl.actors.engines.vllm_engine import VllmEngine
     from rayrl.device import GPU
 
     config = load_config(None, {"model.name": model, "rollout.dtype": "bfloat16"})

@@ -2,18 +2,19 @@
 
 import copy
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from rayrl.algorithms import ALGORITHMS
+from rayrl.algorithms.plan import make_units, plan_step
 from rayrl.config.loading import load_config
-from rayrl.learners import scoring
+from rayrl.config.objective import objective_of
+from rayrl.learners import mesh
+from rayrl.learners.forward import passes
 from rayrl.learners.learner import Learner
-from rayrl.learners.updates import make_units, split_updates
-from rayrl.records import Completion, Prompt, ScoredGroup, StepPlan, TrainBatch
+from rayrl.records import Completion, Prompt, ScoredGroup, StepSettings, deal
 from tests import reference
 from tests.integration.rank_pool import own_device
 from tests.tiny import VOCAB_SIZE
@@ -101,9 +102,23 @@ def weights_of(learner):
     return {name: whole(name).detach().cpu().double().numpy() for name in backend._parameters}
 
 
-def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, **functions):
+def plan(config, objective, groups, num_ranks, version=0):
+    learner = config.learner
+    counts = {"num_updates": learner.updates_per_step, "num_passes": learner.passes_per_step}
+    outlines = [group.outline for group in to_records(groups)]
+    return plan_step(outlines, objective, num_ranks, **counts, shuffle=(config.seed, version))
+
+
+def own_share(config, objective, groups, version=0):
+    """On a rank: its share and its tokens, and no others."""
+    share = plan(config, objective, groups, mesh.size(), version)[mesh.rank()]
+    return share, *deal(dict(enumerate(to_records(groups))), [share.advantages])
+
+
+def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, objective=None, **functions):
     """On a rank: one step of a new learner, whose updates take `rates` in turn."""
-    learner = Learner(config, own_device(), **functions)
+    objective = objective or objective_of(config, **functions)
+    learner = Learner(config, objective, own_device())
     backend, remaining, before = learner.backend, list(rates), weights_of(learner)
     real_step = backend.step
 
@@ -114,9 +129,11 @@ def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, **functi
     with (
         patch.object(backend, "step", step),
         patch.object(backend, "backward", wraps=backend.backward) as backward,
-        patch.object(scoring, "CHUNK_LOGITS", chunk_rows * VOCAB_SIZE if chunk_rows else scoring.CHUNK_LOGITS),
+        patch.object(passes, "CHUNK_LOGITS", chunk_rows * VOCAB_SIZE if chunk_rows else passes.CHUNK_LOGITS),
     ):
-        metrics = learner.train(TrainBatch(StepPlan(version, LR, config.loss.kl_coeff), to_records(groups)))
+        metrics = learner.train(
+            StepSettings(version, LR, config.loss.kl_coeff), *own_share(config, objective, groups, version)
+        )
     gradient = {name: (before[name] - after) / LR for name, after in weights_of(learner).items()}
     return Outcome(metrics, before, gradient, backward.call_count, learner.notices)
 
@@ -130,15 +147,17 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
     assert all(other.metrics == outcome.metrics for other in outcomes)
 
     # Only who takes part in the last update comes from rayrl.
-    units = make_units(to_records(groups), ALGORITHMS[algo], config.loss)
-    last = split_updates(units, config.learner, config.seed, 0)[-1]
+    objective = objective_of(config)
+    units = [next(iter(unit)) for unit in make_units([group.outline for group in to_records(groups)], objective)]
+    with_zeros = replace(objective, algorithm=replace(objective.algorithm, scales_with_advantage=False))
+    last = [next(iter(unit)) for unit in plan(config, with_zeros, groups, 1)[0].passes[-1][-1].units]
     start = reference.load(folder, reference.merge_lora(outcome.weights, 0) if "lora.quantize" in options else None)
     scale = options["lora.alpha"] / options["lora.rank"] if "lora.rank" in options else 0
     policy, weights = copy.deepcopy(start), reference.merge_lora(outcome.weights, scale)
     for name, parameter in policy.named_parameters():
         parameter.data.copy_(torch.as_tensor(weights[name]))
     if "dpo" in algo:
-        loss, counts = reference.pair_loss([groups[unit[0].key[0]] for unit in last], policy, start, options), None
+        loss, counts = reference.pair_loss([groups[number] for number, _ in last], policy, start, options), None
     else:
         rows = reference.sequences(algo, groups, options.get("loss.mask_truncated", False))
         assert len(rows) == len(units)

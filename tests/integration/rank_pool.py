@@ -36,7 +36,8 @@ def _call(function, args, kwargs):
 
 class RankPool:
     def __init__(self, size, device, folder):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver" if device.kind == "cpu" else "spawn")
+        context.set_forkserver_preload(["tests.integration.learner_cases", "peft"])  # imported once for all ranks
         self._ranks = [
             ProcessPoolExecutor(1, context, _join, (device, rank, size, folder / "store")) for rank in range(size)
         ]

@@ -9,12 +9,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayrl import load_config
+from rayrl.check.resolve import resolve_hardware
 from rayrl.cluster.connect import connect
 from rayrl.cluster.placement import available_resources, plan_placement
 from rayrl.cluster.supervision import Supervisor
-from rayrl.cluster.wiring import UserCode, start_cluster
-from rayrl.records import Prompt, RolloutRequest, StepPlan
-from rayrl.resolve import resolve_hardware
+from rayrl.config.objective import objective_of
+from rayrl.loops.trainer import Trainer
+from rayrl.loops.wiring import UserCode, start_cluster
+from rayrl.records import Prompt, RolloutRequest, StepSettings
 from rayrl.rewards import prepare_rewards
 
 PROMPT = tuple(range(10, 80))  # longer than two blocks of the prefix cache
@@ -23,6 +25,10 @@ PROMPT = tuple(range(10, 80))  # longer than two blocks of the prefix cache
 class Stack:
     def __init__(self, loop, cluster, config):
         self.loop, self.cluster, self.config, self.version = loop, cluster, config, 0
+
+    @property
+    def trainer(self):
+        return Trainer(objective_of(self.config), self.config.learner, 0, self.cluster.learners, self.cluster.rewards)
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
@@ -36,8 +42,8 @@ class Stack:
 
     async def sample_async(self, engine=0, **options):
         rollout = await self.cluster.engines.generate(engine, self.request(**options))
-        _, scored = await self.cluster.scorer.score([rollout])
-        return (await self.cluster.scorer.fetch([scored]))[0]
+        _, scored = await self.cluster.rewards.score([rollout])
+        return (await self.cluster.rewards.fetch([scored]))[0]
 
     def sample(self, engine=0, **options):
         return self.run(self.sample_async(engine, **options))
@@ -45,7 +51,7 @@ class Stack:
     def train(self, *groups, lr=1e-2, kl_coeff=0.0):
         """A large update, on groups that the learner is told are its own version's."""
         version = groups[0].completions[0].first_version
-        return self.run(self.cluster.learners.train(StepPlan(version, lr, kl_coeff), groups))
+        return self.run(self.trainer.train(StepSettings(version, lr, kl_coeff), groups))
 
     def sync(self):
         self.version += 1
@@ -77,7 +83,8 @@ def running_stack(model, overrides=None):
     exits = AsyncExitStack()
 
     async def start(config, placement):
-        code = UserCode(prepare_rewards(config.reward, [lambda completion: float(sum(map(ord, completion)) % 7)]))
+        rewards = prepare_rewards(config.reward, [lambda completion: float(sum(map(ord, completion)) % 7)])
+        code = UserCode(rewards, objective_of(config))
         cluster = await exits.enter_async_context(
             start_cluster(config, placement, code, Supervisor(config.cluster), None)
         )

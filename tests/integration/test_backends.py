@@ -5,6 +5,7 @@ two, since tests/gpu runs them on as many as there are GPUs.
 """
 
 import ctypes
+import hashlib
 import json
 import math
 import resource
@@ -26,9 +27,9 @@ from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.config.schema import Config
 from rayrl.device import CPU
 from rayrl.errors import UserError
-from rayrl.learners import export
 from rayrl.learners.backends import create_backend
-from rayrl.learners.model_loading import LoadedModel
+from rayrl.learners.model import export
+from rayrl.learners.model.loading import LoadedModel
 from tests.integration.rank_pool import own_device
 from tests.tiny import save_tiny_model, tiny_model
 
@@ -72,10 +73,10 @@ def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("odd"), vocab_size=1001, intermediate_size=131)
 
 
-def make(model, learner, dtype="float32", *, reference=False, options=None, **sections):
+def make(model, learner, dtype="float32", *, options=None, **sections):
     learner = LEARNERS[learner] | (options or {})
     config = Config(model={"name": str(model), "dtype": dtype}, learner=learner, **sections)
-    return create_backend(config, own_device(), reference=reference)
+    return create_backend(config, own_device())
 
 
 def last_rank():
@@ -101,7 +102,7 @@ def train(backend, rows, lr, chunks=2):
     for start in range(0, len(rows), dist.get_world_size()):
         mine = start + dist.get_rank()
         if mine < len(rows) or backend.lockstep:
-            loss = backend.run(partial(row_loss, row=rows[mine % len(rows)], chunks=chunks))
+            loss = backend.policy.run(partial(row_loss, row=rows[mine % len(rows)], chunks=chunks))
             backend.backward(loss * (mine < len(rows)))
     return backend.step(lr)
 
@@ -112,7 +113,7 @@ def weights(backend):
 
 @torch.no_grad()
 def logits(run):
-    """Of a backend's `run` or `run_reference`, or of a plain model."""
+    """Of a `Model`'s `run`, or of a plain model."""
     if isinstance(run, torch.nn.Module):
         return run.eval()(ROWS[0].to(run.device)).logits.float().cpu()
     return run(lambda model: model(ROWS[0].to(own_device().kind)).logits).float().cpu()
@@ -131,7 +132,8 @@ def with_peft(folder):
 def saved_state(backend, folder):
     """The checkpoint's tensors, put together as the manual describes the format."""
     folder.mkdir(exist_ok=True)
-    backend.save(folder)
+    ((name, checksum),) = backend.save(folder).items()
+    assert checksum == hashlib.sha256((folder / name).read_bytes()).hexdigest()
     index = json.loads((folder / "learner.json").read_text())
     state = {"step": torch.tensor(index["step"])}
     for name in index["files"]:
@@ -159,7 +161,7 @@ def linear_step(backend, xs, lr=1.0):
         return ones[0].float() * x + 0 * model.get_output_embeddings()(hidden).float().sum()
 
     for x in xs:
-        backend.backward(backend.run(partial(loss, x=x)))
+        backend.backward(backend.policy.run(partial(loss, x=x)))
     return backend.step(lr)
 
 
@@ -181,7 +183,8 @@ def test_gradients_are_summed_over_micro_batches_and_ranks(one, ranks, llama, le
 
 
 def check_adamw(model, learner, checkpointing):
-    backend = make(model, learner, optim=ADAMW, reference=True, options={"gradient_checkpointing": checkpointing})
+    backend = make(model, learner, optim=ADAMW, options={"gradient_checkpointing": checkpointing})
+    frozen = backend.frozen()
     assert backend.model.is_gradient_checkpointing == checkpointing
     expected = plain(model).to(own_device().kind)
     start = logits(expected)
@@ -194,9 +197,9 @@ def check_adamw(model, learner, checkpointing):
         optimizer.step()
         assert norm > 0.5
         assert train(backend, rows, lr, chunks) == pytest.approx(norm, rel=1e-4)
-        close(logits(backend.run), logits(expected), atol=1e-4)
+        close(logits(backend.policy.run), logits(expected), atol=1e-4)
         close(weights(backend), {name: p.detach().cpu() for name, p in expected.named_parameters()})
-    close(logits(backend.run_reference), start)
+    close(logits(frozen.run), start)
 
 
 @every_learner
@@ -273,22 +276,22 @@ def save_and_go_on(model, learner, dtype, lora, folder):
         train(backend, rows, 0.01)
     torch.manual_seed(dist.get_rank())
     state = saved_state(backend, folder / "saved")
-    outcome = {"logits": logits(backend.run), "random": torch.rand(3)}
+    outcome = {"logits": logits(backend.policy.run), "random": torch.rand(3)}
     train(backend, ROWS[4:], 0.01)
     torch.save([state, outcome, saved_state(backend, folder / "next")], folder / f"expected-{dist.get_rank()}.pt")
 
 
 def check_resume(model, learner, dtype, lora, folder, same_layout):
     state, outcome, following = torch.load(folder / f"expected-{dist.get_rank() if same_layout else 0}.pt")
-    backend = make(model, learner, dtype, optim=ADAMW, lora=lora, reference=True)
-    start = logits(backend.run)
+    backend = make(model, learner, dtype, optim=ADAMW, lora=lora)
+    frozen, start = backend.frozen(), logits(backend.policy.run)
     backend.load(folder / "saved")
     exact(torch.rand(3), outcome["random"])
     exact(saved_state(backend, folder / "next"), state)
     assert state["step"] == 2
     compare = exact if same_layout else close
-    compare(logits(backend.run), outcome["logits"])
-    exact(logits(backend.run_reference), start)
+    compare(logits(backend.policy.run), outcome["logits"])
+    exact(logits(frozen.run), start)
     assert not torch.allclose(start, outcome["logits"], atol=0.01)
     train(backend, ROWS[4:], 0.01)
     compare(saved_state(backend, folder / "next"), following)
@@ -352,7 +355,7 @@ def check_export(model, learner, folder):
     stored = load_file(Path(model, "model.safetensors"))
     backend = make(model, learner)
     exact(weights(backend), stored)
-    exact(logits(backend.run), logits(backend.run))  # no dropout
+    exact(logits(backend.policy.run), logits(backend.policy.run))  # no dropout
     train(backend, ROWS[:2], 0.01)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(export, "FILE_BYTES", 300_000)
@@ -362,7 +365,7 @@ def check_export(model, learner, folder):
     exact(exported, weights(backend))
     assert exported.keys() == stored.keys()
     assert json.loads((folder / "config.json").read_text()) == json.loads(Path(model, "config.json").read_text())
-    close(logits(plain(folder)), logits(backend.run), atol=1e-4)
+    close(logits(plain(folder)), logits(backend.policy.run), atol=1e-4)
     assert not torch.allclose(logits(plain(folder)), logits(plain(model)), atol=0.01)
     assert AutoTokenizer.from_pretrained(folder).chat_template
 
@@ -375,7 +378,7 @@ def test_weights_and_export_have_the_stored_names_and_layout(ranks, learner, fam
 
 
 def check_stored_type(model, learner):
-    close(logits(make(model, learner).run), logits(plain(model)))
+    close(logits(make(model, learner).policy.run), logits(plain(model)))
 
 
 @pytest.mark.parametrize("learner", ["zero3", "fsdp"])
@@ -413,7 +416,8 @@ def check_sockets(model):
     dist.barrier()
     before = listening()
     for learner in ("zero0", "zero2", "zero3", "fsdp"):
-        train(make(model, learner, reference=True), ROWS[:2], 0.01)
+        (backend := make(model, learner)).frozen()
+        train(backend, ROWS[:2], 0.01)
     assert listening() == before
     assert len(before) == 1 or own_device().kind == "cuda"  # gloo's, whatever ran on this rank before
 
@@ -426,15 +430,16 @@ def test_backends_open_no_socket(ranks, llama):
 
 
 def check_lora(model, learner, dtype, folder):
-    backend = make(model, learner, dtype, lora=LORA, reference=True, options={"gradient_checkpointing": True})
-    assert backend.reference_model is None
+    backend = make(model, learner, dtype, lora=LORA, options={"gradient_checkpointing": True})
+    frozen = backend.frozen()
+    assert frozen.module is backend.model
     assert not backend.base_differs
-    base, start = weights(backend), logits(backend.run)
+    base, start = weights(backend), logits(backend.policy.run)
     stored = load_file(Path(model, "model.safetensors"))
     exact(base, {name: tensor.to(getattr(torch, dtype)).float() for name, tensor in stored.items()})
     for step in range(3):
         train(backend, ROWS[:3], 0.01, chunks=step + 1)
-        exact(logits(backend.run_reference), start)
+        exact(logits(frozen.run), start)
         files = backend.adapter()
     exact(weights(backend), base)
     backend.export(folder)
@@ -442,8 +447,8 @@ def check_lora(model, learner, dtype, folder):
     assert len(exported) == 2 * 7 * 2
     exact(load(files["adapter_model.safetensors"]), {k: v.to(getattr(torch, dtype)) for k, v in exported.items()})
     assert files["adapter_config.json"] == (folder / "adapter_config.json").read_bytes()
-    assert (logits(backend.run) - start).abs().max() > 1
-    close(logits(with_peft(folder)), logits(backend.run), atol=1e-4 if dtype == "float32" else 0.15)
+    assert (logits(backend.policy.run) - start).abs().max() > 1
+    close(logits(with_peft(folder)), logits(backend.policy.run), atol=1e-4 if dtype == "float32" else 0.15)
 
 
 @each_layout
@@ -482,12 +487,12 @@ def check_qlora(model, learner, folder):
     backend = make(model, learner, lora=LORA | {"quantize": True, "export": "merged"})
     assert backend.base_differs
     assert any(parameter.dtype == torch.uint8 for parameter in backend.model.parameters())
-    assert not torch.allclose(logits(backend.run), logits(plain(model)), atol=0.01)
+    assert not torch.allclose(logits(backend.policy.run), logits(plain(model)), atol=0.01)
     for _ in range(2):
         train(backend, ROWS[:2], 0.01)
-    close(logits(engine_view(backend, model, folder)), logits(backend.run), atol=1e-4)
+    close(logits(engine_view(backend, model, folder)), logits(backend.policy.run), atol=1e-4)
     backend.export(folder / "final")
-    close(logits(plain(folder / "final")), logits(backend.run), atol=1e-4)
+    close(logits(plain(folder / "final")), logits(backend.policy.run), atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "learner"), [("llama", "zero0"), ("llama", "zero2"), ("gpt2", "zero1")])
@@ -499,12 +504,13 @@ def check_chain(model, learner, folder):
     some = {"rank": 2, "target_modules": ["c_attn" if "gpt2" in model else "q_proj"]}
     name, previous = model, logits(plain(model))
     for i, lora in enumerate([some, LORA, some, {}, LORA, LORA | {"export": "merged"}]):
-        backend = make(name, learner, lora=lora, reference=True)
+        backend = make(name, learner, lora=lora)
+        frozen = backend.frozen()
         assert backend.base_differs == (i in (1, 2, 5))
         train(backend, ROWS[i : i + 2], 0.01 if lora else 0.001)
-        close(logits(backend.run_reference), previous, atol=2e-4)
-        assert not torch.allclose(logits(backend.run), previous, atol=0.01)
-        previous, name = logits(backend.run), folder / str(i)
+        close(logits(frozen.run), previous, atol=2e-4)
+        assert not torch.allclose(logits(backend.policy.run), previous, atol=0.01)
+        previous, name = logits(backend.policy.run), folder / str(i)
         backend.export(name)
         assert (name / "adapter_config.json").exists() == (i not in (3, 5))
         close(logits(plain(name)), previous, atol=2e-4)
@@ -527,8 +533,8 @@ def check_qlora_chain(model, folder):
     train(first, ROWS[:2], 0.01)
     first.export(folder)
     second = make(folder, "zero0", lora=LORA | {"quantize": True})
-    close(logits(second.run), logits(first.run))
-    close(logits(engine_view(second, model, folder)), logits(first.run), atol=1e-4)
+    close(logits(second.policy.run), logits(first.policy.run))
+    close(logits(engine_view(second, model, folder)), logits(first.policy.run), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def test_a_run_gives_up_after_too_many_restarts(tiny_llama, tmp_path):
     write_task(tmp_path, tiny_llama, max_steps=10_000, rollout={"engine": "transformers"}, checkpoint={"every": 0})
     with rayrl(tmp_path, "train", "--config", "task.yaml", "--cluster.max_restarts", 0) as command:
         command.wait_until(lambda: last_step(tmp_path / "run") >= 2)
-        (host,) = (one for one in command.processes() if "ray::RewardHost" in " ".join(one.cmdline()))
+        (host,) = (one for one in command.processes() if "ray::RewardActor" in " ".join(one.cmdline()))
         host.kill()
         output = command.finish(1)
     assert "Giving up: reward-0 failed" in output and "Traceback" not in output

@@ -1,6 +1,7 @@
 """The learner on real backends and ranks, against an independent reference and hand-worked values."""
 
 import math
+import pickle
 from functools import partial
 from unittest.mock import patch
 
@@ -8,19 +9,23 @@ import numpy as np
 import pytest
 import torch
 
+from rayrl.algorithms import ALGORITHMS, Algorithm
+from rayrl.algorithms.roles import Role
+from rayrl.cluster import progress
+from rayrl.config.objective import objective_of
 from rayrl.device import CPU
 from rayrl.errors import UserError
+from rayrl.learners.forward import passes
 from rayrl.learners.learner import Learner
-from rayrl.learners.scoring import Scorer
-from rayrl.records import StepPlan, TrainBatch
+from rayrl.records import StepSettings
 from tests import reference
 from tests.integration.learner_cases import (
     OFF_POLICY,
     check_gradient,
     completion,
     make_config,
+    own_share,
     random_groups,
-    to_records,
     train_step,
     weights_of,
 )
@@ -103,12 +108,73 @@ def test_qlora(two, tiny_llama):
 def _with_shares(counts, config, groups, rates):
     """On a rank: as `train_step`, but the ranks get `counts` micro-batches."""
 
-    def share_out(units, *_, **__):
-        parts = [[s for i in part for s in units[i]] for part in np.array_split(range(len(units)), sum(counts))]
-        return [parts[: counts[0]], parts[counts[0] :]]
+    def balance(units, *_):
+        return ((unit, int(counts[1] and number % 3 == 0)) for number, unit in enumerate(units))
 
-    with patch("rayrl.learners.learner.share_out", share_out):
+    def cut(units, *_):
+        parts = np.array_split(range(len(units)), count) if units else []
+        return [[sample for i in part for sample in units[i]] for part in parts]
+
+    count = counts[torch.distributed.get_rank()]
+    with (
+        patch("rayrl.algorithms.plan._balance", balance),
+        patch.multiple("rayrl.learners.learner", count_micro_batches=lambda *_: count, cut=cut),
+    ):
         return train_step(config, groups, rates, chunk_rows=7)
+
+
+@pytest.mark.parametrize(
+    ("num_ranks", "algo", "backend"),
+    [(3, "dapo", "zero3"), (3, "dpo", "fsdp"), (3, "grpo", "zero0"), (4, "dapo", "fsdp"), (4, "sft", "zero2")],
+)
+def test_three_and_four_ranks(rank_pool, tiny_llama, num_ranks, algo, backend):
+    options = {**OFF_POLICY, **BACKENDS[backend], "learner.micro_batch_tokens": 30}
+    penalty = {"loss.kl_coeff": 0.5} if algo in ("dapo", "grpo") else {}
+    check_gradient(rank_pool(num_ranks, CPU), tiny_llama, algo, options | penalty, nudge=0.1, chunk_rows=7)
+
+
+def _traffic(config, groups, chunk_rows):
+    """On a rank: the elements that ZeRO-3 gathers, the bytes of the objects that ranks exchange, and its progress."""
+    import deepspeed
+
+    gather, exchange, before = deepspeed.comm.allgather_fn, torch.distributed.all_gather_object, progress.count
+    with (
+        patch.object(deepspeed.comm, "allgather_fn", autospec=True, side_effect=gather) as gathered,
+        patch.object(torch.distributed, "all_gather_object", wraps=exchange) as exchanged,
+    ):
+        outcome = train_step(config, groups, (0.0,) * 4, chunk_rows)
+    assert progress.count - before >= outcome.num_backward
+    largest = max(len(pickle.dumps(call.args[1])) for call in exchanged.call_args_list)
+    return sum(call.args[0].numel() for call in gathered.call_args_list), largest
+
+
+def test_zero3_gathers_the_head_no_more_often_for_more_chunks_and_no_column_travels(two, tmp_path):
+    folder = save_tiny_model(tmp_path, "qwen3", vocab_size=1000)  # a head that is too large for ZeRO-3 to keep
+    config = make_config(folder, "dapo", OFF_POLICY | BACKENDS["zero3"])
+    groups = random_groups(folder, "dapo", {})
+    (few, _), (many, largest) = (two.run(_traffic, config, groups * 4, rows)[0] for rows in (None, 20))
+    assert many == few > 0 and largest < 1000
+
+
+def _distil(batch, config):
+    return (batch.logprobs - batch.columns["teacher_logprobs"]).detach() * batch.logprobs
+
+
+@pytest.mark.parametrize("backend", ["zero2", "zero3"])
+def test_an_algorithm_with_a_new_column_is_one_row_of_the_table(two, tiny_llama, tmp_path, monkeypatch, backend):
+    """The example of docs/architecture.md."""
+    row = Algorithm(_distil, {"loss.normalizer": "tokens"}, roles=(Role("teacher_logprobs", "reward.model"),))
+    monkeypatch.setitem(ALGORITHMS, "distil", row)
+    teacher, groups = save_tiny_model(tmp_path, "qwen2", seed=1), random_groups(tiny_llama, "sft", {})
+    config = make_config(tiny_llama, "distil", {"reward.model": teacher, **SMALL, **BACKENDS[backend]})
+    outcome = two.run(train_step, config, groups, objective=objective_of(config))[0]
+
+    models, terms = (reference.load(tiny_llama), reference.load(teacher)), []
+    for prompt, c, _ in reference.sequences("sft", groups):
+        at = np.flatnonzero(c["mask"]), np.array(c["tokens"])[c["mask"]]
+        own, taught = (reference.distributions(model, prompt, c["tokens"])[at] for model in models)
+        terms.append((own - taught).detach() * own)
+    assert reference.relative_error(outcome.gradient, reference.gradient(torch.cat(terms).mean(), models[0])) < 1e-5
 
 
 @pytest.mark.parametrize("counts", [(3, 1), (1, 0)])
@@ -151,7 +217,7 @@ def test_model_families(one, tmp_path, monkeypatch, family, overrides, packs):
 def _with_unknown_head(config, groups, rates):
     """On a rank: the model does something after its head that rayrl does not know of, but only rank 1 notices."""
     factor = 1 + torch.distributed.get_rank()
-    with patch.object(Scorer, "_logits", lambda self, head, hidden: head(hidden) * factor):
+    with patch.object(passes, "_after_the_head", lambda logits, config: logits * factor):
         return train_step(config, groups, rates)
 
 
@@ -213,10 +279,14 @@ def test_no_update_from_an_empty_batch_or_a_nan(two, tiny_llama, mask, loss, cou
         assert not any(change.any() for change in outcome.gradient.values())
 
 
+def _train(learner, config, groups, lr, version=0):
+    settings = StepSettings(version, lr, config.loss.kl_coeff)
+    return learner.train(settings, *own_share(config, objective_of(config), groups, version))
+
+
 def _steps(config, batches, lr):
-    learner = Learner(config, CPU)
-    plans = (StepPlan(version, lr, config.loss.kl_coeff) for version in range(len(batches)))
-    metrics = [learner.train(TrainBatch(plan, to_records(groups))) for plan, groups in zip(plans, batches, strict=True)]
+    learner = Learner(config, objective_of(config), CPU)
+    metrics = [_train(learner, config, groups, lr, version) for version, groups in enumerate(batches)]
     return metrics, weights_of(learner)
 
 
@@ -275,16 +345,16 @@ def test_only_needed_tokens_are_computed(one, tiny_llama):
     assert outcome.metrics["train/tokens_computed"] == len([1, 3, 4, 8, 9, 7, 6])
 
 
-def _probe(config, token_ids):
-    return Learner(config, CPU).token_logprobs(token_ids)
+def _canary(config, token_ids):
+    return Learner(config, objective_of(config), CPU).token_logprobs(token_ids)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
-def test_the_probe_ignores_the_sampling_options(two, tiny_llama, dtype, tolerance):
+def test_the_canary_ignores_the_sampling_options(two, tiny_llama, dtype, tolerance):
     options = {**BACKENDS["zero3"], "model.dtype": dtype, "sampling.temperature": 0.5, "sampling.top_k": 2}
     tokens = list(range(10, 90))
     expected = reference.distributions(reference.load(tiny_llama), [1], tokens)[range(80), tokens].tolist()
-    for found in two.run(_probe, make_config(tiny_llama, "dapo", options), [1, *tokens]):
+    for found in two.run(_canary, make_config(tiny_llama, "dapo", options), [1, *tokens]):
         assert found == pytest.approx(expected, abs=tolerance)
 
 
@@ -296,11 +366,14 @@ def test_bfloat16_packs_and_stays_near(one, tmp_path, family):
 
 
 def _train_and_evaluate(config, groups):
-    learner = Learner(config, CPU)
-    learner.train(TrainBatch(StepPlan(0, 0.02), to_records(groups[:2])))
-    sums, weights = zip(*(learner.evaluate(to_records(part)) for part in (groups[:1], groups[1:])), strict=True)
+    learner = Learner(config, objective_of(config), CPU)
+    _train(learner, config, groups[:2], 0.02)
+    sums, weights = zip(
+        *(learner.evaluate(*own_share(config, objective_of(config), part)) for part in (groups[:1], groups[1:])),
+        strict=True,
+    )
     means = {name: sum(s[name] for s in sums) / sum(w[name] for w in weights) for name in sums[0]}
-    return means, weights_of(learner), learner.train(TrainBatch(StepPlan(1, 0.0), to_records(groups)))
+    return means, weights_of(learner), _train(learner, config, groups, 0.0, 1)
 
 
 @pytest.mark.parametrize("algo", ["sft", "dpo"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from rayrl.actors.reward import Batcher
+from rayrl.actors.reward.scorer import Batcher
 from rayrl.errors import UserError
 from rayrl.rewards.calling import Group, Score
 from rayrl.rewards.questions import in_both_orders

@@ -145,7 +145,7 @@ def test_a_query_ends_on_the_eos_that_was_sampled(server):
 
 def test_a_server_that_scores_one_query_a_request_gets_one(server):
     server.respond = lambda body: (200, {"rewards": float(body["completions"][0])})
-    first, second = summaries([group("1", "2"), group("3", "4", "5")], ["http"], url=server.url)
+    first, second = summaries([group("1", "2"), group("3", "4", "5")], ["http"], url=server.url, max_concurrent=1)
     assert (first.scores, second.scores) == ((1, 2), (3, 4, 5))
     assert [len(body["query"]) for _, _, body in server.requests] == [2] + [1] * 5
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rayrl.actors.reward import RewardActor
+from rayrl.actors.reward.scorer import Scorer
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError, UserError
 from rayrl.rewards import math_answer, prepare_rewards
@@ -136,7 +136,7 @@ def test_functions_travel_to_another_copy_of_the_working_directory(tmp_path, mon
     shutil.move(here, there)
 
     async def score():
-        actor = RewardActor(pickle.loads((there / "plan").read_bytes()), RewardConfig(), max_new_tokens=20)
+        actor = Scorer(pickle.loads((there / "plan").read_bytes()), RewardConfig(), max_new_tokens=20)
         await actor.start()
         summary, _ = await actor.score(group("a"))
         await actor.close()
@@ -165,9 +165,37 @@ def test_in_a_real_ray_actor():
     plan = prepare_rewards(config, ["math_answer", lambda completion: os.getpid()])
     thirds = group(r"\boxed{\frac{1}{3}}", r"\boxed{\frac{2}{6}}", r"\boxed{3}", answer=r"\frac{1}{3}")
     with connect():
-        actor = ray.remote(RewardActor).remote(plan, config, max_new_tokens=20)
+        actor = ray.remote(Scorer).remote(plan, config, max_new_tokens=20)
         ray.get(actor.start.remote())
         summary, scored = ray.get(actor.score.options(num_returns=2).remote(ray.put(thirds)))
         assert summary.scores == scored.scores == (1, 1, 0)
         ray.kill(actor)
         wait_until(lambda: gone(int(summary.details["custom"])))
+
+
+def test_one_worker_awaits_many_groups_at_once_up_to_its_limit():
+    waiting = []
+
+    async def reward(completions):
+        waiting.append(None)
+        await asyncio.sleep(0.3)
+        most = len(waiting)
+        waiting.pop()
+        return [most] * len(completions)
+
+    for limit in (5, 1):
+        found = summaries([group("a")] * (limit + 2), [reward], max_concurrent=limit)
+        assert max(summary.scores[0] for summary in found) == limit
+
+
+@pytest.mark.parametrize("kind", ["crash", "timeout"])
+def test_a_group_that_takes_down_a_shared_worker_costs_the_others_nothing(kind):
+    async def reward(completion):
+        await asyncio.sleep(0.1)
+        if completion == "bad":
+            os._exit(1) if kind == "crash" else time.sleep(60)
+        await asyncio.sleep(0.1)
+        return 1.0
+
+    found = summaries([group("a"), group("bad"), group("b")], [reward], timeout=1)
+    assert [(summary.scores, summary.failures) for summary in found] == [((1,), {}), ((None,), {kind: 1}), ((1,), {})]

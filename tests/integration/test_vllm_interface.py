@@ -14,7 +14,12 @@ import pytest
 
 from tests.integration.commands import ROOT
 
-FILES = ["actors/vllm_engine.py", "actors/vllm_worker.py", "actors/weight_receiver.py", "learners/weight_sender.py"]
+FILES = [
+    "actors/engines/vllm_engine.py",
+    "actors/engines/vllm_worker.py",
+    "actors/engines/weight_receiver.py",
+    "learners/weight_sender.py",
+]
 TRANSFER = "vllm.distributed.weight_transfer"
 # What stands behind the expressions whose type no import shows.
 OBJECTS = {
@@ -26,7 +31,10 @@ OBJECTS = {
     "self.model_config": "vllm.config:ModelConfig",
     "output": "vllm.outputs:RequestOutput",
     "one": "vllm.outputs:CompletionOutput",
-    "position[token]": "vllm.logprobs:Logprob",
+    "flat": "vllm.logprobs:FlatLogprobs",
+    "self._llm.output_processor": "vllm.v1.engine.output_processor:OutputProcessor",
+    "state": "vllm.v1.engine.output_processor:RequestState",
+    "state.detokenizer": "vllm.v1.engine.detokenizer:IncrementalDetokenizer",
 }
 # The keys of the dicts that go from the learner to a transfer engine.
 BUCKET = {"names", "dtype_names", "shapes"}
@@ -92,11 +100,11 @@ def test_names_exist_and_calls_fit(file):
 def test_sampling_options_and_environment_variables():
     from vllm import SamplingParams, envs
 
-    file = "actors/vllm_engine.py"
+    file = "actors/engines/vllm_engine.py"
     calls = [node for node in nodes(file) if isinstance(node, ast.Call) and ast.unparse(node.func) == "self._generate"]
     options = {keyword.arg for call in calls for keyword in call.keywords} - {"priority"}
     assert {"seed", "prompt_logprobs"} < options <= inspect.signature(SamplingParams).parameters.keys()
-    source = (ROOT / file).read_text() + (ROOT / "rayrl/actor_process.py").read_text()
+    source = (ROOT / file).read_text() + (ROOT / "rayrl/cluster/actor_process.py").read_text()
     assert {"VLLM_HOST_IP"} < set(re.findall(r'"(VLLM_\w+)"', source)) <= envs.environment_variables.keys()
 
 
@@ -106,8 +114,8 @@ def test_engine_arguments(kind, tiny_llama):
     from vllm import AsyncEngineArgs
 
     from rayrl import load_config
-    from rayrl.actors.engine import EngineSpec
-    from rayrl.actors.vllm_engine import engine_arguments
+    from rayrl.actors.engines.base import EngineSpec
+    from rayrl.actors.engines.vllm_engine import engine_arguments
     from rayrl.device import CPU, GPU
 
     config = load_config(None, {"model.name": tiny_llama, "rollout.dtype": "float32"})
@@ -119,14 +127,14 @@ def test_engine_arguments(kind, tiny_llama):
 @pytest.mark.parametrize("engine", MESSAGES)
 def test_what_the_sender_tells_a_transfer_engine(engine):
     engine_class = find(f"{TRANSFER}.{engine}")
-    ours = "".join((ROOT / file).read_text() for file in ("learners/weight_sender.py", "rayrl/broadcast.py"))
+    ours = "".join((ROOT / file).read_text() for file in ("learners/weight_sender.py", "rayrl/cluster/broadcast.py"))
     for info, keys in zip((engine_class.init_info_cls, engine_class.update_info_cls), MESSAGES[engine], strict=True):
         assert all(f'"{key}"' in ours for key in keys)
         inspect.signature(info).bind(**dict.fromkeys(keys))
 
 
 def test_what_rayrl_overrides_and_adds():
-    from rayrl.actors.weight_receiver import GlooWeightTransferEngine
+    from rayrl.actors.engines.weight_receiver import GlooWeightTransferEngine
 
     (base,) = GlooWeightTransferEngine.__bases__
     assert not inspect.isabstract(GlooWeightTransferEngine)
@@ -134,7 +142,7 @@ def test_what_rayrl_overrides_and_adds():
         if inspect.isfunction(method):
             assert len(inspect.signature(method).parameters) == len(inspect.signature(getattr(base, name)).parameters)
     worker = (Path(inspect.getfile(importlib.import_module("vllm"))).parent / "v1/worker/gpu_worker.py").read_text()
-    added = [node.name for node in nodes("actors/vllm_worker.py") if isinstance(node, ast.FunctionDef)]
+    added = [node.name for node in nodes("actors/engines/vllm_worker.py") if isinstance(node, ast.FunctionDef)]
     assert "self.weight_transfer_engine" in worker and not [name for name in added if f"def {name}(self" in worker]
 
 
@@ -144,7 +152,7 @@ def test_pausing_can_keep_unfinished_requests():
 
 
 def test_shortcuts_for_another_version_are_skipped_with_a_notice(monkeypatch):
-    from rayrl.actors import vllm_cpu
+    from rayrl.actors.engines import vllm_cpu
 
     monkeypatch.setattr("vllm.__version__", "0.99.0")
     with patch.object(vllm_cpu, "_replace") as replace:
@@ -153,7 +161,7 @@ def test_shortcuts_for_another_version_are_skipped_with_a_notice(monkeypatch):
 
 
 def test_a_shortcut_that_does_not_fit_is_skipped_and_the_others_are_taken(monkeypatch):
-    from rayrl.actors import vllm_cpu
+    from rayrl.actors.engines import vllm_cpu
 
     if not vllm_cpu.shortcuts_fit():
         pytest.skip(f"the shortcuts are for vLLM {vllm_cpu.WRITTEN_FOR}")

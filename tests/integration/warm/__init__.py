@@ -1,1 +1,1 @@
-"""Tests that share one Ray cluster and its actors' processes. A test that kills or signals those belongs outside."""
+"""Tests that share one Ray cluster and its actors' processes. A test that kills those belongs outside."""

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import ray
 
-from rayrl.cluster import wiring
+from rayrl.loops import wiring
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def _fork_vllm_from_a_server(actor):
 def _empty(actor):
     """Ends what the process's death would have ended."""
     logging.getLogger("rayrl").removeHandler(actor._process)
-    if rewards := getattr(actor, "_actor", None):
+    if rewards := getattr(actor, "_scorer", None):
         rewards._pool.close()
     if llm := getattr(getattr(actor, "_engine", None), "_llm", None):
         llm.shutdown()

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from rayrl.cluster.connect import connect
@@ -8,3 +10,9 @@ from tests.integration.warm.actor_pool import reusing_actors
 def warm_cluster():
     with connect(), reusing_actors():
         yield
+
+
+@pytest.fixture(scope="package")
+def at_the_end():
+    with ExitStack() as stack:
+        yield stack

@@ -8,7 +8,7 @@ from tests.integration.commands import held_after, last_step, rayrl, read_jsonl,
 
 
 @pytest.mark.parametrize("streaming", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["stream", "file"])
-def test_sigkill_changes_nothing(streaming, tiny_llama, tmp_path, monkeypatch, capsys):
+def test_sigkill_changes_nothing(streaming, tiny_llama, tmp_path, monkeypatch, capsys, at_the_end):
     monkeypatch.chdir(tmp_path)
     write_task(
         tmp_path,
@@ -22,16 +22,16 @@ def test_sigkill_changes_nothing(streaming, tiny_llama, tmp_path, monkeypatch, c
         checkpoint={"every": 3},
     )
     unbroken, broken = tmp_path / "unbroken", tmp_path / "run"
-    with rayrl(tmp_path, "train", "--config", "task.yaml") as first:
-        with held_after(4, tmp_path, broken):
-            first.wait_until(lambda: last_step(broken) >= 4)
-            first.processes()
-            first.process.kill()
-            first.process.wait()
-        assert main(["train", "--config", "task.yaml"]) == 0
-        assert "Resuming from step 3." in capsys.readouterr().err
-        assert main(["train", "--config", "task.yaml", "--output_dir", str(unbroken)]) == 0
-        first.finish(-9)
+    first = at_the_end.enter_context(rayrl(tmp_path, "train", "--config", "task.yaml"))
+    with held_after(4, tmp_path, broken):
+        first.wait_until(lambda: last_step(broken) >= 4)
+        first.processes()
+        first.process.kill()
+        first.process.wait()
+    at_the_end.callback(first.finish, -9)  # its Ray agents take a minute to give up
+    assert main(["train", "--config", "task.yaml"]) == 0
+    assert "Resuming from step 3." in capsys.readouterr().err
+    assert main(["train", "--config", "task.yaml", "--output_dir", str(unbroken)]) == 0
 
     assert read_jsonl(broken / "groups.jsonl") == read_jsonl(unbroken / "groups.jsonl")
     start, expected, got = (

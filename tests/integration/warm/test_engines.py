@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationConfig
 
 from rayrl import RunError
+from rayrl.errors import Refused
 from tests.integration.stack import PROMPT, largest_gap, plain_model, running_stack
 from tests.tiny import save_tiny_model, tiny_tokenizer
 
@@ -167,12 +168,55 @@ def test_weights_that_an_update_left_unchanged_are_no_fault(stack, monkeypatch):
 
 def test_an_engine_gives_the_text_with_and_without_its_eos(stack):
     request = stack.request(num_completions=48, max_new_tokens=100, temperature=2.0)
-    slot = stack.run(stack.cluster.engines.generate(0, request))
-    group = ray.get(slot.parcel)[slot.key]
+    group = ray.get(stack.run(stack.cluster.engines.generate(0, request)))
     assert {one.token_ids[-1] == 2 for one in group.completions} == {True, False}
     for one, raw in zip(group.completions, group.raw_texts, strict=True):
         assert raw == tiny_tokenizer().decode(one.token_ids) and "</s>" not in one.text
         assert raw.endswith("</s>") == (one.token_ids[-1] == 2)
+
+
+def test_a_refused_request_leaves_the_others_alone(stack):
+    async def side_by_side():
+        return await asyncio.gather(
+            stack.sample_async(token_ids=(1, 9999)), stack.sample_async(), return_exceptions=True
+        )
+
+    refused, served = stack.run(side_by_side())
+    assert isinstance(refused, Refused) and "9999" in str(refused) and len(served.completions) == 8
+
+
+def test_urgent_requests_go_first_and_abandoned_ones_are_aborted(stack):
+    fleet = stack.cluster.engines
+    handle = fleet._actors[0].handle
+
+    def unfinished(actor):
+        engine = actor._engine
+        if hasattr(engine, "_llm"):
+            return engine._llm.output_processor.get_num_unfinished_requests()
+        return sum(not result.done() for _, result in engine._waiting)
+
+    async def scenario():
+        await handle.pause.remote()
+        requests = [stack.request(seed=100 * i, num_completions=64, max_new_tokens=40) for i in range(24)]
+        queue = [asyncio.create_task(fleet.generate(0, request)) for request in requests]
+        await asyncio.sleep(1)
+        urgent = asyncio.create_task(fleet.generate(0, stack.request(urgent=True, max_new_tokens=2)))
+        await asyncio.sleep(0.5)
+        _, before = await handle.ping.remote()
+        await handle.resume.remote(stack.version, None)
+        await urgent
+        assert sum(task.done() for task in queue) < len(queue) / 2
+        assert (await handle.ping.remote())[1] > before  # tokens count as progress before a group ends
+        await handle.pause.remote()
+        for task in queue:
+            task.cancel()
+        async with asyncio.timeout(30):
+            while await handle.__ray_call__.remote(unfinished):
+                await asyncio.sleep(0.1)
+        await handle.resume.remote(stack.version, None)
+
+    stack.run(scenario())
+    assert len(stack.sample().completions) == 8
 
 
 def test_an_update_that_leaves_layers_out_is_refused(stack):

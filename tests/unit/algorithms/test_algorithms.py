@@ -10,10 +10,10 @@ import torch
 
 from rayrl.algorithms import ALGORITHMS, LossInput, losses
 from rayrl.algorithms.advantages import whitened
-from rayrl.algorithms.schedules import adapt_kl_coeff, learning_rate
 from rayrl.config.loss import LossConfig
 from rayrl.config.model import OptimConfig
 from rayrl.config.schema import Config
+from rayrl.loops.schedules import adapt_kl_coeff, learning_rate
 
 
 def batch_of(log_ratios, advantages=(1.0,)):
@@ -28,7 +28,7 @@ def value_and_slope(terms, batch):
 
 
 def test_imports_no_torch():
-    code = "import sys, rayrl.algorithms.schedules; sys.exit('torch' in sys.modules)"
+    code = "import sys, rayrl.algorithms.plan; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
-from rayrl.learners.lora import Factors, join
-from rayrl.learners.model_loading import LoadedModel
-from rayrl.model_source import load_tokenizer, resolve_model
+from rayrl.learners.model.loading import LoadedModel
+from rayrl.learners.model.lora import Factors, join
+from rayrl.models.source import load_tokenizer, resolve_model
 from tests.tiny import tiny_model
 
 QUERY = "model.layers.0.self_attn.q_proj"

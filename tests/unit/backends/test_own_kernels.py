@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-from rayrl.model_source import OWN_KERNELS
+from rayrl.models.source import OWN_KERNELS
 
 ROOT = Path(__file__).parents[3]
 NOT_MODELS = ("Config", "Tokenizer", "PeftModel")

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
+from rayrl.check.memory import GIB, ModelSize, describe_memory, engine_memory, learner_memory, measure_model
 from rayrl.cli.arguments import parse_arguments
-from rayrl.cli.memory import GIB, ModelSize, describe_memory, engine_memory, learner_memory, measure_model
 from rayrl.cluster.placement import Resources, plan_placement
 from rayrl.config import load_config
 from tests.tiny import tiny_model

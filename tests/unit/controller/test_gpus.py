@@ -1,8 +1,9 @@
 import pytest
 
-from rayrl import UserError, gpus, load_config
+from rayrl import UserError, load_config
+from rayrl.check.resolve import resolve_hardware
+from rayrl.cluster import gpus
 from rayrl.cluster.placement import Resources, plan_placement
-from rayrl.resolve import resolve_hardware
 from tests.fake_programs import path_with_gpu
 
 

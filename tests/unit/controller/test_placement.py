@@ -1,6 +1,7 @@
 import pytest
 
-from rayrl import UserError, load_config, resolve
+from rayrl import UserError, load_config
+from rayrl.check import resolve
 from rayrl.cluster.placement import Resources, plan_placement
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from rayrl import json_codec
 from rayrl.data import feed as feed_module
+from rayrl.data import json_codec
 from rayrl.errors import UserError
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayrl.json_codec import decode, encode
+from rayrl.data.json_codec import decode, encode
 from rayrl.records import Completion, GroupSummary, Prompt, ScoredGroup
 
 

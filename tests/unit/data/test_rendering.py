@@ -24,7 +24,7 @@ def test_seven_prompt_tokens_and_three_labelled(load, tokenizer):
     (completion,) = group.completions
     assert len(group.prompt.token_ids) == 7
     assert completion.token_ids.tolist() == [*tokenizer.convert_tokens_to_ids(["d", "e"]), 2]
-    assert completion.mask.tolist() == [True] * 3 and completion.logprobs.tolist() == [0] * 3
+    assert completion.mask.tolist() == [True] * 3 and completion.logprobs.tolist() == []
 
 
 LOOP = "{% for m in messages %}<|{{ m.role }}|>BODY{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from rayrl.learners import logprobs
-from rayrl.learners.logprobs import Distribution, target_logprobs
+from rayrl.learners.forward.logprobs import target_logprobs
+from rayrl.records import Distribution
 from tests.reference import as_sampled
 
 

@@ -1,4 +1,4 @@
-"""The prefix tree, its attention, and how samples are shared out."""
+"""The prefix tree, its attention, and how samples are cut into micro-batches."""
 
 from itertools import pairwise
 
@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayrl.learners import attention
-from rayrl.learners.attention import TreeAttention
-from rayrl.learners.packing import build_tree, share_out
-from rayrl.learners.updates import Sample
+from rayrl.learners.forward import attention
+from rayrl.learners.forward.attention import TreeAttention
+from rayrl.learners.forward.packing import build_tree, count_micro_batches, cut
+from rayrl.learners.sample import Sample
 
 # Few distinct tokens, in runs, give deep trees with many forks. 256 sorts before 1 as bytes.
 RUNS = st.lists(st.tuples(st.sampled_from([1, 2, 256]), st.integers(2, 12)), min_size=1, max_size=5)
@@ -71,27 +71,26 @@ def test_attention_grows_linearly_with_the_pack():
     assert scores_computed(160) == 10 * scores_computed(16)
 
 
-@given(SAMPLES, st.integers(1, 150), st.integers(1, 3), st.booleans(), st.booleans())
-def test_every_unit_is_shared_out_once_whole_and_within_the_budget(samples, budget, num_ranks, packed, pairs):
+@given(SAMPLES, st.integers(1, 150), st.integers(0, 2), st.booleans(), st.booleans())
+def test_every_unit_is_placed_once_whole_and_within_the_budget(samples, budget, spare_rounds, packed, pairs):
     units = list(zip(samples[::2], samples[1::2], strict=False)) if pairs else [(sample,) for sample in samples]
-    shares, size = share_out(units, budget, num_ranks, packed=packed), 1 + pairs
-    batches = [batch for share in shares for batch in share]
+    count = count_micro_batches(units, budget, packed) + spare_rounds
+    batches, size = cut(units, budget, packed, count), 1 + pairs
     found = [tuple(batch[i : i + size]) for batch in batches for i in range(0, len(batch), size)]
     assert len(found) == len(units) and set(found) == set(units)
-    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    assert len(batches) <= count
     for batch in batches:
         padded = len(batch) * max(len(sample.token_ids) - 1 for sample in batch)
         assert len(batch) == size or (len(build_tree(batch).token_ids) if packed else padded) <= budget
 
 
-def test_ranks_are_balanced_by_tokens():
+def test_micro_batches_are_balanced_by_tokens():
     units = [(Sample.of_tokens([i] * (length + 1)),) for i, length in enumerate([60, 10, 10, 10, 10, 10, 10])]
-    shares = share_out(units, 1000, 2, packed=True)
-    assert [[len(build_tree(batch).token_ids) for batch in share] for share in shares] == [[60], [60]]
+    assert [len(build_tree(batch).token_ids) for batch in cut(units, 1000, True, 2)] == [60, 60]
 
 
 def test_the_budget_counts_a_shared_prompt_once_in_each_micro_batch():
     units = [(Sample.of_tokens([0] * 20 + [i] * 11),) for i in range(1, 9)]
     for budget, expected in ((100, [100]), (99, [60, 60]), (59, [50, 50, 40])):
-        [share] = share_out(units, budget, 1, packed=True)
+        share = cut(units, budget, True, count_micro_batches(units, budget, True))
         assert [len(build_tree(batch).token_ids) for batch in share] == expected

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from rayrl.actors.reward import RewardActor
+from rayrl.actors.reward.scorer import Scorer
 from rayrl.config.reward import RewardConfig
 from rayrl.records import Completion, Prompt, RolloutGroup
 from rayrl.rewards import prepare_rewards
@@ -32,7 +32,7 @@ def group(*texts, lengths=None, version=0, **prompt):
 @asynccontextmanager
 async def running(functions=None, pairwise=None, **options):
     config = RewardConfig(**{"num_workers": 1} | options)
-    actor = RewardActor(prepare_rewards(config, functions, pairwise), config, max_new_tokens=MAX_NEW_TOKENS)
+    actor = Scorer(prepare_rewards(config, functions, pairwise), config, max_new_tokens=MAX_NEW_TOKENS)
     await actor.start()
     try:
         yield actor

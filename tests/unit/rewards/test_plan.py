@@ -66,5 +66,5 @@ def test_only_a_model_wants_a_gpu():
 
 def test_a_worker_imports_nothing_heavy():
     heavy = {"torch", "ray", "numpy", "sympy", "transformers"}
-    code = f"import sys, rayrl.actors.reward_worker; print(sorted({heavy} & sys.modules.keys()))"
+    code = f"import sys, rayrl.actors.reward.worker; print(sorted({heavy} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

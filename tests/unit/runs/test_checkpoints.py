@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from tests.unit.runs.samples import make_config, make_group
 
 
 def save(run, step, state=None):
-    with run.saving(step, state or {"at": step}) as folder:
+    with run.saving(step, state or {"at": step}) as (folder, _):
         assert list(folder.iterdir()) == []
         (folder / "rank-0").mkdir()
         (folder / "rank-0/weights").write_text(f"weights {step}")
@@ -38,21 +39,41 @@ def test_the_newest_is_restored_and_the_oldest_pruned(run):
     assert names(run.path / "checkpoints") == ["step-10", "step-9"]
 
 
-def test_state_is_taken_on_entry_and_comes_back_exactly(run):
-    state = {"waiting": [make_group("a", "b")], "position": (3, float("inf"))}
-    with run.saving(1, state):
-        state["waiting"].clear()
-    restored = run.restore().state
-    assert restored["position"] == (3, float("inf"))
-    assert restored["waiting"][0].completions[1].text == "b"
-    assert restored["waiting"][0].completions[1].token_ids.dtype == np.int32
+def test_state_and_groups_come_back_exactly(run):
+    groups = {7: make_group("a", "é \ud83d"), 3: make_group("b")}
+    with run.saving(1, {"position": (3, float("inf"))}, groups.items()):
+        pass
+    checkpoint = run.restore()
+    assert checkpoint.state == {"position": (3, float("inf"))}
+    for (key, group), (saved_key, saved) in zip(checkpoint.groups, groups.items(), strict=True):
+        assert (key, replace(group, completions=())) == (saved_key, replace(saved, completions=()))
+        for got, want in zip(group.completions, saved.completions, strict=True):
+            for name, value in vars(want).items():
+                np.testing.assert_array_equal(getattr(got, name), value, strict=True)
+
+
+def test_a_file_that_its_writer_has_hashed_is_not_read_again(run):
+    with run.saving(1, {}) as draft:
+        (draft.learner_dir / "weights").write_text("weights")
+        draft.checksums["weights"] = "the writer's"
+    manifest = json.loads((run.path / "checkpoints/step-1/manifest.json").read_text())
+    assert manifest["sha256"]["learner/weights"] == "the writer's"
+
+
+def test_a_run_that_was_saved_before_its_first_step_starts_again_with_any_options(tmp_path):
+    with RunFolder(tmp_path, make_config()) as run:
+        save(run, 0)
+    with RunFolder(tmp_path, make_config(optim={"lr": 0.5})) as run:
+        assert run.restore().step == 0
+    with RunFolder(tmp_path, make_config(seed=5)) as run:
+        assert run.restore() is None
 
 
 def test_the_manifest_covers_every_file(run):
     save(run, 1)
     manifest = json.loads((run.path / "checkpoints/step-1/manifest.json").read_text())
-    assert (manifest["format_version"], manifest["step"]) == (1, 1)
-    assert list(manifest["sha256"]) == ["learner/rank-0/weights", "logs.json", "state.json"]
+    assert (manifest["format_version"], manifest["step"]) == (2, 1)
+    assert list(manifest["sha256"]) == ["groups.msgpack", "learner/rank-0/weights", "logs.json", "state.json"]
     assert manifest["sha256"]["learner/rank-0/weights"] == hashlib.sha256(b"weights 1").hexdigest()
 
 
@@ -60,7 +81,7 @@ def test_with_keep_1_a_failed_second_save_leaves_the_first(tmp_path):
     config = make_config(checkpoint={"keep": 1})
     with RunFolder(tmp_path, config) as run:
         save(run, 1)
-        with pytest.raises(OSError, match="No space"), run.saving(2, {}) as folder:
+        with pytest.raises(OSError, match="No space"), run.saving(2, {}) as (folder, _):
             (folder / "half").write_text("x")
             raise OSError(28, "No space left on device")
         assert names(tmp_path / "checkpoints") == ["step-1"]
@@ -142,8 +163,8 @@ def test_all_damaged_is_an_error_every_time(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(run):
     save(run, 1)
     save(run, 2)
-    (run.path / "checkpoints/step-2/manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade rayrl"):
+    (run.path / "checkpoints/step-2/manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade rayrl"):
         run.restore()
     assert names(run.path / "checkpoints") == ["step-1", "step-2"]
 

@@ -5,8 +5,8 @@ import json
 import random
 from dataclasses import replace
 
-from rayrl import json_codec
 from rayrl.config.sampling import SamplingConfig
+from rayrl.data import json_codec
 from rayrl.records import GroupSummary, Prompt
 from rayrl.sampling import SamplingPolicy
 
@@ -28,6 +28,7 @@ class Driver:
         self.judge, self.rows, self.epochs, self.config = judge, rows, epochs, SamplingConfig(**options)
         self.arguments = {"num_engines": num_engines, "max_steps": max_steps, "deterministic": deterministic}
         self.seed, self.num_read, self.version, self.training, self.over = seed, 0, 0, False, False
+        self.late, self.late_rate, self.starved = random.Random(0), 0.0, False  # prompts that are not ready yet
         self.running = {}  # key: launch
         self.groups = {}  # key: (prompt, summary so far)
         self.launched, self.batches, self.outcomes = [], [], []
@@ -35,6 +36,9 @@ class Driver:
 
     def _prompts(self):
         while self.num_read < self.rows * self.epochs:
+            while self.late.random() < self.late_rate:
+                self.starved = True
+                yield None
             epoch, row = divmod(self.num_read, self.rows)
             self.num_read += 1
             yield Prompt(row, epoch, (row,), "", "")
@@ -89,15 +93,15 @@ class Driver:
     def resume(self, options=None, **arguments):
         """Carries on from what a checkpoint would hold."""
         state = json_codec.decode(json.loads(json.dumps(json_codec.encode(self.policy.state_dict()))))
-        self.running, self.groups = {}, {key: self.groups[key] for key in self.policy.waiting}
+        self.running, self.groups = {}, {key: self.groups[key] for key in self.policy.kept}
         self.arguments |= arguments
         self.config = SamplingConfig(**self.config.model_dump() | (options or {}))
         self.policy = SamplingPolicy(self.config, self._prompts(), seed=self.seed, **self.arguments)
         self.policy.load_state_dict(state)
 
-    def run(self, order=0, loss_rate=0.0, resume_rate=0.0):
+    def run(self, order=0, loss_rate=0.0, resume_rate=0.0, late_rate=0.0, abandon_rate=0.0):
         """To the end, with events in a random order."""
-        rng = random.Random(order)
+        rng, self.late_rate = random.Random(order), late_rate
         for num_events in itertools.count():
             assert num_events < 100_000, "the run does not end"
             if not self.training and rng.random() < resume_rate:
@@ -112,6 +116,15 @@ class Driver:
                 self.launch()
             if self.over:
                 break
+            if self.training and abandon_rate and rng.random() < abandon_rate:
+                self.policy.return_batch()
+                self.batches.pop()
+                self.training = False
+                self.resume()
+                continue
+            if self.starved:  # the prompt's arrival is the next event
+                self.starved = False
+                continue
             assert self.running or self.training, "the controller would wait for ever"
             if self.training and (not self.running or rng.random() < 0.2):
                 self.sync()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rayrl.actors.categorical import WIDTH, draw
+from rayrl.actors.engines.categorical import WIDTH, draw
 
 
 def seeded(seeds):

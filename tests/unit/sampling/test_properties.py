@@ -80,3 +80,17 @@ def test_a_deterministic_run_ignores_finishing_order_and_resumes(setup):
 def test_a_deterministic_run_trains_on_the_same_batches_when_groups_are_lost(setup):
     unbroken = Driver(**setup, deterministic=True).run(order=0)
     assert Driver(**setup, deterministic=True).run(order=1, loss_rate=0.15).batches == unbroken.batches
+
+
+@given(setups([0]))
+def test_a_deterministic_run_ignores_late_prompts_and_abandoned_steps(setup):
+    unbroken = Driver(**setup, deterministic=True).run(order=0)
+    other = Driver(**setup, deterministic=True).run(order=1, late_rate=0.3, abandon_rate=0.4)
+    assert (other.batches, other.outcomes) == (unbroken.batches, unbroken.outcomes)
+
+
+@given(setups([1, 2]))
+def test_with_staleness_an_abandoned_step_loses_no_prompt(setup):
+    run = Driver(**setup).run(order=1, late_rate=0.3, abandon_rate=0.1)
+    finals = [(outcome.prompt.epoch, outcome.prompt.id) for outcome in run.outcomes if outcome.final]
+    assert len(finals) == len(set(finals)) == run.num_read

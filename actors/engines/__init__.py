@@ -1,0 +1,1 @@
+"""The libraries that generate, behind one interface."""

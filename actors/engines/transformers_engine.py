@@ -1,0 +1,215 @@
+"""The engine on transformers' `generate`, for models and machines that vLLM does not support."""
+
+import asyncio
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    LogitsProcessor,
+    StoppingCriteria,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from rayrl.cluster import progress
+from rayrl.cluster.broadcast import GlooChannel
+from rayrl.cluster.checksums import WeightChecksums
+from rayrl.errors import Refused
+from rayrl.models.source import OWN_KERNELS, resolve_model
+from rayrl.records import RolloutRequest
+
+from .base import EngineSpec, Generation, Received
+
+MAX_BATCH_SIZE = 128  # completions
+
+
+class TransformersEngine:
+    """Generates waiting requests in batches. A pause takes effect between two batches."""
+
+    _model: Any
+
+    def __init__(self, spec: EngineSpec, tokenizer: Any, eos_ids: list[int]) -> None:
+        self._tokenizer, self._eos_ids = tokenizer, eos_ids
+        self._device = torch.device(spec.device.kind)
+        self._dtype = getattr(torch, spec.rollout.dtype)
+        source = resolve_model(spec.model)
+        self._use(
+            AutoModelForCausalLM.from_pretrained(source.base, dtype=self._dtype, **OWN_KERNELS, **source.hub_kwargs)
+        )
+        self._waiting: list[tuple[RolloutRequest, asyncio.Future[list[Generation]]]] = []
+        self._server: asyncio.Task[None] | None = None
+        self._busy = asyncio.Lock()  # held to use the model
+        self._running = asyncio.Event()
+        self._running.set()
+        self._received: dict[str, torch.Tensor] = {}
+
+    async def generate(self, request: RolloutRequest) -> list[Generation]:
+        if max(request.prompt.token_ids) >= self._model.get_input_embeddings().num_embeddings:
+            raise Refused(f"Token id {max(request.prompt.token_ids)} is not in the model's vocabulary.")
+        result = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, result))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await result
+
+    async def token_logprobs(self, token_ids: list[int]) -> list[float]:
+        @torch.no_grad()
+        def score() -> list[float]:
+            ids = torch.tensor(token_ids, device=self._device)
+            logprobs = self._model(ids[None]).logits[0, :-1].float().log_softmax(-1)
+            return logprobs.gather(1, ids[1:, None])[:, 0].tolist()
+
+        return await asyncio.to_thread(score)
+
+    async def ping(self) -> None:
+        """The engine lives in the actor's process, so reaching it is the proof."""
+
+    async def pause(self) -> None:
+        self._running.clear()
+        async with self._busy:
+            return
+
+    async def sleep(self) -> None:
+        self._model.cpu()
+        torch.cuda.empty_cache()
+
+    async def resume(self) -> None:
+        self._model.to(self._device)
+        self._running.set()
+
+    async def join_broadcast(self, info: dict[str, Any]) -> None:
+        self._channel = await asyncio.to_thread(
+            GlooChannel, info["url"], info["rank_offset"], info["world_size"], info["timeout"]
+        )
+
+    async def start_update(self) -> None:
+        self._received = {}
+
+    async def receive(self, info: dict[str, Any]) -> None:
+        self._received.update(await asyncio.to_thread(self._channel.receive, **info))
+
+    async def finish_update(self) -> Received:
+        """Weights come as checkpoints hold them, and `from_pretrained` knows how to convert and tie those."""
+        checksums = WeightChecksums()
+        model, report = await asyncio.to_thread(
+            self._model_class.from_pretrained,
+            None,
+            config=self._model.config,
+            state_dict=dict(checksums.passing(self._received.items())),
+            dtype=self._dtype,
+            output_loading_info=True,
+            **OWN_KERNELS,
+        )
+        self._received = {}
+        self._model.to("meta")
+        self._use(model)
+        return Received(sorted(report["missing_keys"]), [checksums.result()])
+
+    async def load_adapter(self, folder: Path) -> None:
+        from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+
+        if isinstance(self._model, PeftModel):
+            set_peft_model_state_dict(self._model, load_peft_weights(str(folder), device="cpu"))
+        else:
+            self._model = PeftModel.from_pretrained(self._model, folder).eval()
+
+    def _use(self, model: Any) -> None:
+        model.generation_config = GenerationConfig()  # the model's own may truncate or penalise
+        self._model_class = type(model)
+        self._model = model.to(self._device).eval()
+
+    async def _serve(self) -> None:
+        await asyncio.sleep(0.05)  # requests that were sent together share a batch
+        while self._waiting:
+            await self._running.wait()
+            async with self._busy:
+                unanswered = (entry for entry in self._waiting if not entry[1].done())  # a cancelled one is done
+                self._waiting = sorted(unanswered, key=lambda entry: not entry[0].urgent)
+                if self._running.is_set() and self._waiting:
+                    try:
+                        await self._run_batch()
+                    except Exception as error:
+                        for _, result in self._waiting:
+                            if not result.done():
+                                result.set_exception(error)
+
+    async def _run_batch(self) -> None:
+        """The first request, with later ones that sample in the same way."""
+        first = self._waiting[0][0]
+        alike = [entry for entry in self._waiting if _settings(entry[0]) == _settings(first)]
+        batch = alike[: max(1, MAX_BATCH_SIZE // first.num_completions)]
+        generations = iter(await asyncio.to_thread(self._generate, [request for request, _ in batch]))
+        for request, result in batch:
+            own = [next(generations) for _ in range(request.num_completions)]
+            if not result.cancelled():
+                result.set_result(own)
+
+    def _generate(self, requests: list[RolloutRequest]) -> list[Generation]:
+        rows = [(request, request.seed + i) for request in requests for i in range(request.num_completions)]
+        prompts = [request.prompt.token_ids for request, _ in rows]
+        width = max(map(len, prompts))
+        ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=self._device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        sampler = _Sampler(requests[0], [seed for _, seed in rows], self._eos_ids, self._tokenizer)
+        self._model.generate(
+            input_ids=ids,
+            attention_mask=mask.to(self._device),
+            generation_config=GenerationConfig(max_new_tokens=requests[0].max_new_tokens, use_cache=True),
+            logits_processor=[sampler],
+            stopping_criteria=[_AllFinished(sampler)],
+        )
+        return sampler.generations
+
+
+class _Sampler(LogitsProcessor):
+    """Draws each row's token with that row's own generator, and leaves `generate` no other choice."""
+
+    def __init__(self, settings: RolloutRequest, seeds: list[int], eos_ids: list[int], tokenizer: Any) -> None:
+        self._settings, self._eos_ids, self._tokenizer = settings, eos_ids, tokenizer
+        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._warpers = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
+        self._warpers += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
+        self.generations = [Generation([], [], False) for _ in seeds]
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        progress.advance()
+        temperature = self._settings.temperature
+        logits = scores / (temperature or 1.0)
+        for warper in self._warpers:
+            logits = warper(input_ids, logits)
+        logprobs = logits.log_softmax(-1)
+        if temperature:
+            cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+            draws = torch.stack([torch.rand(1, generator=one, dtype=torch.float64) for one in self._generators])
+            tokens = torch.searchsorted(cumulative, draws.to(scores.device) * cumulative[:, -1:], right=True)
+        else:
+            tokens = logprobs.argmax(-1, keepdim=True)
+        chosen = zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
+        for row, (token, logprob) in enumerate(chosen):
+            if not (generation := self.generations[row]).finished:
+                generation.token_ids.append(token)
+                generation.logprobs.append(logprob)
+                if token in self._eos_ids or self._has_stop_string(generation.token_ids):
+                    self.generations[row] = dataclasses.replace(generation, finished=True)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
+
+    def _has_stop_string(self, token_ids: list[int]) -> bool:
+        # A token holds at least one byte, so a string that has just ended lies within this many of them.
+        tails = ((stop, token_ids[-len(stop.encode()) - 1 :]) for stop in self._settings.stop)
+        return any(stop in self._tokenizer.decode(tail, skip_special_tokens=True) for stop, tail in tails)
+
+
+class _AllFinished(StoppingCriteria):
+    def __init__(self, sampler: _Sampler) -> None:
+        self._sampler = sampler
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        return torch.tensor([generation.finished for generation in self._sampler.generations], device=input_ids.device)
+
+
+def _settings(request: RolloutRequest) -> tuple[Any, ...]:
+    return request.max_new_tokens, request.temperature, request.top_p, request.top_k, request.stop

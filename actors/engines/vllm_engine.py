@@ -1,0 +1,233 @@
+"""The engine on vLLM's AsyncLLM."""
+
+import itertools
+import logging
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config import WeightTransferConfig
+from vllm.config.lora import MaxLoRARanks
+from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+from vllm.exceptions import VLLMClientError, VLLMValidationError
+from vllm.inputs import tokens_input
+from vllm.logprobs import FlatLogprobs
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
+
+from rayrl.cluster import progress
+from rayrl.errors import Refused, RunError, UserError
+from rayrl.models.source import resolve_model
+from rayrl.records import RolloutRequest
+
+from .base import EngineSpec, Generation, Received
+from .vllm_cpu import shortcuts_fit
+
+logger = logging.getLogger("rayrl")
+
+# vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
+USAGE = UsageContext.LLM_CLASS
+CPU_KV_CACHE_BYTES = 1 << 30
+DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the controller would import vLLM to read
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec, shape: Any, eos_ids: list[int]) -> None:
+        self._eos_ids = eos_ids
+        self._request_ids = map(str, itertools.count())
+        self._adapter: LoRARequest | None = None
+        self._asleep: set[str] = set()
+        self._written = 0  # tokens of unfinished requests, at the last ping
+        os.environ.update(_environment(spec) | os.environ)
+        try:
+            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(spec, shape)), usage_context=USAGE)
+        except (TypeError, ValueError, VLLMValidationError) as error:
+            raise UserError(
+                f"vLLM refused {spec.model.name} or rollout.engine_kwargs: {error}\n"
+                "For a model that vLLM does not support, use --rollout.engine transformers."
+            ) from None
+
+    async def pass_on_notices(self) -> None:
+        """What the workers log would reach only their log files."""
+        for notice in (await self._llm.collective_rpc("rayrl_notices"))[0]:
+            logger.warning(notice)
+
+    async def generate(self, request: RolloutRequest) -> list[Generation]:
+        output = await self._generate(
+            list(request.prompt.token_ids),
+            n=request.num_completions,
+            seed=request.seed,
+            max_tokens=request.max_new_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k,
+            stop=list(request.stop),
+            stop_token_ids=self._eos_ids,
+            detokenize=bool(request.stop),
+            logprobs=0,
+            priority=-1 if request.urgent else 0,
+        )
+        return [
+            Generation(list(one.token_ids), _chosen(one.logprobs), one.finish_reason == "stop")
+            for one in sorted(output.outputs, key=lambda one: one.index)
+        ]
+
+    async def token_logprobs(self, token_ids: list[int]) -> list[float]:
+        output = await self._generate(token_ids, priority=-2, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        return _chosen(output.prompt_logprobs)
+
+    async def ping(self) -> None:
+        if self._llm.errored:
+            raise RuntimeError(DEAD)
+        await self._llm.is_paused()  # answered by the engine's own process, between two of its steps
+        written = sum(
+            state.detokenizer.num_output_tokens() for state in self._llm.output_processor.request_states.values()
+        )
+        if written != self._written:
+            self._written = written
+            progress.advance()
+
+    async def pause(self) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=True)
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(level=1, mode="keep")
+        self._asleep = {"weights", "kv_cache"}
+
+    async def resume(self) -> None:
+        await self._wake("weights", "kv_cache")
+        await self._llm.resume_generation()
+
+    async def join_broadcast(self, info: dict[str, Any]) -> None:
+        await self._llm.shutdown_weight_transfer_engine()
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(info))
+
+    async def start_update(self) -> None:
+        await self._wake("weights")
+        await self._llm.collective_rpc("track_loaded_weights")
+        await self._llm.start_weight_update()
+
+    async def receive(self, info: dict[str, Any]) -> None:
+        await self._llm.update_weights(WeightTransferUpdateRequest(info))
+
+    async def finish_update(self) -> Received:
+        await self._llm.finish_weight_update()
+        missing = sorted({name for names in await self._llm.collective_rpc("weights_not_loaded") for name in names})
+        return Received(missing, await self._llm.collective_rpc("loaded_checksums"))
+
+    async def load_adapter(self, folder: Path) -> None:
+        """The id stays the same, so that unfinished requests go on with the new adapter."""
+        await self._wake("weights")
+        self._adapter = LoRARequest("policy", 1, str(folder))
+        await self._llm.remove_lora(self._adapter.lora_int_id)
+        if self._adapter.lora_int_id in await self._llm.list_loras():  # `add_lora` would then do nothing, and succeed
+            raise RunError("vLLM kept the old adapter. Try --rollout.engine transformers.")
+        await self._llm.add_lora(self._adapter)
+
+    async def _generate(self, token_ids: list[int], priority: int, **options: Any) -> Any:
+        try:
+            params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True, **options)
+        except VLLMValidationError as error:
+            raise UserError(f"vLLM refused the `sampling` or `eval` options: {error}") from None
+        outputs = self._llm.generate(
+            tokens_input(token_ids),
+            params,
+            next(self._request_ids),
+            lora_request=self._adapter,
+            priority=priority,
+        )
+        try:
+            return [output async for output in outputs][-1]
+        except EngineDeadError:
+            raise RuntimeError(DEAD) from None
+        except (VLLMClientError, EngineGenerateError) as error:
+            if self._llm.errored:
+                raise RuntimeError(DEAD) from None
+            raise Refused(str(error.__cause__ or error)) from None
+
+    async def _wake(self, *parts: str) -> None:
+        if tags := [part for part in parts if part in self._asleep]:
+            await self._llm.wake_up(tags)
+            self._asleep -= set(tags)
+
+
+def engine_arguments(spec: EngineSpec, shape: Any) -> dict[str, Any]:
+    """Defaults, then the user's `engine_kwargs`, then what training depends on."""
+    source = resolve_model(spec.model)
+    rollout = spec.rollout
+    required = {
+        "model": source.base,
+        **source.hub_kwargs,
+        "dtype": rollout.dtype,
+        "tensor_parallel_size": rollout.tensor_parallel,
+        # In a placement group vLLM would otherwise start Ray workers of its own.
+        "distributed_executor_backend": "mp" if rollout.tensor_parallel > 1 else "uni",
+        "logprobs_mode": "processed_logprobs",
+        "scheduling_policy": "priority",  # first come, first served, but for evaluation and the canary after a sync
+        "worker_extension_cls": f"{__package__}.vllm_worker.WorkerExtension",
+        "weight_transfer_config": WeightTransferConfig(backend=spec.transport),
+        "enable_lora": spec.lora_rank > 0,
+        "max_loras": 1,
+        "enable_sleep_mode": spec.transport == "ipc",
+    }
+    if taken := sorted(required.keys() & rollout.engine_kwargs.keys()):
+        raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
+
+    defaults: dict[str, Any] = {"max_model_len": spec.max_tokens, "disable_log_stats": True}
+    if spec.lora_rank:
+        ranks = get_args(MaxLoRARanks)
+        if spec.lora_rank > max(ranks):
+            raise UserError(f"lora.rank is {spec.lora_rank}, but vLLM serves adapters up to rank {max(ranks)}.")
+        defaults["max_lora_rank"] = min(rank for rank in ranks if rank >= spec.lora_rank)
+    if spec.device.kind == "cuda":
+        defaults["gpu_memory_utilization"] = rollout.gpu_share(colocated=spec.transport == "ipc")
+    else:
+        defaults |= {
+            "enforce_eager": True,
+            "block_size": 32,  # only whole blocks are shared, and the default of 128 is longer than many prompts
+            "max_num_seqs": 256,
+            "enable_chunked_prefill": False,  # the CPU backend crashes when it splits the prompt of a seeded request
+            "max_num_batched_tokens": max(512, spec.max_tokens),  # a pause waits for the step, then discards it
+            "kv_cache_memory_bytes": _cpu_cache_bytes(spec, shape),  # the default is most of the machine's memory
+        }
+        if shortcuts_fit():  # one kernel in place of ten operations
+            defaults["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}
+    return defaults | rollout.engine_kwargs | required
+
+
+def _cpu_cache_bytes(spec: EngineSpec, shape: Any) -> int:
+    """Room for 256 sequences of full length if that is within the limit, and for two in any case."""
+    head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
+    num_heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
+    per_token = 2 * shape.num_hidden_layers * num_heads * head_size * getattr(torch, spec.rollout.dtype).itemsize
+    per_sequence = per_token * (spec.max_tokens + 32)
+    return max(2 * per_sequence, min(256 * per_sequence, CPU_KV_CACHE_BYTES))
+
+
+def _environment(spec: EngineSpec) -> dict[str, str]:
+    env = {"VLLM_NO_USAGE_STATS": "1"}
+    if spec.device.kind == "cpu":
+        env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # spares a third process, and its imports
+        if spec.rollout.engine_kwargs.get("enforce_eager", True):
+            env["TORCH_COMPILE_DISABLE"] = "1"  # a few helpers would be compiled even so, with a C++ compiler
+    elif spec.deterministic:
+        # It changes NCCL's settings in the engines alone, which older versions cannot reconcile with the learners'.
+        if spec.transport == "nccl" and torch.cuda.nccl.version() < (2, 29, 7):
+            raise UserError("`deterministic` needs NCCL 2.29.7 or newer, or --cluster.colocate true.")
+        env["VLLM_BATCH_INVARIANT"] = "1"
+    if spec.transport == "ipc":
+        env["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # CUDA handles reach the workers pickled, over a local socket
+    return env
+
+
+def _chosen(flat: FlatLogprobs) -> list[float]:
+    """The token's own log-prob is the first at its position. A prompt's first position has none."""
+    return [
+        flat.logprobs[start] for start, end in zip(flat.start_indices, flat.end_indices, strict=True) if start < end
+    ]

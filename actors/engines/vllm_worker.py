@@ -1,0 +1,67 @@
+"""What rayrl adds to each of vLLM's workers, which imports this module as it starts."""
+
+import ctypes
+import signal
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
+from vllm.platforms import current_platform
+
+from rayrl.cluster.checksums import WeightChecksums
+
+PR_SET_PDEATHSIG = 1
+NOTICES: list[str] = []
+
+
+class WorkerExtension:
+    """vLLM mixes these methods into its worker. By itself it only warns of a layer that an update left out."""
+
+    model_config: Any
+    weight_transfer_engine: WeightTransferEngine
+
+    def rayrl_notices(self) -> list[str]:
+        return NOTICES
+
+    def track_loaded_weights(self) -> None:
+        model = self.weight_transfer_engine.model
+        self._loaded_names: set[str] | None = set()
+        self._loaded_checksums = WeightChecksums()
+
+        def load_weights(weights: Iterable[tuple[str, torch.Tensor]]) -> set[str] | None:
+            names = type(model).load_weights(model, list(self._loaded_checksums.passing(weights)))
+            if names is None or self._loaded_names is None:  # a few models do not say what they loaded
+                self._loaded_names = None
+            else:
+                self._loaded_names |= names
+            return names
+
+        model.load_weights = load_weights
+
+    def loaded_checksums(self) -> dict[str, int]:
+        return self._loaded_checksums.result()
+
+    def weights_not_loaded(self) -> list[str]:
+        model = self.weight_transfer_engine.model
+        del model.load_weights
+        if self._loaded_names is None or self.model_config.quantization:  # quantisation adds parameters of its own
+            return []
+        loaded = {_plain(name) for name in self._loaded_names}
+        if getattr(self.model_config.hf_text_config, "tie_word_embeddings", False):
+            loaded.add("lm_head.weight")
+        return [name for name, _ in model.named_parameters() if _plain(name) not in loaded]
+
+
+def _plain(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+# A killed actor would otherwise leave its engine running, with the GPU's memory.
+ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+if current_platform.is_cpu():
+    from .vllm_cpu import take_shortcuts
+    from .weight_receiver import GlooWeightTransferEngine
+
+    WeightTransferEngineFactory.register_engine("gloo", GlooWeightTransferEngine)
+    NOTICES += take_shortcuts()

@@ -1,0 +1,49 @@
+"""A weight-transfer engine on gloo, for vLLM on CPU."""
+
+from dataclasses import dataclass
+
+from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
+from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine, NCCLWeightTransferUpdateInfo
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from rayrl.cluster.broadcast import GlooChannel
+
+
+@dataclass
+class GlooInitInfo(WeightTransferInitInfo):
+    url: str
+    rank_offset: int
+    world_size: int
+    timeout: float
+
+
+class GlooWeightTransferEngine(NCCLWeightTransferEngine):
+    """The NCCL engine with another channel. It inherits the steps that repack layers around an update."""
+
+    init_info_cls = GlooInitInfo
+    update_info_cls = NCCLWeightTransferUpdateInfo
+    _channel: GlooChannel | None = None
+
+    def init_transfer_engine(self, info: GlooInitInfo) -> None:
+        self._channel = GlooChannel(
+            info.url, info.rank_offset + self.parallel_config.rank, info.world_size, info.timeout
+        )
+
+    def receive_weights(self, info: NCCLWeightTransferUpdateInfo) -> None:
+        assert self._channel is not None
+        self.model.load_weights(self._channel.receive(info.names, info.dtype_names, info.shapes))
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        # The CPU backend computes with repacked weights, and vLLM forgets to repack two kinds after an update.
+        tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
+        for module in self.model.modules():
+            method = getattr(module, "quant_method", None)
+            if tied and isinstance(module, ParallelLMHead):  # it is never loaded, and would keep its old copy
+                module.quant_method.process_weights_after_loading(module)
+            elif isinstance(method, UnquantizedFusedMoEMethod):  # their kernel would read plain weights as packed
+                method.moe_kernel.fused_experts.process_weights_after_loading(module)
+
+    def shutdown(self) -> None:
+        self._channel = None

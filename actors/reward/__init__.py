@@ -1,0 +1,1 @@
+"""The reward actor and its worker processes."""

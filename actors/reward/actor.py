@@ -1,0 +1,36 @@
+"""The reward actor: a `Scorer` as Ray runs it. It also cuts scored groups into the learners' shares."""
+
+from pathlib import Path
+from typing import Any
+
+from rayrl.cluster.actor_process import ActorProcess, Report
+from rayrl.records import GroupSummary, Key, Outline, RolloutGroup, ScoredGroup, Tokens, deal
+
+from .scorer import Scorer
+
+
+class RewardActor:
+    """The first result of each call is small. The others stay in Ray's store, where the controller passes them on."""
+
+    def __init__(self, name: str, logs_dir: Path | None, *args: Any, **kwargs: Any) -> None:
+        self._name = name
+        self._process = ActorProcess(name, logs_dir)
+        self._scorer = Scorer(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return self._name
+
+    async def start(self) -> None:
+        self._process.prepare()
+        await self._scorer.start()
+        self._process.show("scoring")
+
+    async def ping(self) -> Report:
+        return self._process.report()
+
+    async def score(self, evaluation: bool, *parts: RolloutGroup) -> tuple[tuple[GroupSummary, Outline], ScoredGroup]:
+        summary, group = await self._scorer.score(*parts, evaluation=evaluation)
+        return (summary, group.outline), group
+
+    async def deal(self, first: int, wanted: list[list[Key]], *groups: ScoredGroup) -> tuple[Tokens | None, ...]:
+        return None, *deal(dict(enumerate(groups, first)), wanted)

@@ -1,0 +1,162 @@
+"""Scores each group as it arrives, and says whether it has a gradient. `rayrl check` uses it without Ray."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+
+from rayrl.config.reward import RewardConfig
+from rayrl.errors import RunError
+from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
+from rayrl.rewards.calling import Failure, Group, Result, Score, failed
+from rayrl.rewards.combining import combine
+from rayrl.rewards.plan import Reward, RewardPlan
+
+from .pool import Call, WorkerPool
+
+logger = logging.getLogger("rayrl")
+
+MIN_FAILED_GROUPS = 3  # one bad row must not stop a run, however large its group
+
+
+class Scorer:
+    def __init__(self, plan: RewardPlan, config: RewardConfig, *, max_new_tokens: int, device: str = "cpu") -> None:
+        self._plan, self._config, self._max_new_tokens, self._device = plan, config, max_new_tokens, device
+        num_workers = config.num_workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
+        self._pool = WorkerPool(plan, num_workers, config.max_memory_gb, config.max_concurrent)
+        self._models: dict[Reward, Batcher] = {}
+        self._failed_groups: Counter[str] = Counter()  # in a row, by function
+        self._failed_completions: Counter[str] = Counter()
+        self._warned: set[tuple[str, str]] = set()
+
+    async def start(self) -> None:
+        try:
+            await self._pool.start()
+            for reward in self._plan.rewards:
+                if reward.source is None:
+                    self._models[reward] = await asyncio.to_thread(self._load_model, reward)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def score(self, *parts: RolloutGroup, evaluation: bool = False) -> tuple[GroupSummary, ScoredGroup]:
+        """`parts` are completions of one prompt, joined in order. Evaluation has no length penalties and no judge."""
+        prompt, completions = parts[0].prompt, tuple(each for part in parts for each in part.completions)
+        group = Group(
+            prompt=prompt.content,
+            prompt_text=prompt.text,
+            answer=prompt.answer,
+            source=prompt.source,
+            columns=prompt.columns,
+            completions=[completion.text for completion in completions],
+            token_ids=[completion.token_ids.tolist() for completion in completions],
+            truncated=[completion.finish_reason == "length" for completion in completions],
+            max_new_tokens=self._max_new_tokens,
+            raw_completions=[text for part in parts for text in part.raw_texts],
+        )
+        rewards = self._plan.in_use(evaluation)
+        outcomes = await self._run_functions(group, [reward for reward in rewards if reward.source is not None])
+        outcomes |= {reward: await self._models[reward].score(group) for reward in rewards if reward.source is None}
+        for reward, results in outcomes.items():
+            self._watch_failures(reward.name, results, f"row {prompt.id} of {prompt.source}")
+        summary, scored = combine(
+            RolloutGroup(prompt, completions),
+            outcomes,
+            max_new_tokens=self._max_new_tokens,
+            overlong_buffer=0 if evaluation else self._config.overlong_buffer,
+            missing_eos_penalty=0.0 if evaluation else self._config.missing_eos_penalty,
+        )
+        if summary.verdict == "failed" and not summary.failures and prompt.answer is None:
+            self._warn_once(
+                "", "no answer", f"No reward applies to row {prompt.id} of {prompt.source}: it has no answer."
+            )
+        return summary, scored
+
+    async def close(self) -> None:
+        self._pool.close()
+        self._models.clear()
+
+    def _load_model(self, reward: Reward) -> "Batcher":
+        from rayrl.rewards.models import ModelJudge, RewardModel
+
+        return Batcher((ModelJudge if reward.style == "judge" else RewardModel)(self._config, self._device).score)
+
+    async def _run_functions(self, group: Group, rewards: list[Reward]) -> dict[Reward, list[Result]]:
+        everyone = tuple(range(len(group.completions)))
+        singly = [(index,) for index in everyone]
+        calls = [(reward, part) for reward in rewards for part in ([everyone] if reward.whole_groups else singly)]
+        outcomes = await self._run(group, calls)
+        # When a call on a whole group fails, calls on each completion find the one that is to blame.
+        again = [r for r in rewards if r.whole_groups and r.style != "judge" and _call_failed(outcomes[r])]
+        for reward in again:
+            message = f"A call of the reward {reward.name} failed; such a group is scored one completion at a time."
+            self._warn_once(reward.name, "split", message)
+        return outcomes | await self._run(group, [(reward, part) for reward in again for part in singly])
+
+    async def _run(self, group: Group, calls: list[Call]) -> dict[Reward, list[Result]]:
+        outcomes: dict[Reward, list[Result]] = {}
+        for (reward, _), results in zip(calls, await self._pool.run(group, calls), strict=True):
+            outcomes.setdefault(reward, []).extend(results)
+        return outcomes
+
+    def _watch_failures(self, name: str, results: list[Result], row: str) -> None:
+        for result in results:
+            if isinstance(result, Score) and result.notice:
+                self._warn_once(name, "notice", f"The reward {name}, on {row}: {result.notice}")
+        failures = [result for result in results if isinstance(result, Failure)]
+        for failure in failures:
+            message = f"The reward {name} failed on {row} ({failure.kind}). Such scores are left out and counted."
+            self._warn_once(name, failure.kind, f"{message}\n{failure.detail}")
+        if len(failures) < len(results):
+            self._failed_groups[name] = self._failed_completions[name] = 0
+            return
+        self._failed_groups[name] += 1
+        self._failed_completions[name] += len(failures)
+        count = self._failed_completions[name]
+        if count >= self._config.max_failures and self._failed_groups[name] >= MIN_FAILED_GROUPS:
+            raise RunError(
+                f"The reward {name} failed on {count} completions in a row, last on {row} ({failures[-1].kind}).\n"
+                f"{failures[-1].detail}"
+            )
+
+    def _warn_once(self, name: str, topic: str, message: str) -> None:
+        if (name, topic) not in self._warned:
+            self._warned.add((name, topic))
+            logger.warning(message)
+
+
+def _call_failed(results: list[Result]) -> bool:
+    """A list of the wrong length is not tried again: for one completion, it could be right by accident."""
+    return len(results) > 1 and all(isinstance(result, Failure) and result.kind != "invalid" for result in results)
+
+
+class Batcher:
+    """Runs a model in a thread, on all the groups that arrived while it was busy."""
+
+    def __init__(self, score: Callable[[list[Group]], list[list[Result]]]) -> None:
+        self._score = score
+        self._turn = asyncio.Lock()
+        self._waiting: list[tuple[Group, list[Result]]] = []
+
+    async def score(self, group: Group) -> list[Result]:
+        outcomes: list[Result] = []
+        self._waiting.append((group, outcomes))
+        await asyncio.shield(self._fill(outcomes))  # the others in a batch need it even if this caller is cancelled
+        return outcomes
+
+    async def _fill(self, outcomes: list[Result]) -> None:
+        async with self._turn:
+            if not outcomes:
+                batch, self._waiting = self._waiting, []
+                results = await asyncio.to_thread(self._attempt, [group for group, _ in batch])
+                for (_, own), result in zip(batch, results, strict=True):
+                    own.extend(result)
+
+    def _attempt(self, groups: list[Group]) -> list[list[Result]]:
+        try:
+            return self._score(groups)
+        except Exception as error:
+            if len(groups) == 1:
+                return [[failed(error)] * len(groups[0].completions)]
+        return [self._attempt([group])[0] for group in groups]

@@ -1,0 +1,1 @@
+"""The forward pass: packing, attention and log-probs."""

@@ -1,0 +1,112 @@
+"""Micro-batches without padding, in which tokens that several samples begin with are computed once.
+
+The samples of a micro-batch form a prefix tree, laid out depth first as one row of nodes. A system prompt, a group's
+prompt and the common opening of its completions are then all the same case:
+
+    samples  S P a b x    S P a c x    S Q d x      (x: a last token is only predicted, never read)
+    nodes    S P a b c Q d
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..sample import Sample
+
+Indices = NDArray[np.int64]
+Unit = tuple[Sample, ...]  # stays in one micro-batch
+
+# Attention copies keys and values for each sample that shares them, so a shared token is cheap but not free.
+MAX_SHARING = 16
+
+
+@dataclass(frozen=True)
+class Tree:
+    token_ids: Indices  # [N], of each node
+    positions: Indices  # [N], the node's depth
+    ends: Indices  # [N], node j is read by the nodes j <= i < ends[j]
+    paths: list[Indices]  # for each sample, the node of each token but its last
+    branches: list[Indices]  # the paths that add nodes, in the order in which they do
+
+
+def build_tree(samples: Sequence[Sample]) -> Tree:
+    paths: dict[int, Indices] = {}
+    token_ids, positions, branches = [], [], []
+    ends = np.zeros(sum(len(sample.token_ids) for sample in samples), np.int64)
+    size, previous, path = 0, np.empty(0, np.int32), np.empty(0, np.int64)
+    # In sorted order, no earlier sample shares more with a sample than the one just before it.
+    for i in sorted(range(len(samples)), key=lambda i: _inputs(samples[i]).tobytes()):
+        inputs = _inputs(samples[i])
+        shared = _common_prefix(previous, inputs)
+        added = len(inputs) - shared
+        paths[i] = path = np.concatenate([path[:shared], np.arange(size, size + added)])
+        size, previous = size + added, inputs
+        ends[path] = size
+        if added:
+            token_ids.append(inputs[shared:])
+            positions.append(np.arange(shared, len(inputs)))
+            branches.append(path)
+    in_order = [paths[i] for i in range(len(samples))]
+    return Tree(np.concatenate(token_ids, dtype=np.int64), np.concatenate(positions), ends[:size], in_order, branches)
+
+
+def count_micro_batches(units: Sequence[Unit], budget: int, packed: bool) -> int:
+    return len(_prepare_filling(units, packed)(budget))
+
+
+def cut(units: Sequence[Unit], budget: int, packed: bool, count: int) -> list[list[Sample]]:
+    """Up to `count` micro-batches, filled as evenly as possible. The largest comes first, as on the other ranks."""
+    fill = _prepare_filling(units, packed)
+    limit = bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= count)
+    return [samples for _, samples in sorted(fill(limit), key=lambda part: -part[0])]
+
+
+def _prepare_filling(units: Sequence[Unit], packed: bool) -> Callable[[int], list[tuple[int, list[Sample]]]]:
+    """From a limit on tokens to micro-batches, each with its tokens.
+
+    A unit over the limit gets a micro-batch to itself. Unless `packed`, padding counts and nothing is shared.
+    """
+    units = sorted(units, key=lambda unit: _inputs(unit[0]).tobytes())
+    lengths = [[len(_inputs(sample)) for sample in unit] for unit in units]
+    alone = [_added_tokens(unit, np.empty(0, np.int32)) for unit in units]
+    following = [_added_tokens(unit, _inputs(units[i - 1][0])) for i, unit in enumerate(units)]
+
+    def fill(limit: int) -> list[tuple[int, list[Sample]]]:
+        parts: list[tuple[int, list[Sample]]] = []
+        longest = 0
+        for i, unit in enumerate(units):
+            if parts:
+                tokens, samples = parts[-1]
+                longest = max(longest, *lengths[i])
+                tokens = tokens + following[i] if packed else longest * (len(samples) + len(unit))
+                if tokens <= limit:
+                    samples += unit
+                    parts[-1] = (tokens, samples)
+                    continue
+            longest = max(lengths[i])
+            parts.append((alone[i] if packed else longest * len(unit), list(unit)))
+        return parts
+
+    return fill
+
+
+def _inputs(sample: Sample) -> NDArray[np.int32]:
+    return sample.token_ids[:-1]
+
+
+def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def _added_tokens(unit: Unit, previous: NDArray[np.int32]) -> int:
+    """At least the nodes that `unit` adds to a tree that holds `previous`."""
+    total = 0
+    for inputs in map(_inputs, unit):
+        total += max(len(inputs) - _common_prefix(previous, inputs), len(inputs) // MAX_SHARING)
+        previous = inputs
+    return total

@@ -1,0 +1,175 @@
+"""The forward pass: a micro-batch's log-probs under the policy or a frozen model."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rayrl.records import Distribution
+
+from .. import mesh
+from ..backends import Model
+from ..sample import Sample
+from .attention import TREE_ATTENTION, TreeAttention
+from .logprobs import target_logprobs
+from .packing import Indices, build_tree
+
+# Logits that exist at a time. Of a micro-batch with more, all chunks but the last are recomputed going backward.
+CHUNK_LOGITS = 1 << 27
+
+
+class TokenLogprobs(NamedTuple):
+    """[B, T] each: a row holds a sample's trained tokens and then zeros."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    truncated_logprobs: Tensor  # after top-k and top-p, as a sampler would report them
+
+
+class MicroBatch:
+    """The model's inputs for some samples: one prefix tree if `packed`, else a padded row each."""
+
+    def __init__(self, samples: Sequence[Sample], device: torch.device, packed: bool) -> None:
+        self.samples = samples
+        self.attention: TreeAttention | None = None
+        if packed:
+            tree = build_tree(samples)
+            self.attention = TreeAttention(tree, device)
+            inputs, paths = {"input_ids": tree.token_ids[None], "position_ids": tree.positions[None]}, tree.paths
+        else:
+            lengths = np.array([len(sample.token_ids) - 1 for sample in samples])
+            real = np.arange(lengths.max()) < lengths[:, None]
+            token_ids = np.zeros(real.shape, np.int64)
+            token_ids[real] = np.concatenate([sample.token_ids[:-1] for sample in samples])
+            inputs = {"input_ids": token_ids, "attention_mask": real.astype(np.int64)}
+            paths = list(np.arange(real.size).reshape(real.shape))
+        self.inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
+
+        # Each trained token is a target, predicted at the node before it. The head wants them sorted by node.
+        nodes = np.concatenate([path[sample.trained - 1] for sample, path in zip(samples, paths, strict=True)])
+        targets = np.concatenate([sample.token_ids[sample.trained] for sample in samples], dtype=np.int64)
+        order = np.argsort(nodes, kind="stable")
+        self.nodes, self.rows = np.unique(nodes[order], return_inverse=True)
+        self.targets = torch.as_tensor(targets[order], device=device)
+        counts = torch.tensor([len(sample.trained) for sample in samples])
+        self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
+        self._unsort = torch.as_tensor(np.argsort(order), device=device)
+
+    def columns(self) -> dict[str, Tensor]:
+        """The samples' columns, as [B, T]."""
+        joined = {
+            name: np.concatenate([each.columns[name] for each in self.samples]) for name in self.samples[0].columns
+        }
+        return {name: self._spread(torch.as_tensor(values, device=self.mask.device)) for name, values in joined.items()}
+
+    def write(self, column: str, values: Tensor) -> None:
+        for sample, own in zip(self.samples, self.rows_of(values), strict=True):
+            sample.columns[column] = own
+
+    def rows_of(self, values: Tensor) -> list[np.ndarray]:
+        """[B, T] to one array per sample."""
+        ends = np.cumsum([len(sample.trained) for sample in self.samples])
+        return np.split(values.detach()[self.mask].cpu().numpy(), ends[:-1])
+
+    def unsort(self, values: Tensor) -> Tensor:
+        """One value per target to [B, T]."""
+        return self._spread(values[self._unsort])
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+
+
+class ForwardPass:
+    """Packs if, for every model, that gives what its own forward pass gives. Every call is collective."""
+
+    def __init__(self, models: Sequence[Model], device: torch.device, bfloat16: bool) -> None:
+        self._device = device
+        distinct = {model.module: model for model in reversed(models)}  # under LoRA the reference is the policy's
+        plain = {module: _own_attention(module) for module in distinct}
+        fits = []
+        for module, model in distinct.items():
+            module.set_attn_implementation(plain[module])
+            fits.append(self._try_packing(model, tolerance=0.1 if bfloat16 else 1e-3))
+        self.packed = all(mesh.from_all_ranks(all(fits)))
+        for module in distinct:
+            module.set_attn_implementation(TREE_ATTENTION if self.packed else plain[module])
+
+    def prepare(self, samples: Sequence[Sample]) -> MicroBatch:
+        return MicroBatch(samples, self._device, self.packed)
+
+    def __call__(self, model: Model, batch: MicroBatch, distribution: Distribution) -> TokenLogprobs:
+        forward = _padded if batch.attention is None else _packed
+        return TokenLogprobs(*map(batch.unsort, model.run(lambda module: forward(module, batch, distribution))))
+
+    @torch.no_grad()
+    def _try_packing(self, model: Model, tolerance: float) -> bool:
+        """Switches to the tree's attention and compares. `tolerance` is a share of the log-probs' spread."""
+        config = model.module.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if not model.module.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
+            return False
+        a, b, c, d = np.random.default_rng(0).integers(config.vocab_size, size=(4, 8)).tolist()
+        samples = [Sample.of_tokens(token_ids) for token_ids in (a + b, a + c, d + b)]
+        plain, packed = (MicroBatch(samples, self._device, packed) for packed in (False, True))
+        expected = self(model, plain, Distribution()).logprobs
+        model.module.set_attn_implementation(TREE_ATTENTION)
+        error = (self(model, packed, Distribution()).logprobs - expected).abs().mean()
+        # These samples are shorter than a real window, so see that the layers name theirs.
+        has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
+        assert packed.attention is not None
+        return bool(error <= tolerance * expected.std() + 1e-5) and has_window == any(packed.attention.windows)
+
+
+def _own_attention(model: PreTrainedModel) -> str:
+    """transformers' SDPA silently leaves out the soft cap."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return "eager" if capped else model.config._attn_implementation
+
+
+def _padded(model: PreTrainedModel, batch: MicroBatch, distribution: Distribution) -> tuple[Tensor, ...]:
+    logits = model(**batch.inputs, use_cache=False).logits.flatten(0, 1)
+    nodes = torch.as_tensor(batch.nodes, device=logits.device)
+    return target_logprobs(logits[nodes], batch.rows, batch.targets, distribution)
+
+
+def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distribution) -> tuple[Tensor, ...]:
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    project = head.forward
+
+    def one_chunk(hidden: Tensor, rows: Indices, targets: Tensor) -> tuple[Tensor, ...]:
+        return target_logprobs(_after_the_head(project(hidden), config), rows, targets, distribution)
+
+    def all_chunks(hidden: Tensor) -> tuple[Tensor, ...]:
+        chunks, count = [], -(-len(hidden) // max(1, CHUNK_LOGITS // config.vocab_size))
+        for start, end in pairwise(len(hidden) * i // count for i in range(count + 1)):
+            span = slice(*np.searchsorted(batch.rows, [start, end]).tolist())
+            arguments = (hidden[start:end], batch.rows[span] - start, batch.targets[span])
+            recompute = end < len(hidden) and torch.is_grad_enabled()
+            chunks.append(
+                checkpoint(one_chunk, *arguments, use_reentrant=False) if recompute else one_chunk(*arguments)
+            )
+        return tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
+
+    output = model.base_model(**batch.inputs, use_cache=False, tree_attention=batch.attention)
+    hidden = output.last_hidden_state.squeeze(0).index_select(0, torch.as_tensor(batch.nodes).to(batch.mask.device))
+    # ZeRO-3 gathers the head for each call of it, and again going backward. So all chunks lie within one call.
+    head.forward = all_chunks
+    try:
+        return head(hidden)
+    finally:
+        head.forward = project
+
+
+def _after_the_head(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """What Cohere, Granite and Gemma do there."""
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    if scale != 1:
+        logits = logits * scale
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = (logits / cap).tanh() * cap
+    return logits

@@ -1,0 +1,1 @@
+"""Loading a model, its LoRA adapter, and exporting them."""

@@ -1,0 +1,124 @@
+"""Loads the starting model, in a form that a backend can shard one parameter at a time."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+
+from rayrl.config.model import LoraConfig, ModelConfig
+from rayrl.errors import UserError
+from rayrl.models.source import OWN_KERNELS, ModelSource, resolve_model
+
+from .. import mesh
+from .lora import Adapter, add_adapter, attach_frozen, read_adapter
+
+NOISE = re.compile("dropout|pdrop|layerdrop|jitter_noise")
+
+
+class LoadedModel:
+    """A causal LM whose parameters still map the model's files, until a backend calls `materialize` on them."""
+
+    def __init__(self, model: ModelConfig, lora: LoraConfig, seed: int, device: torch.device, *, sharded: bool) -> None:
+        self.source = resolve_model(model)
+        self.dtype: torch.dtype = getattr(torch, model.dtype)
+        self.device = device
+        self._shares: dict[int, Tensor] = {}
+        with register_module_parameter_registration_hook(self._keep_share) if sharded else nullcontext():
+            self.model = _from_files(self.source, self.dtype, device, quantize=lora.quantize, sharded=sharded)
+        self.stored_config = copy.deepcopy(self.model.config)
+        self.model.config.use_cache = False
+        _remove_noise(self.model)
+
+        self.earlier: Adapter = read_adapter(self.source.adapter, self.model) if self.source.adapter else {}
+        self.adapted: dict[str, Any] = {}
+        self._merges = {}
+        if lora.rank:
+            attach_frozen(self.model, self.earlier, device, self.dtype)
+            self.adapted = add_adapter(self.model, lora, seed)
+        else:
+            layers = {self.model.get_submodule(name): factors for name, factors in self.earlier.items()}
+            self._merges = {id(layer.weight): (factors, layer) for layer, factors in layers.items()}
+        self.model.train()  # eval() would also turn gradient checkpointing off
+        self._pending = {id(parameter) for parameter in self.model.parameters()}
+        for buffer in self.model.buffers():
+            buffer.data = buffer.data.to(device)
+
+    def materialize(self, module: nn.Module) -> Iterator[nn.Parameter]:
+        """Gives each parameter not yet seen its starting value, in the compute type and on the device."""
+        for parameter in module.parameters():
+            if id(parameter) not in self._pending:
+                continue
+            self._pending.remove(id(parameter))
+            if parameter.is_floating_point():
+                value = self._reunite(parameter) if id(parameter) in self._shares else parameter.data.to(self.device)
+                if id(parameter) in self._merges:
+                    factors, layer = self._merges.pop(id(parameter))
+                    value = factors.added_to(value, layer)
+                parameter.data = value.to(self.dtype).contiguous()
+            yield parameter
+
+    def materialize_all(self) -> None:
+        list(self.materialize(self.model))
+
+    def _keep_share(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        """transformers stacks a layer's experts into a new tensor, which no file backs. Each rank keeps a part."""
+        if parameter.ndim == 3 and not parameter.is_meta and getattr(parameter, "_is_hf_initialized", False):
+            self._shares[id(parameter)] = parameter.data.tensor_split(mesh.size())[mesh.rank()].clone()
+            parameter.data = parameter.new_empty(()).expand(parameter.shape)
+
+    def _reunite(self, parameter: nn.Parameter) -> Tensor:
+        whole = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.device)
+        whole.tensor_split(mesh.size())[mesh.rank()].copy_(self._shares.pop(id(parameter)))
+        dist.all_reduce(whole)
+        return whole
+
+
+def _from_files(
+    source: ModelSource, dtype: torch.dtype, device: torch.device, *, quantize: bool, sharded: bool
+) -> PreTrainedModel:
+    # In their stored type the tensors are views of the mapped files, so they take none of this rank's own memory.
+    options: dict[str, Any] = {"dtype": "auto" if sharded else dtype, **OWN_KERNELS}
+    if quantize:
+        options["device_map"] = {"": device}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    try:
+        if getattr(AutoConfig.from_pretrained(source.base, **source.hub_kwargs), "quantization_config", None):
+            raise ValueError("its weights are quantised. Use the unquantised model, with lora.quantize to save memory.")
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.base, output_loading_info=True, **options, **source.hub_kwargs
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name: cannot train {source.base}: {error}") from error
+    if report["missing_keys"]:
+        raise UserError(f"model.name: the files of {source.base} lack the weight {min(report['missing_keys'])}.")
+
+    if model.config.dtype != dtype:
+        # Constants such as Gemma's embedding scale were rounded to the stored type.
+        with init_empty_weights(include_buffers=False):
+            blank = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+        for name, buffer in blank.named_non_persistent_buffers():
+            model.get_buffer(name).data = buffer
+        model.config.dtype = dtype
+    return model
+
+
+def _remove_noise(model: PreTrainedModel) -> None:
+    """The learner must score exactly the policy that the engines sample from."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        config = getattr(module, "config", None)
+        for holder in (module, config) if isinstance(config, PreTrainedConfig) else (module,):
+            for key, value in vars(holder).items():
+                if isinstance(value, float) and NOISE.search(key):
+                    setattr(holder, key, 0.0)

@@ -1,0 +1,63 @@
+"""Each algorithm is a row. Nothing outside this package asks which one is running."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .advantages import AdvantageFunction, centered, leave_one_out, standardized
+from .losses import LossFunction, capped_reinforce, clipped, likelihood, preference, sequence_clipped
+from .roles import OLD, REFERENCE, Role
+from .terms import POLICY_TERMS, Term, report_kl
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    loss: LossFunction
+    defaults: dict[str, Any]  # by dotted config key, such as the normaliser and the filter; the user's values win
+    advantage: AdvantageFunction | None = None  # without one, every completion's is 1
+    whiten: bool = False  # standardise the advantages over the step's tokens
+    online: bool = True  # it trains on its own samples
+    pairwise: bool = False  # it trains on each group's best completion against its worst
+    roles: tuple[Role, ...] = ()
+    terms: tuple[Term, ...] = ()  # applied to the loss, in order
+    scales_with_advantage: bool = True  # so a zero advantage, or a tie, need not be computed
+
+    @property
+    def data(self) -> Literal["prompt", "preference", "sft"]:
+        return "prompt" if self.online else "preference" if self.pairwise else "sft"
+
+
+def _policy_gradient(
+    loss: LossFunction,
+    advantage: AdvantageFunction,
+    normalizer: str,
+    clip: tuple[float, float] = (0.2, 0.2),
+    mode: str = "off",
+    whiten: bool = False,
+) -> Algorithm:
+    defaults = {
+        "loss.normalizer": normalizer,
+        "loss.clip_low": clip[0],
+        "loss.clip_high": clip[1],
+        "sampling.mode": mode,
+    }
+    return Algorithm(loss, defaults, advantage, whiten, roles=(OLD,), terms=POLICY_TERMS)
+
+
+ALGORITHMS = {
+    "grpo": _policy_gradient(clipped, standardized, "sequences"),
+    "dapo": _policy_gradient(clipped, standardized, "tokens", clip=(0.2, 0.28), mode="oversample"),
+    "dr_grpo": _policy_gradient(clipped, centered, "max_length"),
+    "gspo": _policy_gradient(sequence_clipped, standardized, "sequences", clip=(3e-4, 4e-4)),
+    "cispo": _policy_gradient(capped_reinforce, standardized, "tokens"),
+    "rloo": _policy_gradient(clipped, leave_one_out, "sequences"),
+    "reinforce_pp": _policy_gradient(clipped, centered, "tokens", whiten=True),
+    "sft": Algorithm(likelihood, {"loss.normalizer": "tokens"}, online=False),
+    "dpo": Algorithm(preference, {}, online=False, pairwise=True, roles=(REFERENCE,)),
+    "online_dpo": Algorithm(
+        preference,
+        {"sampling.mode": "oversample", "sampling.group_size": 2},
+        pairwise=True,
+        roles=(REFERENCE,),
+        terms=(report_kl,),
+    ),
+}

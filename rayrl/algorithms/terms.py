@@ -1,0 +1,37 @@
+"""What is done to an algorithm's loss, or a user's, once it is known for each token."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .losses import LossInput, importance_weight, kl_penalty
+from .options import LossConfig
+from .roles import OLD_TRUNCATED, SAMPLER
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Term = Callable[["Tensor", LossInput, LossConfig], "Tensor"]
+
+
+def add_kl(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
+    return loss if batch.ref_logprobs is None else loss + config.kl_coeff * kl_penalty(batch, config)
+
+
+def report_kl(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
+    kl_penalty(batch, config)
+    return loss
+
+
+def add_entropy(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
+    return loss - config.entropy_coeff * batch.columns["entropy"] if config.entropy_coeff else loss
+
+
+def correct_for_the_sampler(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
+    if not config.importance_cap:
+        return loss
+    return loss * importance_weight(batch, batch.columns[OLD_TRUNCATED] - batch.columns[SAMPLER], config)
+
+
+POLICY_TERMS = (add_kl, add_entropy, correct_for_the_sampler)

@@ -1,0 +1,1 @@
+"""What `rayrl check` and `rayrl train` find out before an actor starts."""

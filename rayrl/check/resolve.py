@@ -1,0 +1,82 @@
+"""Settles what a config leaves open: where its paths lead, and what suits the cluster."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rayrl.cluster.gpus import Gpu, check_gpus
+from rayrl.cluster.placement import Placement
+from rayrl.config import Config
+from rayrl.device import GPU
+from rayrl.errors import UserError
+
+from .installation import has_vllm, vllm_install_command
+
+logger = logging.getLogger("rayrl")
+
+
+def resolve_paths(config: Config) -> Config:
+    """`ray job submit` runs in a copy of the working directory that Ray deletes, so there a relative `output_dir`
+    starts from ~/rayrl. A relative `model.name` is looked for in the same place, to chain runs."""
+    in_job = "working_dir_files" in Path.cwd().parts
+    root = Path.home() / "rayrl" if in_job else Path.cwd()
+    output_dir = root / Path(config.output_dir).expanduser()
+    if in_job and output_dir.is_relative_to(root):
+        logger.info("This job's output goes to %s.", output_dir)
+    model = root / Path(config.model.name).expanduser()
+    name = str(model) if config.model.name and model.is_dir() else config.model.name
+    return _with(config, model={"name": name}).model_copy(update={"output_dir": str(output_dir)})
+
+
+def chosen_engine(config: Config) -> str:
+    return config.rollout.engine or ("vllm" if has_vllm() else "transformers")
+
+
+def check_data_options(config: Config, *, has_length: bool, has_eval: bool) -> None:
+    if not (has_length or config.max_steps) and (config.optim.warmup_ratio or config.optim.schedule != "constant"):
+        raise UserError("A stream's length is unknown, so optim.schedule and optim.warmup_ratio need max_steps.")
+    if not has_eval and (config.eval.every or config.eval.keep_best):
+        raise UserError("eval.every and eval.keep_best need something to evaluate on: set data.eval_path.")
+
+
+def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] = ()) -> Config:
+    """`gpus` are those that the run may get, as far as they are known."""
+    rollout, dtype = config.rollout, config.model.dtype
+    check_gpus(gpus, {"model.dtype": dtype} | ({"rollout.dtype": rollout.dtype} if placement.num_engines else {}))
+    if dtype == "auto":
+        dtype = placement.device.fastest_dtype
+        if lacking := [gpu for gpu in gpus if not gpu.has_bfloat16]:
+            logger.warning("%s has a GPU without bfloat16, so the run uses float32.", lacking[0].node)
+            dtype = "float32"
+    apart = placement.device is GPU and placement.num_engines and placement.num_learners and not placement.colocate
+    if apart and not config.sampling.staleness_limit:
+        logger.warning(
+            "At staleness 0 generating and training take turns, so each side's GPUs idle while the other works. "
+            "To use all of them for both, give --cluster.colocate true."
+        )
+    engine = chosen_engine(config)
+    if placement.num_engines:
+        if engine == "transformers" and rollout.engine is None:
+            logger.warning(
+                "vLLM is not installed, so transformers generates, which is slower. Install it with: %s",
+                vllm_install_command(),
+            )
+        if engine == "transformers" and (rollout.tensor_parallel > 1 or rollout.engine_kwargs):
+            raise UserError("rollout.tensor_parallel and rollout.engine_kwargs need the vllm engine.")
+    learner = config.learner
+    shards_nothing = placement.num_learners == 1 and not (learner.offload_optimizer or learner.deepspeed_config)
+    return _with(
+        config,
+        model={"dtype": dtype},
+        rollout={"engine": engine, "dtype": dtype if rollout.dtype == "auto" else rollout.dtype},
+        learner={
+            "zero_stage": 0 if shards_nothing and learner.zero_stage < 3 else learner.zero_stage,
+        },
+        cluster={"colocate": placement.colocate},
+    )
+
+
+def _with(config: Config, **sections: dict[str, Any]) -> Config:
+    changed = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
+    return config.model_copy(update=changed)

@@ -1,0 +1,24 @@
+"""What a run's options, and the user's functions, make of its algorithm."""
+
+from dataclasses import replace
+
+from rayrl.algorithms import ALGORITHMS, AdvantageFunction, LossFunction
+from rayrl.algorithms.objective import Objective
+from rayrl.errors import UserError
+from rayrl.records import Distribution
+
+from .schema import Config
+
+
+def objective_of(
+    config: Config, advantage: AdvantageFunction | None = None, loss: LossFunction | None = None
+) -> Objective:
+    algorithm, sampling = ALGORITHMS[config.algo], config.sampling
+    if advantage is not None:
+        if algorithm.advantage is None:
+            raise UserError(f"algo {config.algo} has no advantages, so it cannot take an advantage function.")
+        algorithm = replace(algorithm, advantage=advantage, whiten=False)
+    if loss is not None:  # a tie is no pair, whatever the loss
+        algorithm = replace(algorithm, loss=loss, scales_with_advantage=algorithm.pairwise)
+    sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)
+    return Objective(algorithm, config.loss, sampling.max_new_tokens, sampled if algorithm.online else Distribution())

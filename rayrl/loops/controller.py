@@ -1,0 +1,111 @@
+"""The controller: it builds a loop on a started cluster, and builds it again when the learners are lost."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rayrl.cluster.learners import LearnersLost
+from rayrl.cluster.placement import Placement
+from rayrl.cluster.supervision import ActorLost, Supervisor
+from rayrl.config import Config
+from rayrl.data import Data
+from rayrl.errors import RunError
+from rayrl.monitoring import Monitor
+from rayrl.monitoring.monitor import Callback
+from rayrl.records import Metrics
+from rayrl.runs import RunFolder
+from rayrl.runs.logs import RunLogs
+from rayrl.sampling import SamplingPolicy
+
+from .evaluation import AnswerEvaluator, LossEvaluator
+from .flow import GroupFlow
+from .offline import train_offline
+from .online import train_online
+from .read_ahead import ReadAhead
+from .run import Run
+from .stop import StopRequest
+from .trainer import Trainer
+from .wiring import Cluster, UserCode, start_cluster
+
+
+@dataclass
+class Training:
+    config: Config  # resolved
+    placement: Placement
+    code: UserCode
+    data: Data  # at its beginning
+    reopen_data: Callable[[], Data]
+    folder: RunFolder
+    callbacks: Sequence[Callback]
+    stop: StopRequest
+    started: float
+
+    async def run(self) -> tuple[str, str] | None:
+        """Returns a prompt of the last evaluation, with its answer."""
+        supervisor = Supervisor(self.config.cluster)
+        return await supervisor.run(self._run_with_restarts(supervisor))
+
+    async def _run_with_restarts(self, supervisor: Supervisor) -> tuple[str, str] | None:
+        async with start_cluster(self.config, self.placement, self.code, supervisor, self.folder.logs_dir) as cluster:
+            restart = False
+            while True:
+                try:
+                    if restart:
+                        await cluster.engines.make_room()
+                        await cluster.learners.start()
+                    return await self._run_from_checkpoint(cluster, supervisor)
+                except (LearnersLost, ActorLost) as error:  # the second: scored groups were lost with their node
+                    self.stop.can_save = False
+                    cluster.learners.stop()
+                    if self.stop.requested.is_set():
+                        raise RunError(f"The run stopped before it could save: {error}.") from None
+                    supervisor.count_restart("the learners", error)
+                    self.data, self.started, restart = self.reopen_data(), time.monotonic(), True
+
+    async def _run_from_checkpoint(self, cluster: Cluster, supervisor: Supervisor) -> tuple[str, str] | None:
+        config, sampling, objective = self.config, self.config.sampling, self.code.objective
+        assert self.data.train is not None and objective is not None
+        rows = ReadAhead(self.data.train, depth=max(sampling.prompts_per_round or 0, 4 * sampling.prompts_per_step))
+        trainer = Trainer(objective, config.learner, config.seed, cluster.learners, cluster.rewards)
+        flow = None
+        evaluate: AnswerEvaluator | LossEvaluator = LossEvaluator(self.data.eval_sets, trainer)
+        with closing(rows), ExitStack() as cleanup:
+            if objective.algorithm.online:
+                policy = SamplingPolicy(
+                    sampling,
+                    rows,
+                    num_engines=self.placement.num_engines,
+                    seed=config.seed,
+                    max_steps=config.max_steps,
+                    deterministic=config.deterministic,
+                )
+                flow = GroupFlow(policy, rows, cluster.engines, cluster.rewards)
+                cleanup.callback(flow.abort)
+                evaluate = _answer_evaluator(config, self.data, cluster, self.folder.write_answers)
+            monitor = Monitor(config, self.folder, self.callbacks)
+            run = Run(config, self.folder, monitor, self.stop, supervisor, trainer, rows, flow, evaluate, self.started)
+            await run.restore()
+            with monitor:
+                if flow:
+                    await train_online(run, flow, cluster.engines)
+                else:
+                    await train_offline(run, rows, sampling.prompts_per_step)
+        return evaluate.sample
+
+
+async def evaluate_model(config: Config, placement: Placement, code: UserCode, data: Data, folder: Path) -> Metrics:
+    async def run() -> Metrics:
+        async with start_cluster(config, placement, code, supervisor, folder) as cluster:
+            return await _answer_evaluator(config, data, cluster, RunLogs(folder).write_answers)(0)
+
+    supervisor = Supervisor(config.cluster)
+    return await supervisor.run(run())
+
+
+def _answer_evaluator(config: Config, data: Data, cluster: Cluster, write_answers: Any) -> AnswerEvaluator:
+    return AnswerEvaluator(
+        data.eval_sets, config.eval, config.sampling, config.seed, cluster.engines, cluster.rewards, write_answers
+    )

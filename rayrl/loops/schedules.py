@@ -1,0 +1,27 @@
+"""The values that change over a run: the learning rate and the weight of the KL."""
+
+import math
+
+from rayrl.algorithms.options import LossConfig
+from rayrl.config.model import OptimConfig
+
+
+def learning_rate(optim: OptimConfig, start: float, end: float) -> float:
+    """The rate for the step that takes the run from progress `start` to `end`, both in [0, 1].
+
+    Warm-up reads the step's end and the cosine its start, so that neither the first nor the last step is wasted.
+    """
+    warmup = optim.warmup_ratio
+    if end < warmup:
+        return optim.lr * end / warmup
+    if optim.schedule == "constant" or start <= warmup:
+        return optim.lr
+    return optim.lr * (1 + math.cos(math.pi * (start - warmup) / (1 - warmup))) / 2
+
+
+def adapt_kl_coeff(loss: LossConfig, kl_coeff: float, kl: float) -> float:
+    """The next step's weight: a proportional controller that moves it by at most 10% a step."""
+    if loss.kl_target is None:
+        return kl_coeff
+    error = min(max(kl / loss.kl_target - 1, -0.2), 0.2)
+    return kl_coeff * (1 + error / 2)

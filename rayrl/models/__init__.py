@@ -1,0 +1,1 @@
+"""A model's source and tokenizer: one answer for data, engines, learners and export."""

@@ -1,0 +1,53 @@
+"""Imports go one way, also those inside functions and those for type checking."""
+
+import ast
+import graphlib
+from importlib.util import resolve_name
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# Each may import those before it.
+ORDER = """errors seeds device records section algorithms config models data rewards sampling runs monitoring cluster
+    actors learners check loops api cli __main__""".split()  # noqa: SIM905
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "rayrl" else ("rayrl", *parts))
+
+
+FILES = {module_name(path): path for top in ("rayrl", "actors", "learners") for path in (ROOT / top).rglob("*.py")}
+del FILES["rayrl.__init__"]  # it only names what is public
+
+
+def imports_of(module):
+    names = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            base = f"rayrl.{base}" if base.startswith(("actors", "learners")) else base
+            names |= {name if (name := f"{base}.{alias.name}") in FILES else base for alias in node.names}
+    return {each for name in names for each in (name, f"{name}.__init__") if each in FILES}
+
+
+def test_packages_import_only_those_below_them():
+    def level(module):
+        return ORDER.index(module.split(".")[1])
+
+    assert [(module, other) for module in FILES for other in imports_of(module) if level(other) > level(module)] == []
+
+
+def test_modules_form_no_cycle():
+    assert len(list(graphlib.TopologicalSorter({name: imports_of(name) for name in FILES}).static_order())) == len(
+        FILES
+    )
+
+
+def test_the_learner_asks_neither_for_the_algorithm_nor_for_its_rank():
+    for module, path in FILES.items():
+        if module.startswith("rayrl.learners"):
+            used = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
+            assert not used & {"algorithm", "pairwise", "online"}, module
+            assert not used & {"get_rank", "get_world_size"} or module == "rayrl.learners.mesh"
