@@ -85,9 +85,9 @@ class Saboteur:
     def install(self) -> None:
         from rayrl.cluster.engines import EngineFleet
         from rayrl.cluster.learners import LearnerGroup
-        from rayrl.cluster.scorers import ScorerPool
+        from rayrl.cluster.rewards import RewardFleet
 
-        for owner, method in [(EngineFleet, "generate"), (ScorerPool, "score")]:
+        for owner, method in [(EngineFleet, "generate"), (RewardFleet, "score")]:
             self._wrap(owner, method)
         for method in ("send_weights", "train", "save"):
             self._wrap(LearnerGroup, method)
@@ -110,7 +110,7 @@ class Saboteur:
         self._quiet_steps += 1
         if self._quiet_steps < 3:
             return
-        engines, scorers = (self._roles[name]._actors for name in ("EngineFleet", "ScorerPool"))
+        engines, scorers = (self._roles[name]._actors for name in ("EngineFleet", "RewardFleet"))
         while any(actor.handle is None for actor in engines + scorers):
             await asyncio.sleep(0.2)
         if not (faults := json.loads(self._plan.read_text())):

@@ -3,48 +3,16 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import psutil
 
 import rayrl
 from benchmarks.harness import cached, machine, save_bars, save_table, spread
-from rayrl.cluster import wiring
-from rayrl.parcels import ParcelActor
-from rayrl.records import Completion, RolloutGroup, RolloutRequest
+from benchmarks.stand_ins import InstantEngine, InstantLearner
+from rayrl.loops import wiring
 from tests.tiny import save_tiny_model
 
 STEPS, PROMPTS_PER_STEP = 100, 64
-
-
-class Instant(ParcelActor):
-    """Stands in for a rollout actor and for a learner."""
-
-    def __init__(self, *_: Any) -> None:
-        super().__init__()
-        self._version = 0
-
-    async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
-        arrays = np.zeros(24, np.int32), np.zeros(24, np.float32), np.ones(24, bool)
-        rights = np.random.default_rng(request.seed).random(request.num_completions) < 0.08  # half the groups are flat
-        completions = (Completion(*arrays, str(int(right)), "stop", self._version, self._version) for right in rights)
-        return None, RolloutGroup(request.prompt, tuple(completions))
-
-    def resume(self, version: int, probe: Any) -> list[float]:
-        self._version = version
-        return [0.0]
-
-    def probe(self) -> tuple[list[int], list[float]]:
-        return [0, 0], [0.0]
-
-    def train(self, *_: Any) -> dict[str, float]:
-        return {}
-
-    def nothing(self, *_: Any) -> list[Any]:
-        return []
-
-    start = ping = pause = locate = open_rendezvous = connect = send_weights = export = nothing
 
 
 def rows() -> Iterator[dict[str, str]]:
@@ -53,7 +21,7 @@ def rows() -> Iterator[dict[str, str]]:
 
 
 def measure() -> list[dict[str, float]]:
-    wiring.RolloutActor = wiring.LearnerActor = Instant
+    wiring.RolloutActor, wiring.LearnerActor = InstantEngine, InstantLearner
     steps = []
 
     def note(step: int, metrics: dict[str, float]) -> None:
@@ -67,6 +35,7 @@ def measure() -> list[dict[str, float]]:
             "output_dir": f"{folder}/run",
             "max_steps": STEPS,
             "sampling.prompts_per_step": PROMPTS_PER_STEP,
+            "sampling.max_new_tokens": 96,
             "data.streaming": True,
             "checkpoint.every": 0,
             "cluster.colocate": False,

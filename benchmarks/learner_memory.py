@@ -19,10 +19,12 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.harness import MODEL, cached, machine, save_bars, save_table, spread
-from rayrl.cluster.wiring import LEARNER_ALLOCATOR
+from rayrl.algorithms.plan import plan_step
 from rayrl.config.loading import load_config
+from rayrl.config.objective import objective_of
 from rayrl.device import CPU, GPU
-from rayrl.records import Completion, Prompt, ScoredGroup, StepPlan, TrainBatch
+from rayrl.loops.wiring import LEARNER_ALLOCATOR
+from rayrl.records import Completion, Prompt, ScoredGroup, StepSettings, deal
 
 PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = 40, 8, 24
 REPEATS = 3
@@ -49,9 +51,12 @@ def measure(model: str, prompts: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         torch.distributed.init_process_group(device.collective, f"file://{folder}/store", world_size=1, rank=0)
         options = {"model.name": model, "model.dtype": device.fastest_dtype, "learner.zero_stage": 0}  # as on one rank
-        learner = Learner(load_config(None, options), device)
+        objective = objective_of(config := load_config(None, options))
+        learner = Learner(config, objective, device)
         groups = tuple(random_group(i, learner.backend.model.config.vocab_size) for i in range(prompts))
-        metrics = learner.train(TrainBatch(StepPlan(version=0, lr=1e-6), groups))
+        [share] = plan_step([group.outline for group in groups], objective, num_ranks=1)
+        [tokens] = deal(dict(enumerate(groups)), [share.advantages])
+        metrics = learner.train(StepSettings(version=0, lr=1e-6), share, tokens)
         torch.distributed.destroy_process_group()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if device is GPU else resident

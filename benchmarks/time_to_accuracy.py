@@ -6,7 +6,7 @@ from statistics import fmean
 
 from benchmarks.harness import arithmetic_task, machine, run_module, save_bars, save_table, spread
 from rayrl import load_config
-from rayrl.cluster.wiring import LEARNER_ALLOCATOR
+from rayrl.loops.wiring import LEARNER_ALLOCATOR
 
 TARGET, EVAL_EVERY, MAX_STEPS = 0.28, 3, 15
 TRL = {"micro_batch": 8, "updates_per_step": 2}  # its fastest with float32 master weights

@@ -49,18 +49,18 @@ class Workload:
 
     def prompts(self, step: int) -> list[list[int]]:
         generator = random.Random(step)
-        return [generator.choices(range(1, self.vocabulary), k=self.prompt_tokens) for _ in range(self.num_prompts)]
+        return [generator.choices(range(2, self.vocabulary), k=self.prompt_tokens) for _ in range(self.num_prompts)]
 
     def rows(self, num_steps: int) -> list[dict[str, str]]:
         return [{"prompt": " ".join(f"w{i}" for i in ids)} for step in range(num_steps) for ids in self.prompts(step)]
 
     def save_model(self, folder: Path) -> None:
-        """EOS lies outside the model's vocabulary, so every completion has the full length."""
+        """One hidden unit is constant and speaks against EOS, so that every completion has the full length."""
         import torch
         from tokenizers import Tokenizer, models, pre_tokenizers
         from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-        words = {word: i for i, word in enumerate(["<pad>", *(f"w{i}" for i in range(1, self.vocabulary)), "<eos>"])}
+        words = {word: i for i, word in enumerate(["<pad>", "<eos>", *(f"w{i}" for i in range(2, self.vocabulary))])}
         tokenizer = Tokenizer(models.WordLevel(words, "<pad>"))
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>").save_pretrained(
@@ -75,10 +75,15 @@ class Workload:
             num_key_value_heads=self.key_heads,
             tie_word_embeddings=True,
             bos_token_id=None,
-            eos_token_id=None,
+            eos_token_id=words["<eos>"],
         )
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype)).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype)).requires_grad_(False)
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
+        model.lm_head.weight[:, 0] = 0.25
+        model.lm_head.weight[words["<eos>"], 0] = -1000
+        model.save_pretrained(folder)
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -1,0 +1,64 @@
+"""Actors that answer at once, so that a benchmark measures what lies between them."""
+
+import hashlib
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayrl.records import Completion, RolloutGroup, RolloutRequest
+
+
+class _Idle:
+    def __init__(self, name: str, *_: Any) -> None:
+        self._name = name
+
+    async def ping(self) -> tuple[list[Any], int]:
+        return [], 0
+
+    async def nothing(self, *_: Any) -> dict[str, Any]:
+        return {}
+
+    start = pause = locate = open_rendezvous = connect = send_weights = export = load = checksums = differing = nothing
+
+
+class InstantEngine(_Idle):
+    """Half its groups are flat. Lengths are log-normal about a quarter of the limit, with 4 characters to a token."""
+
+    _version = 0
+
+    async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
+        random, count, limit = np.random.default_rng(request.seed), request.num_completions, request.max_new_tokens
+        lengths = random.lognormal(np.log(limit / 4), 0.8, count).clip(1, limit).astype(int)
+        completions = []
+        for length, right in zip(lengths, random.random(count) > 0.5 ** (1 / count), strict=True):
+            arrays = random.integers(150_000, size=length, dtype=np.int32), np.zeros(length, np.float32)
+            text, reason = f"{'so, ' * length}\\boxed{{{int(right)}}}", "stop" if length < limit else "length"
+            completions.append(Completion(*arrays, np.ones(length, bool), text, reason, self._version, self._version))
+        return None, RolloutGroup(request.prompt, tuple(completions), tuple(f"{each.text}</s>" for each in completions))
+
+    async def resume(self, version: int, canary: Any) -> list[float]:
+        self._version = version
+        return [0.0]
+
+
+class InstantLearner(_Idle):
+    """Takes its share and computes nothing."""
+
+    received = 0  # bytes, in the last step
+    abandons = False
+
+    async def train(self, *arguments: Any) -> dict[str, float] | None:
+        self.received = len(pickle.dumps(arguments))
+        return None if self.abandons else {}
+
+    async def canary(self) -> tuple[list[int], list[float]]:
+        return [0, 0], [0.0]
+
+    async def abandon(self) -> bool:
+        return True
+
+    async def save(self, folder: Path) -> dict[str, str]:
+        (folder / self._name).touch()
+        return {self._name: hashlib.sha256().hexdigest()}
