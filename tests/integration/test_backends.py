@@ -114,7 +114,7 @@ def weights(backend):
 @torch.no_grad()
 def logits(run):
     """Of a `Model`'s `run`, or of a plain model."""
-    if isinstance(run, torch.nn.Module):
+    if hasattr(run, "generate"):
         return run.eval()(ROWS[0].to(run.device)).logits.float().cpu()
     return run(lambda model: model(ROWS[0].to(own_device().kind)).logits).float().cpu()
 

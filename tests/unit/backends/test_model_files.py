@@ -66,7 +66,7 @@ def test_a_missing_model_is_named(tmp_path, monkeypatch):
 
 def test_resolving_imports_no_torch(tiny_llama):
     code = (
-        "import sys; from rayrl.config.model import ModelConfig; from rayrl.model_source import resolve_model;"
+        "import sys; from rayrl.config.model import ModelConfig; from rayrl.models.source import resolve_model;"
         "resolve_model(ModelConfig(name=sys.argv[1])); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tiny_llama], check=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rayrl.learners import logprobs
+from rayrl.learners.forward import logprobs
 from rayrl.learners.forward.logprobs import target_logprobs
 from rayrl.records import Distribution
 from tests.reference import as_sampled
