@@ -39,7 +39,7 @@ def rows() -> Iterator[dict[str, str]]:
 
 def use_stand_ins() -> list[Any]:
     """Returns the learners. Both runs use the same ones, since 64 processes take a minute to start on two cores."""
-    placement.CPUS_PER_ACTOR = 0.01
+    placement.CPUS_PER_ACTOR = wiring.CPUS_PER_ACTOR = 0.01
     learners = [ray.remote(num_cpus=0)(InstantLearner).remote(f"learner-{rank}") for rank in range(NUM_RANKS)]
     wiring.RolloutActor, wiring.ActorFactory.learner = InstantEngine, lambda _, name, rank: learners[rank]
     kill = ray.kill
