@@ -10,8 +10,9 @@ import numpy as np
 from rayrl.cluster import progress
 from rayrl.cluster.actor_process import ActorProcess, Report
 from rayrl.cluster.gpus import check_gpus, local_gpus
-from rayrl.errors import RunError, UserError
-from rayrl.models.source import load_tokenizer, resolve_model
+from rayrl.errors import RunError
+from rayrl.models.chat import Chat
+from rayrl.models.source import load_shape
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
 from .engines.base import Engine, EngineSpec, Generation
@@ -37,8 +38,8 @@ class RolloutActor:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if self._spec.device.kind == "cuda":
             check_gpus(local_gpus(f"The node {self._process.address}"), {"rollout.dtype": self._spec.rollout.dtype})
-        self._tokenizer = load_tokenizer(self._spec.model)
-        self._engine = await _create_engine(self._spec, self._tokenizer)
+        self._chat = Chat.of(self._spec.model, self._spec.data)
+        self._engine = await _create_engine(self._spec, self._chat)
 
     async def ping(self) -> Report:
         if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
@@ -107,11 +108,11 @@ class RolloutActor:
 
     def _text(self, generation: Generation, stop: tuple[str, ...], *, special_tokens: bool) -> str:
         """Up to the end of the first stop string, which may lie within a token."""
-        text = self._tokenizer.decode(generation.token_ids, skip_special_tokens=True)
+        text = self._chat.decode(generation.token_ids, stop)
         end = min((text.index(string) + len(string) for string in stop if string in text), default=len(text))
         if not special_tokens:
             return text[:end]
-        return self._tokenizer.decode(generation.token_ids).removesuffix(text[end:])
+        return self._chat.tokenizer.decode(generation.token_ids).removesuffix(text[end:])
 
     def _completion(self, generation: Generation, stop: tuple[str, ...], first_version: int) -> Completion:
         return Completion(
@@ -125,28 +126,13 @@ class RolloutActor:
         )
 
 
-async def _create_engine(spec: EngineSpec, tokenizer: Any) -> Engine:
-    from transformers import AutoConfig, GenerationConfig
-
-    source = resolve_model(spec.model)
-    shape = AutoConfig.from_pretrained(source.base, **source.hub_kwargs).get_text_config()
-    if spec.max_tokens > getattr(shape, "max_position_embeddings", spec.max_tokens):
-        raise UserError(
-            f"data.max_prompt_tokens + sampling.max_new_tokens is {spec.max_tokens}, but {spec.model.name} "
-            f"reads at most {shape.max_position_embeddings} tokens."
-        )
-    try:
-        declared = GenerationConfig.from_pretrained(source.base, revision=source.hub_kwargs["revision"]).eos_token_id
-    except OSError:  # the model has no generation_config.json
-        declared = getattr(shape, "eos_token_id", None)
-    eos_ids = sorted({tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None})
-
+async def _create_engine(spec: EngineSpec, chat: Chat) -> Engine:
     if spec.rollout.engine == "vllm":
         from .engines.vllm_engine import VllmEngine
 
-        engine = VllmEngine(spec, shape, eos_ids)
+        engine = VllmEngine(spec, load_shape(spec.model).get_text_config(), chat)
         await engine.pass_on_notices()
         return engine
     from .engines.transformers_engine import TransformersEngine
 
-    return TransformersEngine(spec, tokenizer, eos_ids)
+    return TransformersEngine(spec, chat)

@@ -15,5 +15,5 @@ pip list | grep -E '^(accelerate|bitsandbytes|datasets|deepspeed|openai|peft|ray
 # That vLLM cannot run here, so the transformers engine generates, and vLLM's interface is checked without running it.
 tests=tests/integration
 exec pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder "$@" tests/unit \
-  $tests/test_{vllm_interface,vllm_config,gradients,backends,data_sources,reward_models,reward_services}.py \
+  $tests/test_{vllm_interface,vllm_config,gradients,backends,data_sources,templates,reward_models,reward_services}.py \
   $tests/warm/test_{engines,examples}.py -k "not [vllm]"

@@ -5,6 +5,10 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 launch/setup.sh dev benchmarks # the second brings TRL, whose losses some tests compare with ours
+# The tests of object storage start MinIO's server, and are skipped without it.
+if ! command -v minio >/dev/null && [[ ! -x .venv/minio/bin/minio ]] && command -v micromamba >/dev/null; then
+  micromamba create --quiet --yes --prefix "$PWD/.venv/minio" --channel conda-forge minio-server
+fi
 export PATH="$PWD/.venv/bin:$PATH"
 unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes
 ruff check

@@ -5,6 +5,7 @@ torch is imported in `start`, so that the controller can import this module with
 
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,6 +21,7 @@ from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
 from rayrl.records import Metrics, StepSettings, Tokens
+from rayrl.storage import is_url
 
 CANARY_TOKENS = 48
 # A rank may wait in a collective for as long as another advances. It is the controller that sees a hang.
@@ -93,8 +95,8 @@ class LearnerActor:
         for notice in self._learner.notices:
             logging.getLogger("rayrl").warning(notice)
 
-    def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | None:
-        """None if the step was abandoned."""
+    def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | Exception | None:
+        """If the step was abandoned: None, or the error that was the cause."""
         from .learner import Abandoned
 
         self._process.show("training", settings.version)
@@ -102,10 +104,10 @@ class LearnerActor:
         tokens = {key: value for part in parts for key, value in part.items()}
         try:
             metrics = self._learner.train(settings, share, tokens)
-        except Abandoned:
-            return None
+        except Abandoned as abandoned:
+            return abandoned.args[0]
         if tokens:
-            prompt_ids, completion = tokens[min(tokens)]
+            prompt_ids, completion, _ = tokens[min(tokens)]
             self._canary = [*prompt_ids.tolist(), *completion.token_ids.tolist()]
         self._process.show("waiting", settings.version + 1)
         self._release_gpu_memory()
@@ -170,7 +172,14 @@ class LearnerActor:
         self._learner.backend.load(folder)
 
     def export(self, folder: Path) -> None:
-        self._learner.backend.export(folder)
+        from . import mesh
+        from .model.export import upload_model
+
+        if not is_url(folder):
+            return self._learner.backend.export(folder)
+        with tempfile.TemporaryDirectory(prefix="rayrl-export-") as own:  # only rank 0 writes there
+            self._learner.backend.export(Path(own))
+            mesh.on_first_rank(lambda: upload_model(Path(own), folder))
 
     def _weights(self) -> Iterator[tuple[str, Any]]:
         """In the engines' type, so that an update too small to change them there changes no checksum."""

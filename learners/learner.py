@@ -1,6 +1,7 @@
 """One rank's part in a training step, for every algorithm and backend."""
 
 import math
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -18,6 +19,7 @@ from rayrl.cluster import progress
 from rayrl.config import Config
 from rayrl.config.model import ModelConfig
 from rayrl.device import Device
+from rayrl.errors import RunError, UserError
 from rayrl.records import Distribution, Key, Metrics, StepSettings, Tokens
 
 from . import mesh
@@ -32,7 +34,10 @@ FILLER = Sample.of_tokens([0, 0])
 
 
 class Abandoned(Exception):
-    """The step was given up before its first update, so no weight or moment has changed."""
+    """The step was given up before its first update, so no weight or moment has changed.
+
+    Its argument is the error of the loss function, if that is why.
+    """
 
 
 @dataclass
@@ -40,6 +45,7 @@ class _Step:
     settings: StepSettings
     samples: dict[Key, Sample]
     updated: bool = False  # the policy has moved on from `old`
+    failure: UserError | RunError | None = None  # of the loss function, on this rank
     tally: Tally = field(default_factory=Tally)
 
 
@@ -150,8 +156,9 @@ class Learner:
             progress.advance()
 
     def _give_up_if_asked(self, step: _Step) -> None:
-        if not step.updated and any(mesh.from_all_ranks(self._abandoning)):
-            raise Abandoned
+        if not step.updated and (causes := list(filter(None, mesh.from_all_ranks(step.failure or self._abandoning)))):
+            self._updating = False
+            raise Abandoned(next((cause for cause in causes if isinstance(cause, Exception)), None))
 
     def _run_policy(self, batch: MicroBatch, step: _Step) -> TokenLogprobs:
         """Until its first update the policy is the old one, and is compared with the sampler."""
@@ -176,8 +183,19 @@ class Learner:
         columns = {OLD.column: found.logprobs.detach(), "entropy": found.entropy} | batch.columns()
         advantages = found.logprobs.new_tensor([[sample.advantage] for sample in batch.samples])
         old, ref = columns[OLD.column], columns.get(REFERENCE.column)
-        inputs = LossInput(found.logprobs, old, ref, advantages, batch.mask, {"policy/entropy": found.entropy}, columns)
-        total = self._objective.total(inputs, step.settings.kl_coeff)
+        rows, metrics = [sample.row or {} for sample in batch.samples], {"policy/entropy": found.entropy}
+        inputs = LossInput(
+            found.logprobs, old, ref, advantages, batch.mask, metrics, columns, rows, step.settings.version
+        )
+        try:
+            total = self._objective.total(inputs, step.settings.kl_coeff)
+        except Exception as error:
+            if step.updated or not torch.is_grad_enabled():
+                raise
+            # The ranks give the step up together, so that the run can still be saved.
+            detail = f"The loss function failed:\n{traceback.format_exc().rstrip()}"
+            step.failure = error if isinstance(error, UserError) else RunError(detail)
+            return found.logprobs.sum() * 0
         for name, values in inputs.metrics.items():
             step.tally.add_values(name, values[batch.mask] if values.shape == old.shape else values)
         return total

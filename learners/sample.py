@@ -1,7 +1,8 @@
 """What a learner computes on: tokens, and named columns over those that are trained."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +20,17 @@ class Sample:
     advantage: float = 0.0
     version: int = 0  # of its oldest token
     columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [T]
+    row: Mapping[str, Any] | None = None  # of the data, if the loss reads it
 
     @classmethod
-    def of(cls, prompt_ids: NDArray[np.int32], completion: Completion, advantage: float) -> "Sample":
+    def of(
+        cls, prompt_ids: NDArray[np.int32], completion: Completion, row: Mapping[str, Any] | None, advantage: float
+    ) -> "Sample":
         assert len(prompt_ids), "nothing predicts a sequence's first token"
         trained = np.flatnonzero(completion.mask)
         token_ids = np.concatenate([prompt_ids, completion.token_ids[: trained[-1] + 1]], dtype=np.int32)
         columns = {SAMPLER: completion.logprobs[trained]} if len(completion.logprobs) else {}
-        return cls(token_ids, trained + len(prompt_ids), advantage, completion.first_version, columns)
+        return cls(token_ids, trained + len(prompt_ids), advantage, completion.first_version, columns, row)
 
     @classmethod
     def of_tokens(cls, token_ids: Sequence[int]) -> "Sample":

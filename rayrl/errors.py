@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class Refused(Exception):
     """An engine cannot take this one request, and goes on with the others."""
+
+
+class Unusable(Exception):
+    """A row of data is skipped. The message completes "Skipped because ..."."""

@@ -93,6 +93,7 @@ class Outline:
     lengths: tuple[int, ...]
     num_trained: tuple[int, ...]
     truncated: tuple[bool, ...]
+    advantages: Mapping[int, float] | None = None  # by place, from a function that needs the whole group
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,23 @@ class ScoredGroup:
     scores: tuple[float | None, ...]  # what the filter judges, and evaluation reports
     rewards: tuple[float | None, ...]  # what is trained on: the scores plus shaping rewards and length penalties
     details: Mapping[str, tuple[float | None, ...]] = field(default_factory=dict)  # by reward or metric name
+    notes: tuple[Mapping[str, str], ...] = ()  # the text that rewards returned, by name
+
+    def only_scored(self) -> "ScoredGroup":
+        """The group as a user's filter or advantage gets it."""
+
+        def some(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(value for value, score in zip(values, self.scores, strict=False) if score is not None)
+
+        details = {name: some(values) for name, values in self.details.items()}
+        completions, scores, rewards, notes = map(some, (self.completions, self.scores, self.rewards, self.notes))
+        return ScoredGroup(self.prompt, completions, scores, rewards, details, notes)
 
     @property
     def outline(self) -> Outline:
         rows = [(len(each.mask), int(each.mask.sum()), each.finish_reason == "length") for each in self.completions]
-        return Outline(self.prompt.id, len(self.prompt.token_ids), self.rewards, *zip(*rows, strict=True))
+        lengths, num_trained, truncated = zip(*rows, strict=True)
+        return Outline(self.prompt.id, len(self.prompt.token_ids), self.rewards, lengths, num_trained, truncated)
 
 
 @dataclass(frozen=True)
@@ -126,6 +139,11 @@ class GroupSummary:
     oldest_version: int = 0
     details: Mapping[str, float] = field(default_factory=dict)  # means over the group, by reward or metric name
     failures: Mapping[str, int] = field(default_factory=dict)  # lost scores, by kind: timeout, crash, error, ...
+    keep: bool | None = None  # what the user's filter says, if there is one
+
+    @property
+    def is_worth_training(self) -> bool:
+        return self.verdict == "mixed" if self.keep is None else self.keep
 
 
 @dataclass(frozen=True)
@@ -137,14 +155,15 @@ class StepSettings:
     kl_coeff: float = 0.0
 
 
-# What a rank is sent: its completions, without their text, each with its prompt's ids.
-Tokens = dict[Key, tuple[NDArray[np.int32], Completion]]
+# What a rank is sent: its completions, without their text, each with its prompt's ids and perhaps its row.
+Tokens = dict[Key, tuple[NDArray[np.int32], Completion, Mapping[str, Any] | None]]
 
 
-def deal(groups: Mapping[int, ScoredGroup], wanted: Iterable[Iterable[Key]]) -> list[Tokens]:
+def deal(groups: Mapping[int, ScoredGroup], wanted: Iterable[Iterable[Key]], with_rows: bool = False) -> list[Tokens]:
     """For each rank, those of its keys that lie in these groups."""
     prompts = {number: np.array(group.prompt.token_ids, np.int32) for number, group in groups.items()}
+    rows = {number: group.prompt.columns for number, group in groups.items() if with_rows}
     return [
-        {(g, i): (prompts[g], replace(groups[g].completions[i], text="")) for g, i in keys if g in groups}
+        {(g, i): (prompts[g], replace(groups[g].completions[i], text=""), rows.get(g)) for g, i in keys if g in groups}
         for keys in wanted
     ]

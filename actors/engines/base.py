@@ -1,10 +1,11 @@
 """What a rollout actor needs of a generation engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from rayrl.config.cluster import RolloutConfig
+from rayrl.config.data import DataConfig
 from rayrl.config.model import ModelConfig
 from rayrl.device import Device
 from rayrl.records import RolloutRequest
@@ -19,6 +20,7 @@ class EngineSpec:
     lora_rank: int  # 0 if the engine gets no adapter
     transport: str  # of the weights: gloo, nccl or ipc
     deterministic: bool = False
+    data: DataConfig = field(default_factory=DataConfig)  # for its chat template
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from rayrl.cluster import progress
 from rayrl.cluster.broadcast import GlooChannel
 from rayrl.cluster.checksums import WeightChecksums
 from rayrl.errors import Refused
+from rayrl.models.chat import Chat
 from rayrl.models.source import OWN_KERNELS, resolve_model
 from rayrl.records import RolloutRequest
 
@@ -32,8 +33,8 @@ class TransformersEngine:
 
     _model: Any
 
-    def __init__(self, spec: EngineSpec, tokenizer: Any, eos_ids: list[int]) -> None:
-        self._tokenizer, self._eos_ids = tokenizer, eos_ids
+    def __init__(self, spec: EngineSpec, chat: Chat) -> None:
+        self._chat = chat
         self._device = torch.device(spec.device.kind)
         self._dtype = getattr(torch, spec.rollout.dtype)
         source = resolve_model(spec.model)
@@ -154,7 +155,7 @@ class TransformersEngine:
         width = max(map(len, prompts))
         ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts], device=self._device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        sampler = _Sampler(requests[0], [seed for _, seed in rows], self._eos_ids, self._tokenizer)
+        sampler = _Sampler(requests[0], [seed for _, seed in rows], self._chat)
         self._model.generate(
             input_ids=ids,
             attention_mask=mask.to(self._device),
@@ -168,8 +169,9 @@ class TransformersEngine:
 class _Sampler(LogitsProcessor):
     """Draws each row's token with that row's own generator, and leaves `generate` no other choice."""
 
-    def __init__(self, settings: RolloutRequest, seeds: list[int], eos_ids: list[int], tokenizer: Any) -> None:
-        self._settings, self._eos_ids, self._tokenizer = settings, eos_ids, tokenizer
+    def __init__(self, settings: RolloutRequest, seeds: list[int], chat: Chat) -> None:
+        self._settings, self._chat = settings, chat
+        self._skips_special = not chat.special_ids_in(settings.stop)
         self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         self._warpers = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
         self._warpers += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
@@ -193,14 +195,15 @@ class _Sampler(LogitsProcessor):
             if not (generation := self.generations[row]).finished:
                 generation.token_ids.append(token)
                 generation.logprobs.append(logprob)
-                if token in self._eos_ids or self._has_stop_string(generation.token_ids):
+                if token in self._chat.stop_ids or self._has_stop_string(generation.token_ids):
                     self.generations[row] = dataclasses.replace(generation, finished=True)
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 
     def _has_stop_string(self, token_ids: list[int]) -> bool:
         # A token holds at least one byte, so a string that has just ended lies within this many of them.
+        decode = self._chat.tokenizer.decode
         tails = ((stop, token_ids[-len(stop.encode()) - 1 :]) for stop in self._settings.stop)
-        return any(stop in self._tokenizer.decode(tail, skip_special_tokens=True) for stop, tail in tails)
+        return any(stop in decode(tail, skip_special_tokens=self._skips_special) for stop, tail in tails)
 
 
 class _AllFinished(StoppingCriteria):

@@ -21,7 +21,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from rayrl.cluster import progress
+from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.errors import Refused, RunError, UserError
+from rayrl.models.chat import Chat
 from rayrl.models.source import resolve_model
 from rayrl.records import RolloutRequest
 
@@ -37,8 +39,9 @@ DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the cont
 
 
 class VllmEngine:
-    def __init__(self, spec: EngineSpec, shape: Any, eos_ids: list[int]) -> None:
-        self._eos_ids = eos_ids
+    def __init__(self, spec: EngineSpec, shape: Any, chat: Chat) -> None:
+        self._chat = chat
+        self._stop_ids = [id for id in chat.stop_ids if id < shape.vocab_size]
         self._request_ids = map(str, itertools.count())
         self._adapter: LoRARequest | None = None
         self._asleep: set[str] = set()
@@ -67,7 +70,9 @@ class VllmEngine:
             top_p=request.top_p,
             top_k=request.top_k,
             stop=list(request.stop),
-            stop_token_ids=self._eos_ids,
+            stop_token_ids=self._stop_ids,
+            skip_special_tokens=not self._chat.special_ids_in(request.stop),
+            spaces_between_special_tokens=False,
             detokenize=bool(request.stop),
             logprobs=0,
             priority=-1 if request.urgent else 0,
@@ -175,14 +180,11 @@ def engine_arguments(spec: EngineSpec, shape: Any) -> dict[str, Any]:
         "max_loras": 1,
         "enable_sleep_mode": spec.transport == "ipc",
     }
-    if taken := sorted(required.keys() & rollout.engine_kwargs.keys()):
-        raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
+    assert required.keys() == SET_BY_RAYRL
 
     defaults: dict[str, Any] = {"max_model_len": spec.max_tokens, "disable_log_stats": True}
     if spec.lora_rank:
         ranks = get_args(MaxLoRARanks)
-        if spec.lora_rank > max(ranks):
-            raise UserError(f"lora.rank is {spec.lora_rank}, but vLLM serves adapters up to rank {max(ranks)}.")
         defaults["max_lora_rank"] = min(rank for rank in ranks if rank >= spec.lora_rank)
     if spec.device.kind == "cuda":
         defaults["gpu_memory_utilization"] = rollout.gpu_share(colocated=spec.transport == "ipc")

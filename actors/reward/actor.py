@@ -32,5 +32,7 @@ class RewardActor:
         summary, group = await self._scorer.score(*parts, evaluation=evaluation)
         return (summary, group.outline), group
 
-    async def deal(self, first: int, wanted: list[list[Key]], *groups: ScoredGroup) -> tuple[Tokens | None, ...]:
-        return None, *deal(dict(enumerate(groups, first)), wanted)
+    async def deal(
+        self, first: int, wanted: list[list[Key]], with_rows: bool, *groups: ScoredGroup
+    ) -> tuple[Tokens | None, ...]:
+        return None, *deal(dict(enumerate(groups, first)), wanted, with_rows)

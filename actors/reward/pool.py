@@ -15,8 +15,9 @@ import cloudpickle
 import psutil
 
 from rayrl.errors import RunError, UserError
-from rayrl.rewards.calling import Failure, Group, Result
+from rayrl.rewards.calling import Group
 from rayrl.rewards.plan import Reward, RewardPlan
+from rayrl.rewards.results import Failure, Result
 
 from . import worker as worker_module
 from .worker import HEADER_BYTES, START_CLOCK, STOP_CLOCK, frame

@@ -4,14 +4,18 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
-from rayrl.rewards.calling import Failure, Group, Result, Score, failed
+from rayrl.rewards import shipping
+from rayrl.rewards.calling import ONE_AT_A_TIME, Group
 from rayrl.rewards.combining import combine
 from rayrl.rewards.plan import Reward, RewardPlan
+from rayrl.rewards.results import Failure, Result, Score, failed
 
 from .pool import Call, WorkerPool
 
@@ -21,8 +25,20 @@ MIN_FAILED_GROUPS = 3  # one bad row must not stop a run, however large its grou
 
 
 class Scorer:
-    def __init__(self, plan: RewardPlan, config: RewardConfig, *, max_new_tokens: int, device: str = "cpu") -> None:
-        self._plan, self._config, self._max_new_tokens, self._device = plan, config, max_new_tokens, device
+    def __init__(
+        self,
+        plan: RewardPlan,
+        config: RewardConfig,
+        *,
+        max_new_tokens: int,
+        eval_max_new_tokens: int | None = None,
+        max_steps: int | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self._plan, self._config, self._max_steps, self._device = plan, config, max_steps, device
+        self._max_new_tokens, self._eval_max_new_tokens = max_new_tokens, eval_max_new_tokens or max_new_tokens
+        self._filter: Callable[[ScoredGroup], object] | None = None
+        self._requests = Allowance(config.requests_per_actor)
         num_workers = config.num_workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
         self._pool = WorkerPool(plan, num_workers, config.max_memory_gb, config.max_concurrent)
         self._models: dict[Reward, Batcher] = {}
@@ -32,6 +48,9 @@ class Scorer:
 
     async def start(self) -> None:
         try:
+            if self._plan.filter:
+                shipping.extend_path(self._plan.import_paths)
+                self._filter = shipping.load(self._plan.filter, self._plan.home)
             await self._pool.start()
             for reward in self._plan.rewards:
                 if reward.source is None:
@@ -52,10 +71,17 @@ class Scorer:
             completions=[completion.text for completion in completions],
             token_ids=[completion.token_ids.tolist() for completion in completions],
             truncated=[completion.finish_reason == "length" for completion in completions],
-            max_new_tokens=self._max_new_tokens,
+            max_new_tokens=self._eval_max_new_tokens if evaluation else self._max_new_tokens,
             raw_completions=[text for part in parts for text in part.raw_texts],
+            step=max(completion.last_version for completion in completions),
+            epoch=prompt.epoch,
+            max_steps=self._max_steps,
         )
-        rewards = self._plan.in_use(evaluation)
+        rewards = [each for each in self._plan.in_use(evaluation) if prompt.source in (each.sources or [prompt.source])]
+        if all(reward.shaping for reward in rewards):
+            self._warn_once(
+                prompt.source, "source", f"reward.sources leaves no reward for the rows of {prompt.source}."
+            )
         outcomes = await self._run_functions(group, [reward for reward in rewards if reward.source is not None])
         outcomes |= {reward: await self._models[reward].score(group) for reward in rewards if reward.source is None}
         for reward, results in outcomes.items():
@@ -71,6 +97,13 @@ class Scorer:
             self._warn_once(
                 "", "no answer", f"No reward applies to row {prompt.id} of {prompt.source}: it has no answer."
             )
+        if self._filter and not evaluation and summary.verdict != "failed":
+            try:
+                summary = replace(summary, keep=bool(await asyncio.to_thread(self._filter, scored.only_scored())))
+            except Exception as error:
+                raise RunError(
+                    f"The filter failed on row {prompt.id} of {prompt.source}:\n{failed(error).detail}"
+                ) from None
         return summary, scored
 
     async def close(self) -> None:
@@ -85,7 +118,15 @@ class Scorer:
     async def _run_functions(self, group: Group, rewards: list[Reward]) -> dict[Reward, list[Result]]:
         everyone = tuple(range(len(group.completions)))
         singly = [(index,) for index in everyone]
-        calls = [(reward, part) for reward in rewards for part in ([everyone] if reward.whole_groups else singly)]
+        limit = self._requests.limit or len(everyone)
+        allowed = [everyone[start : start + limit] for start in range(0, len(everyone), limit)]
+        calls = [
+            (reward, part)
+            for reward in rewards
+            for part in (
+                singly if not reward.whole_groups else allowed if reward.style in ONE_AT_A_TIME else [everyone]
+            )
+        ]
         outcomes = await self._run(group, calls)
         # When a call on a whole group fails, calls on each completion find the one that is to blame.
         again = [r for r in rewards if r.whole_groups and r.style != "judge" and _call_failed(outcomes[r])]
@@ -96,7 +137,9 @@ class Scorer:
 
     async def _run(self, group: Group, calls: list[Call]) -> dict[Reward, list[Result]]:
         outcomes: dict[Reward, list[Result]] = {}
-        for (reward, _), results in zip(calls, await self._pool.run(group, calls), strict=True):
+        async with self._requests.taking(max(map(_num_requests, calls), default=0)):
+            answers = await self._pool.run(group, calls)
+        for (reward, _), results in zip(calls, answers, strict=True):
             outcomes.setdefault(reward, []).extend(results)
         return outcomes
 
@@ -129,6 +172,31 @@ class Scorer:
 def _call_failed(results: list[Result]) -> bool:
     """A list of the wrong length is not tried again: for one completion, it could be right by accident."""
     return len(results) > 1 and all(isinstance(result, Failure) and result.kind != "invalid" for result in results)
+
+
+def _num_requests(call: Call) -> int:
+    """The most that a call is taken to have under way: a judge asks about each pair in both orders."""
+    reward, count = call[0], len(call[1])
+    if reward.style == "judge":
+        return count * (count - 1) if reward.is_async else 1
+    return count * reward.is_async
+
+
+class Allowance:
+    """Hands out up to `limit` of something, first come first served. Who wants more than that gets it all."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        self._turn, self._free = asyncio.Lock(), asyncio.Semaphore(limit or 0)
+
+    @asynccontextmanager
+    async def taking(self, count: int) -> AsyncIterator[None]:
+        async with AsyncExitStack() as taken:
+            if count := min(count, self.limit or 0):
+                async with self._turn:
+                    for _ in range(count):
+                        await taken.enter_async_context(self._free)
+            yield
 
 
 class Batcher:

@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from rayrl.errors import UserError
-from rayrl.rewards import RewardPlan, answers, shipping
-from rayrl.rewards.calling import Caller, Group, failed
+from rayrl.rewards import RewardPlan, equality, shipping
+from rayrl.rewards.calling import Caller, Group
+from rayrl.rewards.results import failed
 
 HEADER_BYTES = 8
 READY, STOP_CLOCK, START_CLOCK = "ready", "stop clock", "start clock"
@@ -28,13 +29,15 @@ def receive(stream: BinaryIO) -> Any:
 
 
 def load_callers(plan: RewardPlan) -> dict[str, Caller]:
-    sys.path += [path for path in map(os.path.abspath, plan.import_paths) if path not in sys.path]
+    shipping.extend_path(plan.import_paths)
     runner = asyncio.Runner()  # one loop for the worker's life, since async clients stay bound to theirs
     callers = {}
     for reward in plan.rewards:
         if reward.source is not None:
             try:
-                function = shipping.load(reward.source, plan.home)
+                function = shipping.configured(
+                    shipping.load(reward.source, plan.home), plan.kwargs.get(reward.name, {})
+                )
             except UserError:
                 raise
             except Exception as error:
@@ -71,7 +74,7 @@ def serve(connection: socket.socket) -> None:
     except UserError as error:
         send(error)
         return
-    answers.while_loading = off_the_clock
+    equality.while_loading = off_the_clock
     send(READY)
     if concurrent:
         return asyncio.run(serve_concurrently(stream, send, callers))

@@ -137,13 +137,13 @@ class Backend(ABC):
         if adapter and policy.earlier:
             adapter = join(policy.earlier, adapter)
         if adapter and lora.export == "adapter":
-            write_companions(folder, adapter_files(adapter, policy.source, torch.float32), policy, self._config.model)
+            write_companions(folder, adapter_files(adapter, policy.source, torch.float32), policy, self._config)
             return
         if adapter and mesh.rank() == 0:
             base = "dequantised 4-bit weights" if lora.quantize else "weights"
             logger.info("Merging the adapter into the %s of %s.", base, policy.source.base)
         write_weights(folder, stored_weights(policy, self._parameters, self._gather, adapter, policy.dtype), policy)
-        write_companions(folder, {}, policy, self._config.model)
+        write_companions(folder, {}, policy, self._config)
 
     def _pieces(self) -> dict[str, Piece]:
         pieces = {}

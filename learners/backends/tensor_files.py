@@ -2,22 +2,23 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from rayrl.cluster import progress
 from rayrl.errors import UserError
+from rayrl.storage import open_for_seeking, reaching, writing
 
 from .. import mesh
 
 INDEX = "learner.json"
+READ_ELEMENTS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,16 @@ def save_state(
     digest = hashlib.sha256()
 
     def write() -> None:
-        with (folder / files[rank]).open("wb") as file:
+        with writing(folder / files[rank]) as file:  # on a network file system, only the writer can sync it
             for part in _as_safetensors(tensors, {"starts": starts}):
                 file.write(part)
                 digest.update(part)
                 progress.advance()
-            file.flush()
-            os.fsync(file.fileno())  # on a network file system, only the writer can
         if rank == 0:
-            (folder / INDEX).write_text(
-                json.dumps({"optimizer": optimizer, "step": step, "files": files, "shapes": shapes})
-            )
+            with writing(folder / INDEX) as file:
+                file.write(
+                    json.dumps({"optimizer": optimizer, "step": step, "files": files, "shapes": shapes}).encode()
+                )
 
     mesh.on_all_ranks(write)
     return {files[rank]: digest.hexdigest()}
@@ -78,7 +78,7 @@ def _as_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Ite
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for tensor in tensors.values():
-        yield tensor.detach().cpu().numpy().data
+        yield tensor.detach().cpu().numpy().data.cast("B") if tensor.numel() else b""
 
 
 def load_state(
@@ -87,6 +87,7 @@ def load_state(
     """Fills `pieces`, and returns the number of updates that the optimizer had made."""
     index = {}
 
+    @reaching(folder)
     def read() -> None:
         index.update(json.loads((folder / INDEX).read_text()))
         if index["optimizer"] != optimizer:
@@ -98,28 +99,41 @@ def load_state(
                     f"{name} is {saved or 'not trained'} there and {ours or 'not trained'} here."
                 )
         with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(folder / name, "pt")) for name in index["files"]]
-            starts = [json.loads(file.metadata()["starts"]) for file in files]
+            files = [_TensorFile(stack.enter_context(open_for_seeking(folder / name))) for name in index["files"]]
             for name, piece in pieces.items():
-                sources = [(file, start[name]) for file, start in zip(files, starts, strict=True) if name in start]
-                if sum(_copy_overlap(file, start, name, piece) for file, start in sources) != piece.stop - piece.start:
+                if sum(file.copy_overlap(name, piece) for file in files) != piece.stop - piece.start:
                     raise OSError(f"{folder} lacks part of {name}")
                 progress.advance()
             own = files[mesh.rank() % len(files)]
-            torch.set_rng_state(own.get_tensor("random/cpu"))
-            if device.type == "cuda" and "random/cuda" in own.keys():  # noqa: SIM118 (not a dict)
-                torch.cuda.set_rng_state(own.get_tensor("random/cuda"), device)
+            torch.set_rng_state(own.read("random/cpu", torch.uint8))
+            if device.type == "cuda" and "random/cuda" in own.header:
+                torch.cuda.set_rng_state(own.read("random/cuda", torch.uint8), device)
 
     mesh.on_all_ranks(read)
     return index["step"]
 
 
-def _copy_overlap(file: safe_open, start: int, name: str, piece: Piece) -> int:
-    """Copies what a saved piece that begins at `start` shares with `piece`, and returns its length."""
-    low = max(start, piece.start)
-    high = min(start + file.get_slice(f"weight/{name}").get_shape()[0], piece.stop)
-    if low >= high:
-        return 0
-    for kind, tensor in piece.tensors.items():
-        tensor[low - piece.start : high - piece.start] = file.get_slice(f"{kind}/{name}")[low - start : high - start]
-    return high - low
+class _TensorFile:
+    """Reads parts of tensors. The library would need the whole file on this node's disk."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, size = file, int.from_bytes(file.read(8), "little")
+        self.header, self._data_start = json.loads(file.read(size)), 8 + size
+        self._starts = json.loads(self.header["__metadata__"]["starts"])
+
+    def read(self, name: str, dtype: torch.dtype, low: int = 0, high: int | None = None) -> Tensor:
+        count = (self.header[name]["shape"][0] if high is None else high) - low
+        self._file.seek(self._data_start + self.header[name]["data_offsets"][0] + low * dtype.itemsize)
+        return torch.frombuffer(bytearray(self._file.read(count * dtype.itemsize)), dtype=dtype, count=count)
+
+    def copy_overlap(self, name: str, piece: Piece) -> int:
+        """Copies what this file's piece of a parameter shares with `piece`, and returns its length."""
+        if (start := self._starts.get(name)) is None:
+            return 0
+        low, high = max(start, piece.start), min(start + self.header[f"weight/{name}"]["shape"][0], piece.stop)
+        for kind, tensor in piece.tensors.items():
+            for first in range(low, high, READ_ELEMENTS):
+                last = min(first + READ_ELEMENTS, high)
+                part = self.read(f"{kind}/{name}", torch.float32, first - start, last - start)
+                tensor[first - piece.start : last - piece.start] = part
+        return max(high - low, 0)

@@ -61,11 +61,12 @@ class MicroBatch:
         self._unsort = torch.as_tensor(np.argsort(order), device=device)
 
     def columns(self) -> dict[str, Tensor]:
-        """The samples' columns, as [B, T]."""
+        """The samples' columns and their `token_ids`, as [B, T]."""
         joined = {
             name: np.concatenate([each.columns[name] for each in self.samples]) for name in self.samples[0].columns
         }
-        return {name: self._spread(torch.as_tensor(values, device=self.mask.device)) for name, values in joined.items()}
+        tensors = {name: torch.as_tensor(values, device=self.mask.device) for name, values in joined.items()}
+        return {"token_ids": self.unsort(self.targets)} | {name: self._spread(each) for name, each in tensors.items()}
 
     def write(self, column: str, values: Tensor) -> None:
         for sample, own in zip(self.samples, self.rows_of(values), strict=True):

@@ -15,8 +15,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from rayrl.cluster import progress
-from rayrl.config.model import ModelConfig
-from rayrl.models.source import load_tokenizer
+from rayrl.config import Config
+from rayrl.models.chat import Chat
+from rayrl.models.source import ADAPTER_CONFIG
+from rayrl.storage import files_in, reaching, upload
 
 from .. import mesh
 from .loading import LoadedModel
@@ -99,20 +101,30 @@ def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: L
     mesh.on_first_rank(describe)
 
 
-def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel, model: ModelConfig) -> None:
-    """Collective. Rank 0 writes `files`, the generation config and the tokenizer."""
+def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel, config: Config) -> None:
+    """Collective. Rank 0 writes `files`, and the run's stop tokens, tokenizer and chat template."""
 
     def write() -> None:
         for name, content in files.items():
             (folder / name).write_bytes(content)
+        chat, generation = Chat.of(config.model, config.data), copy.deepcopy(loaded.model.generation_config)
+        generation.eos_token_id = chat.stop_ids[0] if len(chat.stop_ids) == 1 else chat.stop_ids or None
+        generation._from_model_config = False  # or transformers may take the model's config in its place
         # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
-        loaded.model.generation_config.to_json_file(folder / "generation_config.json")
-        try:
-            load_tokenizer(model).save_pretrained(folder)
-        except Exception as error:  # tokenizers reports a full disk as a bare Exception
-            raise OSError(f"cannot save the tokenizer: {error}") from error
+        generation.to_json_file(folder / "generation_config.json")
+        chat.save_tokenizer(folder)
 
     mesh.on_first_rank(write)
+
+
+def upload_model(folder: Path, target: Path) -> None:
+    """A model loads only with its config, so that goes first from the old one and comes last with the new."""
+    configs = ("config.json", ADAPTER_CONFIG)
+    with reaching(target):
+        for old in sorted(files_in(target).values(), key=lambda file: file.name not in configs):
+            old.unlink()
+        for name, file in sorted(files_in(folder).items(), key=lambda pair: pair[0] in configs):
+            upload(file, target / name, progress.advance)
 
 
 def _layer_of(name: str) -> str:

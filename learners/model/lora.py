@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rayrl.config.model import LoraConfig
 from rayrl.errors import UserError
+from rayrl.models.layers import linear_layers, target_layers
 from rayrl.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from rayrl.seeds import derive_seed
 
@@ -42,23 +43,12 @@ def is_transposed(layer: nn.Module) -> bool:
     return getattr(layer, "source_cls", type(layer)) is Conv1D
 
 
-def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The layers that can take an adapter."""
-    head = model.get_output_embeddings()
-    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
-
-
 def add_adapter(model: PreTrainedModel, lora: LoraConfig, seed: int) -> dict[str, Any]:
     """Freezes the model, adds a trainable adapter, and returns PEFT's layers by name."""
     import peft
 
     layers = linear_layers(model)
-    for target in lora.target_modules:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            raise UserError(f"lora.target_modules: {target} is not among this model's projections: {known}.")
-    endings = tuple(f".{target}" for target in lora.target_modules)
-    names = [name for name in layers if not endings or f".{name}".endswith(endings)]
+    names = target_layers(layers, lora)
     transposed = isinstance(layers[names[0]], Conv1D)
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names, fan_in_fan_out=transposed)
     peft.inject_adapter_in_model(settings, model)

@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike, NDArray
 
 Values = NDArray[np.float64]
 
-# Takes the rewards of a group's scored completions, [G], and returns one advantage for each.
-AdvantageFunction = Callable[[Values], ArrayLike]
+# Takes the rewards of a group's scored completions, [G], and returns one advantage for each. If it has a parameter
+# `group`, that gets the ScoredGroup of those completions.
+AdvantageFunction = Callable[..., ArrayLike]
 
 EPSILON = 1e-6
 

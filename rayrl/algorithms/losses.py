@@ -5,11 +5,12 @@ Shapes: B completions, T trained tokens in the longest of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .options import LossConfig
+from .roles import SAMPLER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +29,24 @@ class LossInput:
     advantages: Tensor  # [B, 1]
     mask: Tensor  # [B, T], false on the padding
     metrics: dict[str, Tensor] = field(default_factory=dict)  # add a [B, T] or [pairs] tensor to log its mean
-    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [B, T] each: the roles', the sampler's, `entropy`
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [B, T] each, by name: the roles' and those below
+    rows: Sequence[Mapping[str, Any]] = ()  # each completion's row of data, for a user's loss
+    step: int = 0  # the number of steps before this one
+
+    @property
+    def entropy(self) -> Tensor:
+        """Of the policy's distribution at each token, [B, T], with a gradient."""
+        return self.columns["entropy"]
+
+    @property
+    def token_ids(self) -> Tensor:
+        """[B, T]."""
+        return self.columns["token_ids"]
+
+    @property
+    def sampler_logprobs(self) -> Tensor | None:
+        """The engine's, [B, T]; None under SFT and DPO."""
+        return self.columns.get(SAMPLER)
 
     @property
     def ratio(self) -> Tensor:
@@ -106,4 +124,6 @@ def _surrogate(ratio: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
     low, high, positive = 1 - config.clip_low, 1 + config.clip_high, batch.advantages > 0
     batch.metrics["policy/clip_low_share"] = (ratio < low) & (batch.advantages < 0)
     batch.metrics["policy/clip_high_share"] = (ratio > high) & positive
-    return ratio.clamp(max=high).where(positive, ratio.clamp(min=low, max=config.dual_clip)) * batch.advantages
+    bounded = ratio.clamp(max=high).where(positive, ratio.clamp(min=low, max=config.dual_clip)).detach()
+    # A ratio right on a bound keeps its gradient, which clamp gives only up to torch 2.13.
+    return ratio.where(ratio == bounded, bounded) * batch.advantages

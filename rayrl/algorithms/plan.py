@@ -1,17 +1,20 @@
 """A step's plan, from rewards and lengths alone: which completion joins which update, and on which rank."""
 
 import heapq
+import inspect
 import math
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rayrl.errors import RunError, UserError
-from rayrl.records import Key, Outline
+from rayrl.records import Key, Outline, ScoredGroup
 from rayrl.seeds import derive_seed
 
 from .advantages import AdvantageFunction, whitened
@@ -77,7 +80,7 @@ def make_units(groups: Sequence[Outline], objective: Objective) -> list[Unit]:
         rewards = {i: reward for i, reward in enumerate(group.rewards) if reward is not None}
         usable = [i for i in rewards if group.num_trained[i] and not (masks_truncated and group.truncated[i])]
         if not algorithm.pairwise:
-            advantages = _advantages(algorithm.advantage, rewards, group.prompt_id)
+            advantages = group.advantages or _advantages(algorithm.advantage, rewards, group.prompt_id)
             units += [{(number, i): advantages[i]} for i in usable]
         elif len(usable) >= 2:
             best = max(usable, key=rewards.__getitem__)
@@ -89,6 +92,21 @@ def make_units(groups: Sequence[Outline], objective: Objective) -> list[Unit]:
         white = whitened(np.array(values), np.array([groups[group].num_trained[place] for group, place in keys]))
         units = [{key: value} for key, value in zip(keys, white.tolist(), strict=True)]
     return units
+
+
+def asks_for_group(function: AdvantageFunction | None) -> bool:
+    try:
+        _, *others = inspect.signature(function).parameters.values() if function else [None]
+    except ValueError:  # a NumPy function may have no signature
+        return False
+    return any(p and p.name == "group" and (p.default is p.empty or p.default is None) for p in others)
+
+
+def with_advantages(group: ScoredGroup, function: AdvantageFunction) -> Outline:
+    """For a function that asks for the group."""
+    rewards = {i: reward for i, reward in enumerate(group.rewards) if reward is not None}
+    values = _advantages(partial(function, group=group.only_scored()), rewards, group.prompt.id)
+    return replace(group.outline, advantages=values)
 
 
 def _balance(units: dict[int, Unit], groups: Sequence[Outline], num_ranks: int) -> Iterator[tuple[int, int]]:

@@ -20,6 +20,7 @@ class Algorithm:
     roles: tuple[Role, ...] = ()
     terms: tuple[Term, ...] = ()  # applied to the loss, in order
     scales_with_advantage: bool = True  # so a zero advantage, or a tie, need not be computed
+    reads_rows: bool = False  # its loss gets each completion's row of data
 
     @property
     def data(self) -> Literal["prompt", "preference", "sft"]:

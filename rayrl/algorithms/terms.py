@@ -25,7 +25,7 @@ def report_kl(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
 
 
 def add_entropy(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
-    return loss - config.entropy_coeff * batch.columns["entropy"] if config.entropy_coeff else loss
+    return loss - config.entropy_coeff * batch.entropy if config.entropy_coeff else loss
 
 
 def correct_for_the_sampler(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rayrl.algorithms import ALGORITHMS
 from rayrl.algorithms.roles import REFERENCE
 from rayrl.cluster.placement import Placement
 from rayrl.config import Config, load_config
@@ -13,7 +12,7 @@ from rayrl.config.deepspeed_file import apply_deepspeed_file
 from rayrl.config.objective import objective_of
 from rayrl.config.options import value_text
 from rayrl.errors import UserError
-from rayrl.models.source import resolve_model
+from rayrl.models.layers import blank_model
 
 logger = logging.getLogger("rayrl")
 
@@ -45,18 +44,8 @@ class ModelSize:
 
 
 def measure_model(config: Config) -> ModelSize:
-    """Builds the model on the meta device, where it has shapes and no values."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    source = resolve_model(config.model)
-    try:
-        shape = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(shape, trust_remote_code=config.model.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise UserError(f"model.name: cannot build {source.base}: {error}") from error
-    shape = shape.get_text_config()
+    model = blank_model(config.model)
+    shape = model.config.get_text_config()
     embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     hidden, heads = shape.hidden_size, shape.num_attention_heads
     mlp_size = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", 4 * hidden)
@@ -88,7 +77,7 @@ def learner_memory(config: Config, size: ModelSize, placement: Placement) -> dic
     has_reference = REFERENCE in objective_of(config).roles and not lora.rank
     optimizer_bytes = 12 if config.optim.name == "adamw" else 4  # float32 masters, and Adam's two moments
 
-    tokens = max(learner.micro_batch_tokens or placement.device.micro_batch_tokens, _longest_sequence(config))
+    tokens = max(learner.micro_batch_tokens or placement.device.micro_batch_tokens, config.longest_sequence)
     layer = 12 * size.hidden_size + 4 * size.mlp_size  # the values that a Llama layer keeps for the backward pass
     kept = size.num_layers * size.hidden_size + layer if learner.gradient_checkpointing else size.num_layers * layer
     return {
@@ -107,7 +96,7 @@ def engine_memory(config: Config, size: ModelSize, placement: Placement) -> dict
     width = (4 if dtype == "float32" else 2) / placement.tensor_parallel
     return {
         "weights": size.num_parameters * width,
-        "cache for one sequence": _longest_sequence(config) * size.num_layers * 2 * size.kv_size * width,
+        "cache for one sequence": config.longest_sequence * size.num_layers * 2 * size.kv_size * width,
         "overhead": OVERHEAD,
     }
 
@@ -168,12 +157,6 @@ def _learner_advice(config: Config, size: ModelSize, placement: Placement, gpu_b
 
 def _engine_share(config: Config, placement: Placement) -> float:
     return config.rollout.gpu_share(placement.shares_gpus)
-
-
-def _longest_sequence(config: Config) -> int:
-    if ALGORITHMS[config.algo].online:
-        return config.data.max_prompt_tokens + config.sampling.max_new_tokens
-    return config.data.max_tokens
 
 
 def _breakdown(parts: dict[str, float]) -> str:

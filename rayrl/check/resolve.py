@@ -10,6 +10,7 @@ from rayrl.cluster.placement import Placement
 from rayrl.config import Config
 from rayrl.device import GPU
 from rayrl.errors import UserError
+from rayrl.storage import is_url, path_of
 
 from .installation import has_vllm, vllm_install_command
 
@@ -21,8 +22,9 @@ def resolve_paths(config: Config) -> Config:
     starts from ~/rayrl. A relative `model.name` is looked for in the same place, to chain runs."""
     in_job = "working_dir_files" in Path.cwd().parts
     root = Path.home() / "rayrl" if in_job else Path.cwd()
-    output_dir = root / Path(config.output_dir).expanduser()
-    if in_job and output_dir.is_relative_to(root):
+    output_dir = path_of(config.output_dir)
+    output_dir = output_dir if is_url(output_dir) else root / output_dir
+    if in_job and not is_url(output_dir) and output_dir.is_relative_to(root):
         logger.info("This job's output goes to %s.", output_dir)
     model = root / Path(config.model.name).expanduser()
     name = str(model) if config.model.name and model.is_dir() else config.model.name
@@ -31,13 +33,6 @@ def resolve_paths(config: Config) -> Config:
 
 def chosen_engine(config: Config) -> str:
     return config.rollout.engine or ("vllm" if has_vllm() else "transformers")
-
-
-def check_data_options(config: Config, *, has_length: bool, has_eval: bool) -> None:
-    if not (has_length or config.max_steps) and (config.optim.warmup_ratio or config.optim.schedule != "constant"):
-        raise UserError("A stream's length is unknown, so optim.schedule and optim.warmup_ratio need max_steps.")
-    if not has_eval and (config.eval.every or config.eval.keep_best):
-        raise UserError("eval.every and eval.keep_best need something to evaluate on: set data.eval_path.")
 
 
 def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] = ()) -> Config:

@@ -33,12 +33,15 @@ class Trial:
     form: str
     gold: tuple[float | None, ...]
     wrong: tuple[float | None, ...]
+    applies: tuple[bool, ...]
 
     @property
     def misses(self) -> list[int]:
         """The prompts whose gold answer does not beat the wrong one."""
         pairs = enumerate(zip(self.gold, self.wrong, strict=True))
-        return [index for index, (gold, wrong) in pairs if gold is None or gold <= (wrong or 0)]
+        return [
+            index for index, (gold, wrong) in pairs if self.applies[index] and (gold is None or gold <= (wrong or 0))
+        ]
 
 
 def try_rewards(
@@ -61,7 +64,9 @@ def try_rewards(
         raise UserError(str(error)) from None
 
     for reward in rewards:
-        trial = trials[reward.name]
+        if not (trial := trials.get(reward.name)):
+            yield f"  {reward.name}: not tried, since reward.sources gives it none of these rows"
+            continue
         if answered:
             shape = trial.form.format("ANSWER")
             yield f"  {reward.name}: gold {_mean(trial.gold)}, wrong {_mean(trial.wrong)}, written as `{shape}`"
@@ -85,10 +90,11 @@ async def _best_trials(
     try:
         for form in FORMS:
             rows = [(await actor.score(_group(p, form, tokenizer), evaluation=True))[1].details for p in prompts]
-            for name in set.intersection(*map(set, rows)):
-                trial = Trial(form, tuple(row[name][0] for row in rows), tuple(row[name][1] for row in rows))
+            for name in set().union(*rows):
+                gold, wrong = zip(*(row.get(name, (None, None)) for row in rows), strict=True)
+                trial = Trial(form, gold, wrong, tuple(name in row for row in rows))
                 best[name] = min(best.get(name, trial), trial, key=lambda each: len(each.misses))
-            if not any(best[name].misses for name in to_separate):
+            if not any(best[name].misses for name in to_separate if name in best):
                 break
     finally:
         await actor.close()

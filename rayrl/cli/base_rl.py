@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from rayrl.config import load_config
+from rayrl.algorithms import ALGORITHMS
+from rayrl.config import Config, load_config
 from rayrl.config.loading import read_settings
 from rayrl.config.options import all_options
 from rayrl.errors import UserError
@@ -102,7 +103,20 @@ def apply_aliases(source: str | None, flags: Mapping[str, Any], overrides: Mappi
     if factors := {flag: value for flag, value in active.items() if ALIASES[flag].key == ROWS_PER_STEP}:
         rows = math.prod(read_flag(flag, PositiveInt, value) for flag, value in factors.items())
         assign(next(iter(factors)), ROWS_PER_STEP, rows * _num_ranks(source, settings))
+    if factors:
+        _say_what_a_step_holds(load_config(source, settings), list(factors))
     return settings
+
+
+def _say_what_a_step_holds(config: Config, flags: list[str]) -> None:
+    """TRL has flags of these names, but counts completions with them."""
+    rows, size = config.sampling.prompts_per_step, config.sampling.group_size
+    if ALGORITHMS[config.algo].online:
+        logger.warning(
+            f"--{' and --'.join(flags)} count prompts here, as in Base-RL: a step holds {rows} prompts x {size} = "
+            f"{rows * size} completions. In TRL they count completions, and a step would hold {rows} completions of "
+            f"{rows / size:g} prompts. For that, give --sampling.prompts_per_step {max(rows // size, 1)} instead."
+        )
 
 
 def _active_flags(flags: Mapping[str, Any], algo: str) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """`rayrl check`: what a run would read, score and occupy, found without loading weights."""
 
+import itertools
 import logging
 import math
 import textwrap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from rayrl.algorithms import ALGORITHMS
-from rayrl.check.installation import check_environment
 from rayrl.check.memory import GIB, describe_memory, measure_model
-from rayrl.check.resolve import check_data_options, chosen_engine, resolve_hardware
+from rayrl.check.preflight import prepare
+from rayrl.check.resolve import chosen_engine, resolve_hardware, resolve_paths
 from rayrl.check.reward_trial import try_rewards
 from rayrl.cluster.gpus import local_gpu_bytes, local_gpus
 from rayrl.cluster.placement import Resources, available_resources, plan_placement
@@ -19,9 +20,11 @@ from rayrl.config import Config
 from rayrl.data import Survey, survey
 from rayrl.device import GPU
 from rayrl.errors import UserError
-from rayrl.models.source import load_tokenizer
+from rayrl.models.chat import Chat
 from rayrl.records import Prompt
-from rayrl.rewards import prepare_rewards
+from rayrl.runs.folder import check_folder
+from rayrl.runs.redaction import masking_secrets
+from rayrl.storage import path_of
 
 from .base_rl import read_flag
 
@@ -34,28 +37,39 @@ GPUS_PER_NODE = 8
 
 def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Iterator[str]:
     """Lines for the user. `gpus` and `gpu_memory` describe a cluster to plan for, in place of this machine."""
+    with masking_secrets(config.model_dump(mode="json")), _saying_each_thing_once():
+        has_folder = "output_dir" in config.model_fields_set
+        yield from _check(resolve_paths(config), gpus, gpu_memory, has_folder)
+
+
+def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder: bool) -> Iterator[str]:
     gpu_bytes = read_flag("gpu_memory", PositiveFloat, gpu_memory) * GIB if gpu_memory else local_gpu_bytes()
     resources = _cluster_of(read_flag("gpus", NonNegativeInt, gpus)) if gpus else available_resources()
     if not config.data.path and not config.data.eval_path:
         raise UserError("There is no data to check: give data.path.")
-    has_eval = bool(config.data.eval_path or config.data.holdout)
-    check_data_options(config, has_length=not config.data.streaming, has_eval=has_eval)
-    online = ALGORITHMS[config.algo].online
-    engine = chosen_engine(config)
-    check_environment(engine if online and not gpus else None)
-    plan = prepare_rewards(config.reward) if online else None
-    tokenizer = load_tokenizer(config.model)
+    ready = prepare(config, starts_here=not gpus)
+    try:
+        check_folder(path_of(config.output_dir), config)
+    except UserError as error:
+        if has_folder and config.data.path:
+            raise
+        logger.warning("`rayrl train` would refuse this output_dir. %s", error)
+    plan, tokenizer = ready.rewards, ready.data.chat.tokenizer
 
-    yield f"{config.algo} on {config.model.name}" + (f", generating with {engine}" if online else "")
+    yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
+    if not config.data.path:
+        yield "With no data.path, this is for `rayrl eval` only."
     examples: list[Any] = []
     for label, other in [("Training", "eval_path"), ("Evaluation", "path")]:
         data = config.data.model_copy(update={other: ()})
         if data.path or data.eval_path:
-            found = survey(data, ALGORITHMS[config.algo].data, tokenizer, ROWS_PER_SOURCE)
+            found = survey(data, ready.objective.algorithm.data, tokenizer, ROWS_PER_SOURCE, ready.vocab_size)
             yield from _describe_survey(label, found)
             examples = examples or found.examples
     yield from _describe_example(examples[0], tokenizer)
     if plan:
+        stops = tokenizer.convert_ids_to_tokens(Chat.of(config.model, config.data).stop_ids)
+        yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
         yield from try_rewards(plan, config.reward, examples, tokenizer, config.sampling.max_new_tokens)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
@@ -91,6 +105,32 @@ def _describe_example(example: Any, tokenizer: Any) -> Iterator[str]:
     labels = ["Trained on"] if len(example.completions) == 1 else ["Chosen", "Rejected"]
     for label, completion in zip(labels, example.completions, strict=True):
         yield f"{label}:\n{_quoted(tokenizer.decode(completion.token_ids[completion.mask].tolist()))}"
+    first = example.completions[0]
+    pairs = zip(
+        [*prompt.token_ids, *first.token_ids.tolist()],
+        [False] * len(prompt.token_ids) + first.mask.tolist(),
+        strict=True,
+    )
+    runs = ((on, tokenizer.decode([id for id, _ in run])) for on, run in itertools.groupby(pairs, lambda pair: pair[1]))
+    row = "".join(f"⟦{text}⟧" if on else text for on, text in runs)
+    yield f"The whole row, with its trained tokens in ⟦ ⟧:\n{_quoted(row)}"
+
+
+@contextmanager
+def _saying_each_thing_once() -> Iterator[None]:
+    """The rows that are described were read by the checks before."""
+    said: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        is_new = (message := record.getMessage()) not in said
+        said.add(message)
+        return is_new
+
+    logger.addFilter(is_news)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _quoted(text: str) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from rayrl.errors import UserError
@@ -19,15 +20,27 @@ def train(arguments: Arguments) -> int:
     """Train. Run again with the same output_dir, it resumes."""
     config = arguments.config()
     from rayrl import api
+    from rayrl.monitoring.progress import describe_score, is_percentage
 
     result = api.train(config)
     if result.stopped:
-        print(f"Stopped and saved. The same command resumes from {config.output_dir}.")
+        step = result.metrics.get("step")
+        saved = f"Stopped and saved at step {step}. The same command resumes from {config.output_dir}."
+        with suppress(OSError):  # after SIGHUP there may be no terminal
+            print(saved if step else "Stopped before the first step was done. The same command goes on.", flush=True)
         return INTERRUPTED
-    for name, form in (("eval/accuracy", ".1%"), ("eval/loss", ".4f")):
-        if name in result.metrics:
-            before = f"{result.initial_metrics[name]:{form}} before, " if name in result.initial_metrics else ""
-            print(f"{name}: {before}{result.metrics[name]:{form}} after")
+    ends = {"before": result.initial_metrics, "after": result.metrics}
+    if "eval/accuracy" in result.metrics:
+        as_percentage = all(map(is_percentage, ends.values()))
+        scores = (
+            f"{describe_score(one, as_percentage)} {when}" for when, one in ends.items() if "eval/accuracy" in one
+        )
+        print(f"{'eval/accuracy' if as_percentage else 'eval score'}: {', '.join(scores)}")
+    if "eval/loss" in result.metrics:
+        print(
+            "eval/loss:",
+            ", ".join(f"{one['eval/loss']:.4f} {when}" for when, one in ends.items() if "eval/loss" in one),
+        )
     if result.sample:
         print(f"Prompt: {printable(result.sample[0])}\nAnswer: {printable(result.sample[1])}")
     print(f"The model is in {result.final_dir}")
@@ -43,7 +56,7 @@ def evaluate(arguments: Arguments) -> int:
 
 
 def check(arguments: Arguments) -> int:
-    """Try the config, data, rewards and placement in seconds, without loading weights."""
+    """Run the checks that train starts with, and try the rewards and placement, without loading weights."""
     config = arguments.config()
     from .check import check_run
 

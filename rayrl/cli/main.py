@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
+from rayrl.config.options import suggest
 from rayrl.errors import RunError, UserError
 from rayrl.monitoring.console import console_logging, printable
 from rayrl.runs.redaction import Redactor
@@ -46,7 +48,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
+        with suppress(OSError) if code else nullcontext():  # the terminal may be gone
+            sys.stdout.flush()
         return code
     except (UserError, RunError) as error:
         print(f"rayrl: {printable(Redactor({})(str(error)))}", file=sys.stderr)
@@ -70,6 +73,9 @@ def _dispatch(tokens: list[str]) -> int:
         return commands.print_lines([_describe(name, command)])
     arguments = parse_arguments(tokens, command.flags)
     if arguments.words and not command.takes_words:
+        key, equals, _ = arguments.words[0].lstrip("+").partition("=")
+        if equals:  # as verl takes its options
+            raise UserError(f"Unexpected `{arguments.words[0]}`. {suggest(key)} Give an option as `--NAME VALUE`.")
         raise UserError(f"Unexpected `{arguments.words[0]}`. Usage: rayrl {name} {command.usage}")
     with console_logging():
         return command.run(arguments)

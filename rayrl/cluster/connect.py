@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ def _start_local(dashboard: bool) -> None:
     env = local_environment()
     users_home = str(Path.home())
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported
-    with _environment(env):
+    with _environment(env), _deaf_to_hangups():
         context = ray.init(
             address="local",
             include_dashboard=dashboard,
@@ -61,6 +62,16 @@ def _start_local(dashboard: bool) -> None:
     if dashboard:
         token = env.get("RAY_AUTH_TOKEN_PATH", "your environment")
         logger.info("Ray dashboard: http://%s (its token is in %s)", context.dashboard_url, token)
+
+
+@contextmanager
+def _deaf_to_hangups() -> Iterator[None]:
+    """Processes started here inherit that, and so outlive a closed terminal for as long as the run takes to save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @functools.cache

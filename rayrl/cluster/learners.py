@@ -28,11 +28,13 @@ class LearnerGroup:
         self._watchers: list[asyncio.Task[None]] = []
         self._advanced = 0.0  # when a rank was last seen to
         self.gpus: list[str] = []  # by rank
+        self.in_mid_step = False  # the weights may then be those of no step
 
     async def start(self) -> None:
         self._ranks = [self._create(f"learner-{rank}", rank) for rank in range(self.size)]
         self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._engines: list[Handle] = []
+        self.in_mid_step = False
         self.gpus = [gpu for gpus in await self._call("locate") for gpu in gpus]
         (rendezvous,) = await self._call("open_rendezvous", ranks=self._ranks[:1])
         await self._call("start", rendezvous)
@@ -47,7 +49,12 @@ class LearnerGroup:
     async def train(self, settings: StepSettings, shares: list[Share], parts: list[list[Any]]) -> Metrics | None:
         """By rank: a share, and its tokens or references to them. None if the step was abandoned."""
         own = [(share, *tokens) for share, tokens in zip(shares, parts, strict=True)]
-        return (await self._call("train", settings, own=own, label=f"train step {settings.version + 1}"))[0]
+        self.in_mid_step = True
+        result = (await self._call("train", settings, own=own, label=f"train step {settings.version + 1}"))[0]
+        self.in_mid_step = False
+        if isinstance(result, Exception):
+            raise result
+        return result
 
     async def abandon(self) -> bool:
         """No further step is to be begun. False if the present one has begun its updates, and so goes on."""

@@ -34,7 +34,7 @@ class StoredGroup(NamedTuple):
 
 class RewardFleet:
     def __init__(self, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
-        self._timeout = supervisor.config.timeout
+        self.timeout = supervisor.config.timeout
         self._changed = asyncio.Event()
         self._loads: Counter[Replaceable] = Counter()
         self._actors = [
@@ -55,19 +55,19 @@ class RewardFleet:
         (summary, outline), (ref,) = await self._call("score", evaluation, *parts)
         return summary, StoredGroup(outline, ref)
 
-    async def deal(self, groups: Sequence[StoredGroup], wanted: list[list[Key]]) -> list[list[Ref]]:
+    async def deal(self, groups: Sequence[StoredGroup], wanted: list[list[Key]], with_rows: bool) -> list[list[Ref]]:
         """For each rank, the objects that hold its keys and no others. Ray can only move an object whole."""
         calls = []
         for first in range(0, len(groups), GROUPS_PER_DEAL):
             some = [[key for key in keys if first <= key[0] < first + GROUPS_PER_DEAL] for keys in wanted]
             refs = [group.ref for group in groups[first : first + GROUPS_PER_DEAL]]
-            calls.append(asyncio.ensure_future(self._call("deal", first, some, *refs, num_refs=len(wanted))))
+            calls.append(asyncio.ensure_future(self._call("deal", first, some, with_rows, *refs, num_refs=len(wanted))))
             await asyncio.sleep(0)
         return [list(parts) for parts in zip(*(refs for _, refs in await asyncio.gather(*calls)), strict=True)]
 
     async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
         """Brings the tokens to the controller, to be written down."""
-        return await asyncio.gather(*(answer(group.ref, self._timeout) for group in groups))
+        return await asyncio.gather(*(answer(group.ref, self.timeout) for group in groups))
 
     async def _call(self, method: str, *args: Any, num_refs: int = 1) -> tuple[Any, list[Ref]]:
         """A call outlives its actor: another makes it again. Raises ActorLost if its arguments are gone."""

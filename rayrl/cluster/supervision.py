@@ -111,7 +111,7 @@ class Supervisor:
             raise RunError(
                 f"Giving up: {name} failed {self._recent[name]} times with no checkpoint in between "
                 f"(cluster.max_restarts is {self.config.max_restarts}). The last time, {reason}. "
-                "The run's logs/ folder has its output. Run the same command again to resume."
+                "The run's logs/, or Ray's, has its output. Run the same command again to resume."
             )
         self.num_restarts += 1
         logger.warning("Restarting %s: %s.", name, reason)
@@ -152,7 +152,9 @@ class Replaceable:
         try:
             await self._launch()
         except ActorLost as error:
-            raise RunError(f"{self.name} could not start: {error}. The run's logs/ folder has its output.") from None
+            raise RunError(
+                f"{self.name} could not start: {error}. The run's logs/, or Ray's, has its output."
+            ) from None
         self._supervisor.spawn(self._keep_alive())
 
     async def call(self, method: str, *args: Any, num_refs: int = 1) -> tuple[Any, list[Ref]]:

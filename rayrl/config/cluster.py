@@ -6,6 +6,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rayrl.section import Section
 
+# The arguments of vLLM's engine that training depends on.
+SET_BY_RAYRL = {
+    *("model", "revision", "trust_remote_code", "dtype", "tensor_parallel_size", "distributed_executor_backend"),
+    *("logprobs_mode", "scheduling_policy", "worker_extension_cls", "weight_transfer_config"),
+    *("enable_lora", "max_loras", "enable_sleep_mode"),
+}
+
 
 class RolloutConfig(Section):
     engine: Literal["vllm", "transformers"] | None = None

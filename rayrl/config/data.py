@@ -9,7 +9,7 @@ from rayrl.section import Section
 
 class DataConfig(Section):
     path: tuple[str, ...] = ()
-    """Training data: files, folders, globs, hub ids (`ID:SPLIT`, `ID:CONFIG:SPLIT`) or `builtin:arithmetic`."""
+    """Training data: files, folders, globs, URLs, hub ids (`ID:SPLIT`, `ID:CONFIG:SPLIT`) or `builtin:arithmetic`."""
     eval_path: tuple[str, ...] = ()
     """Evaluation data, one set per entry. `NAME=PATH` names a set."""
     weights: tuple[PositiveFloat, ...] = ()

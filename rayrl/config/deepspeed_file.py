@@ -16,7 +16,7 @@ def read_deepspeed_file(learner: LearnerConfig) -> dict[str, Any]:
     try:
         text = Path(learner.deepspeed_config).expanduser().read_text()
         settings = json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if v != "auto"})
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"learner.deepspeed_config: cannot read {learner.deepspeed_config}: {error}") from error
     sections = ("zero_optimization", "bf16", "fp16")
     if not isinstance(settings, dict) or not all(isinstance(settings.get(key, {}), dict) for key in sections):

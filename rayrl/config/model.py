@@ -26,7 +26,7 @@ class LoraConfig(Section):
     quantize: bool = False
     """QLoRA: the learner holds the frozen base in 4-bit nf4."""
     target_modules: tuple[str, ...] = ()
-    """Layers that get an adapter. Default: all attention and MLP projections."""
+    """Layers that get an adapter. Default, and `all-linear`: all attention and MLP projections."""
     export: Literal["adapter", "merged"] = "adapter"
     """What `final/` holds."""
 
@@ -62,8 +62,10 @@ class OptimConfig(Section):
     """The optimizer."""
     lr: NonNegativeFloat = 1e-6
     """Peak learning rate."""
-    schedule: Literal["constant", "cosine"] = "constant"
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
     """The learning rate after warm-up."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The floor that `cosine` and `linear` fall to, as a share of `lr`."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """Share of the run over which the learning rate rises to its peak."""
     betas: tuple[float, float] = (0.9, 0.999)

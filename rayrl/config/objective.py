@@ -19,6 +19,6 @@ def objective_of(
             raise UserError(f"algo {config.algo} has no advantages, so it cannot take an advantage function.")
         algorithm = replace(algorithm, advantage=advantage, whiten=False)
     if loss is not None:  # a tie is no pair, whatever the loss
-        algorithm = replace(algorithm, loss=loss, scales_with_advantage=algorithm.pairwise)
+        algorithm = replace(algorithm, loss=loss, scales_with_advantage=algorithm.pairwise, reads_rows=True)
     sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)
     return Objective(algorithm, config.loss, sampling.max_new_tokens, sampled if algorithm.online else Distribution())

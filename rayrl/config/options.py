@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from rayrl.errors import UserError
 from rayrl.section import Section
 
+from .foreign import our_name
 from .schema import Config
 
 
@@ -55,7 +56,7 @@ def find_option(key: str) -> Option:
     if is_section(key):
         inside = ", ".join(known for known in all_options() if known.startswith(f"{key}."))
         raise UserError(f"`{key}` is a section and takes no value. Its options are {inside}.")
-    raise UserError(f"Unknown option `{key}`. {_suggest(key)}")
+    raise UserError(f"Unknown option `{key}`. {suggest(key)}")
 
 
 def value_text(value: Any) -> str:
@@ -64,9 +65,12 @@ def value_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value).replace("\n", "\\n")
 
 
-def _suggest(key: str) -> str:
+def suggest(key: str) -> str:
     key = key.lower().replace("-", "_")
     name = key.rpartition(".")[2]
+    if key not in all_options() and (ours := our_name(key)):
+        also = " Under DPO it is `loss.dpo_beta`." if name == "beta" else ""
+        return f"Did you mean `{ours}`? That is the nearest in rayrl; docs/migration.md says how they differ.{also}"
     close = (
         [known for known in all_options() if known == key]
         or [known for known in all_options() if known.rpartition(".")[2] == name]

@@ -1,9 +1,17 @@
 """Options of how completions are scored."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from rayrl.section import Section
 
@@ -16,6 +24,10 @@ class RewardConfig(Section):
     """One weight per function. Default: 1 each."""
     shaping: tuple[str, ...] = ()
     """Names of the functions that are trained on, but that neither the filter nor evaluation judges."""
+    kwargs: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Arguments of a function, or of a class's constructor, each as `--reward.kwargs.NAME.ARGUMENT VALUE`."""
+    sources: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """`--reward.sources.NAME SOURCE ...` applies a function only to rows of those sources, or `data_source` values."""
     overlong_buffer: NonNegativeInt = 0
     """The reward falls by up to 1 over this many last tokens before `sampling.max_new_tokens`."""
     missing_eos_penalty: NonNegativeFloat = 0.0
@@ -33,6 +45,8 @@ class RewardConfig(Section):
     """Worker processes per reward actor. Default: a quarter of the cores, from 2 to 8."""
     max_concurrent: PositiveInt = 16
     """Groups whose async functions, `http` and `endpoint` among them, one worker awaits at once."""
+    max_requests: PositiveInt | None = None
+    """Requests that judges and other async functions may have under way, over all actors. Default: no limit."""
     spread: bool = False
     """Spread the reward actors over the run's nodes. Otherwise they run beside the controller."""
     use_gpu: bool | None = None
@@ -71,6 +85,25 @@ class RewardConfig(Section):
     """The name of the environment variable that holds the endpoint's key."""
     judge_question: str = "Which response is more correct and more helpful?"
     """What the `model` and `endpoint` judges are asked about each pair."""
+
+    @property
+    def requests_per_actor(self) -> int | None:
+        return self.max_requests and self.max_requests // self.num_actors
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _sources_are_lists_of_text(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {
+            name: list(map(str, some if isinstance(some, list | tuple) else [some])) for name, some in given.items()
+        }
+
+    @model_validator(mode="after")
+    def _each_actor_may_ask(self) -> Self:
+        if self.requests_per_actor == 0:
+            raise ValueError(f"reward.max_requests must be at least reward.num_actors ({self.num_actors})")
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -16,6 +16,8 @@ class EvalConfig(Section):
     """Default: 0 (greedy) for one sample, else `sampling.temperature`."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Nucleus sampling. Default: `sampling.top_p`."""
+    max_new_tokens: PositiveInt | None = None
+    """Longest completion. Default: `sampling.max_new_tokens`."""
     max_prompts: PositiveInt | None = None
     """Use only the first prompts of each set. A stream needs this."""
     keep_best: bool = False
@@ -40,3 +42,10 @@ class LogConfig(Section):
     """Groups whose completions go to `samples.jsonl` in each step."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project (the `wandb` extra)."""
+
+
+class HubConfig(Section):
+    repo: str | None = Field(None, pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
+    """Push `final/` to this repository on the Hugging Face Hub, such as `owner/name`, with your login or HF_TOKEN."""
+    private: bool = True
+    """Whether a repository that does not exist yet is made private."""

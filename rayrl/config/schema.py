@@ -15,7 +15,7 @@ from .data import DataConfig
 from .deepspeed_file import apply_deepspeed_file
 from .model import LearnerConfig, LoraConfig, ModelConfig, OptimConfig
 from .reward import RewardConfig
-from .run import CheckpointConfig, EvalConfig, LogConfig
+from .run import CheckpointConfig, EvalConfig, HubConfig, LogConfig
 from .sampling import SamplingConfig
 
 
@@ -23,7 +23,7 @@ class Config(Section):
     algo: str = "dapo"
     """The algorithm."""
     output_dir: str = Field("runs/default", min_length=1)
-    """The run's folder. Running again with the same one resumes."""
+    """The run's folder, or a URL such as `s3://bucket/run`. Running again with the same one resumes."""
     seed: NonNegativeInt = 0
     """Seeds the order of the data, sampling and the adapter."""
     max_steps: PositiveInt | None = None
@@ -45,12 +45,22 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    hub: HubConfig = HubConfig()
     cluster: ClusterConfig = ClusterConfig()
 
     @property
     def num_epochs(self) -> int | None:
         """Passes over the data; None is no limit."""
         return self.max_epochs or (None if self.max_steps else 1)
+
+    @property
+    def longest_rollout(self) -> int:
+        """The tokens of a prompt and its completion together."""
+        return self.data.max_prompt_tokens + max(self.sampling.max_new_tokens, self.eval.max_new_tokens or 0)
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens
 
     @model_validator(mode="before")
     @classmethod

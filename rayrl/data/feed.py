@@ -2,99 +2,26 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import random
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import UserError
+from rayrl.errors import Unusable, UserError
 from rayrl.records import Prompt
-from rayrl.seeds import derive_fraction, derive_seed
+from rayrl.seeds import derive_seed
 
+from .cursor import MAX_FRUITLESS_ROWS, Cursor
 from .json_codec import Unsaved
-from .rendering import Record, Renderer, Unusable
+from .rendering import Record, Renderer
 from .shapes import Example
 from .sources import Source
 
 logger = logging.getLogger("rayrl")
 
 _MAX_COUNTED_ROWS = 10_000  # tokenising more than this would hold up the start
-_MAX_FRUITLESS_ROWS = 10_000  # an endless stream that gives nothing in this many rows never will
-
-
-class Cursor:
-    """One source's rows, less those held out, and a position in them.
-
-    The order of a pass depends only on the seed and the rows. So the position is two numbers, and a resume rebuilds
-    a stream's shuffle buffer by reading the pass again up to there.
-    """
-
-    def __init__(self, source: Source, config: DataConfig, seed: int) -> None:
-        self.source, self._config, self._seed = source, config, seed
-        self._table = None if source.is_stream else list(source.examples())
-        self.num_source_rows = None if self._table is None else len(self._table)
-        self._table_checksum = functools.reduce(_checksum, self._table or [], 0)
-        self._cutoff = config.holdout
-        if self._table and config.holdout:
-            draws = sorted(map(_holdout_draw, self._table))
-            self._cutoff = draws[min(max(1, round(config.holdout * len(draws))), len(draws) - 1)]
-        self.size = None if self._table is None else sum(1 for _ in self.examples())
-        self.start(epoch=0)
-
-    def examples(self, held_out: bool = False) -> Iterator[Example]:
-        num_fruitless = 0
-        for example in self.all_examples():
-            if held_out == (self._cutoff > 0 and _holdout_draw(example) < self._cutoff):
-                num_fruitless = 0
-                yield example
-            elif self.source.may_be_endless and (num_fruitless := num_fruitless + 1) > _MAX_FRUITLESS_ROWS * 10:
-                raise UserError(f"{self.source.label} has too few different prompts to split by data.holdout.")
-
-    def all_examples(self) -> Iterable[Example]:
-        return self.source.examples() if self._table is None else self._table
-
-    def start(self, epoch: int) -> None:
-        self.epoch, self.num_drawn, self._drawn_checksum = epoch, 0, 0
-        self._order = self._shuffled(random.Random(derive_seed(self._seed, epoch)))
-
-    def draw(self) -> Example | None:
-        """None at the end of the pass."""
-        example = next(self._order, None)
-        if example:
-            self.num_drawn += 1
-            self._drawn_checksum = _checksum(self._drawn_checksum, example)
-        return example
-
-    def _shuffled(self, rng: random.Random) -> Iterator[Example]:
-        capacity = (self.size or self._config.shuffle_buffer) if self._config.shuffle else 1
-        buffer: list[Example] = []
-        for example in self.examples():
-            buffer.append(example)
-            if len(buffer) == capacity:
-                yield _pop_any(buffer, rng)
-        while buffer:
-            yield _pop_any(buffer, rng)
-
-    def state_dict(self) -> dict[str, Any]:
-        fingerprint = [self.source.num_bytes, self._table_checksum, self._drawn_checksum]
-        return {"epoch": self.epoch, "num_drawn": self.num_drawn, "fingerprint": fingerprint}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.start(state["epoch"])
-        while self.num_drawn < state["num_drawn"] and self.draw():
-            pass
-        if self.state_dict() == state:
-            return
-        if not self.source.is_user_code:
-            raise UserError(
-                f"{self.source.label} does not give the rows that it gave before the checkpoint. "
-                "Restore the data and its options, or use a new output_dir."
-            )
-        logger.warning("%s gives other rows than before the checkpoint; seed it to resume exactly.", self.source.label)
 
 
 class Feed:
@@ -105,9 +32,10 @@ class Feed:
     ) -> None:
         self._cursors, self._renderer, self._config = cursors, renderer, config
         self._seed, self._num_epochs = seed, num_epochs
-        self._has_stream = any(cursor.size is None for cursor in cursors)
+        self.has_stream = any(cursor.size is None for cursor in cursors)
         self._num_draws = 0
         self._skipped: Counter[str] = Counter()
+        self.on_draw: Callable[[Example], None] = lambda example: None
         for cursor in cursors:
             self._require_usable_row(cursor)
 
@@ -120,7 +48,7 @@ class Feed:
     def num_rows(self) -> int | None:
         """Rows per pass; None for a stream. A large source is not tokenised ahead, so its unusable rows count too.
         With weights it is the expected number of draws until every source has been read once."""
-        if self._has_stream:
+        if self.has_stream:
             return None
         sizes, weights = [cursor.size or 0 for cursor in self._cursors], self._config.weights
         usable = [
@@ -144,7 +72,8 @@ class Feed:
                 cursor.start(epoch + 1)
                 if epoch == 0 and self._skipped and all(cursor.epoch for cursor in self._cursors):
                     logger.warning("The first pass skipped %s.", describe_skips(self._skipped))
-            if record:
+            if example and record:
+                self.on_draw(example)
                 return record
         raise StopIteration
 
@@ -152,26 +81,43 @@ class Feed:
         sources = [cursor.state_dict() for cursor in self._cursors]
         return {"sources": sources, "num_draws": self._num_draws, "skipped": dict(self._skipped)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], saved: Any = None) -> None:
+        """`saved` is what `restore` will be given, so that one reading of the rows serves both."""
         if len(state["sources"]) != len(self._cursors):
             raise UserError(f"The checkpoint was made with {len(state['sources'])} data sources; give the same ones.")
+        self._want(saved)
         for cursor, position in zip(self._cursors, state["sources"], strict=True):
             cursor.load_state_dict(position)
         self._num_draws, self._skipped = state["num_draws"], Counter(state["skipped"])
 
     def restore(self, saved: Any) -> Any:
         """State from a checkpoint, whose prompts get back the objects that JSON could not hold from their rows."""
+        self._want(saved)
+        for cursor in self._cursors:
+            cursor.fetch_wanted()
+        return self._restored(saved)
+
+    def _want(self, saved: Any) -> None:
+        for prompt in _prompts_in(saved):
+            if place := self._place_of_unsaved(prompt):
+                place[0].wanted.setdefault(place[1], None)
+
+    def _restored(self, saved: Any) -> Any:
         if isinstance(saved, dict):
-            return {key: self.restore(value) for key, value in saved.items()}
+            return {key: self._restored(value) for key, value in saved.items()}
         if isinstance(saved, list | tuple):
-            return type(saved)(map(self.restore, saved))
-        if isinstance(saved, Prompt) and any(isinstance(value, Unsaved) for value in saved.columns.values()):
-            for cursor in self._cursors:
-                number, remainder = divmod(saved.id - self._id(cursor, 0), self._id(cursor, 1) - self._id(cursor, 0))
+            return type(saved)(map(self._restored, saved))
+        place = self._place_of_unsaved(saved) if isinstance(saved, Prompt) else None
+        example = place and place[0].wanted[place[1]]
+        return dataclasses.replace(saved, answer=example.answer, columns=example.columns) if example else saved
+
+    def _place_of_unsaved(self, prompt: Prompt) -> tuple[Cursor, int] | None:
+        if any(isinstance(value, Unsaved) for value in prompt.columns.values()):
+            for cursor in reversed(self._cursors):
+                number, remainder = divmod(prompt.id - self._id(cursor, 0), self._id(cursor, 1) - self._id(cursor, 0))
                 if number >= 0 and not remainder:
-                    for example in itertools.islice(cursor.all_examples(), number, number + 1):
-                        return dataclasses.replace(saved, answer=example.answer, columns=example.columns)
-        return saved
+                    return cursor, number
+        return None
 
     def _choose(self) -> Cursor:
         self._num_draws += 1
@@ -182,7 +128,7 @@ class Feed:
             return rng.choices(self._cursors, self._config.weights)[0]
         epoch = min(cursor.epoch for cursor in self._cursors)
         unfinished = [cursor for cursor in self._cursors if cursor.epoch == epoch]
-        if self._has_stream:
+        if self.has_stream:
             return rng.choice(unfinished)
         # Drawing in proportion to the rows left is the same as shuffling all sources together.
         rows_left = [(cursor.size or 0) - cursor.num_drawn for cursor in unfinished]
@@ -191,7 +137,7 @@ class Feed:
     def _id(self, cursor: Cursor, number: int) -> int:
         """Sources are numbered one after another or, when a length is unknown, in turns."""
         index = self._cursors.index(cursor)
-        if self._has_stream:
+        if self.has_stream:
             return number * len(self._cursors) + index
         return number + sum(earlier.num_source_rows or 0 for earlier in self._cursors[:index])
 
@@ -224,7 +170,7 @@ class Feed:
 
 
 def gives_nothing(source: Source, skipped: Counter[str]) -> bool:
-    return source.may_be_endless and skipped.total() >= _MAX_FRUITLESS_ROWS
+    return source.may_be_endless and skipped.total() >= MAX_FRUITLESS_ROWS
 
 
 def no_usable_row(source: Source, skipped: Counter[str]) -> UserError:
@@ -236,18 +182,9 @@ def describe_skips(skipped: Counter[str]) -> str:
     return "; ".join(f"{count:,} row{'s' * (count > 1)} because {reason}" for reason, count in skipped.most_common())
 
 
-def _pop_any(buffer: list[Example], rng: random.Random) -> Example:
-    index = rng.randrange(len(buffer))
-    buffer[index], buffer[-1] = buffer[-1], buffer[index]
-    return buffer.pop()
-
-
-def _holdout_draw(example: Example) -> float:
-    """In [0, 1). It depends on the prompt alone: a repeated prompt falls on one side, for every seed and algorithm."""
-    return derive_fraction("holdout", str(example.prompt or example.responses))
-
-
-def _checksum(previous: int, example: Example) -> int:
-    # Other objects may print their address, which differs from run to run.
-    answer = example.answer if isinstance(example.answer, str | int | float) else None
-    return zlib.crc32(repr((example.prompt, answer, example.responses)).encode(), previous)
+def _prompts_in(saved: Any) -> Iterator[Prompt]:
+    if isinstance(saved, Prompt):
+        yield saved
+    elif isinstance(saved, dict | list | tuple):
+        for item in saved.values() if isinstance(saved, dict) else saved:
+            yield from _prompts_in(item)

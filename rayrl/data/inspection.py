@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +11,16 @@ from typing import Any
 import numpy as np
 
 from rayrl.config.data import DataConfig
+from rayrl.errors import Unusable
+from rayrl.models.chat import Chat
 from rayrl.records import Prompt
 
-from .rendering import Renderer, Unusable
+from .feed import no_usable_row
+from .rendering import Renderer
 from .shapes import Kind
 from .sources import find_sources
+
+logger = logging.getLogger("rayrl")
 
 _NUM_EXAMPLES = 8
 
@@ -31,18 +38,27 @@ class Survey:
 def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str, Any]]:
     """The rows of `config.path` as JSON data: what rayrl takes from each, then the columns that it only passes on."""
     for source in find_sources(config.path, None, config, kind, "train"):
+        skipped: Counter[str] = Counter()
         for example in source.examples():
+            if example.problem:
+                logger.warning("%s is skipped because %s.", example.where, example.problem)
+                skipped[example.problem] += 1
+                continue
+            if not (example.prompt or example.is_raw):
+                logger.warning("%s would be skipped and counted, because the prompt is empty.", example.where)
             names = ("response",) if len(example.responses) == 1 else ("chosen", "rejected")
             row: dict[str, Any] = {"system": example.system} if example.system else {}
             row["prompt"] = example.prompt
             row |= zip(names, example.responses, strict=True) if example.responses else {"answer": example.answer}
             row |= {key: value for key, value in example.columns.items() if key not in (*row, *example.used)}
             yield json.loads(json.dumps(row, default=str), parse_constant=str)
+        if skipped.total() > example.number:
+            raise no_usable_row(source, skipped)
 
 
-def survey(config: DataConfig, kind: Kind, tokenizer: Any, limit: int) -> Survey:
+def survey(config: DataConfig, kind: Kind, tokenizer: Any, limit: int, vocab_size: int | None = None) -> Survey:
     """Tokenises the first `limit` rows of each training source or, if there is none, of each evaluation set."""
-    renderer = Renderer(config, tokenizer)
+    renderer = Renderer(config, Chat(tokenizer, config), vocab_size)
     examples, skipped, prompt_lengths, is_complete = [], [], [], True
     response_lengths: list[int] = []
     for source in find_sources(config.path or config.eval_path, None, config, kind, "train" if config.path else "test"):

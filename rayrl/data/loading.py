@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import UserError
+from rayrl.errors import Unusable, UserError
+from rayrl.models.chat import Chat
 from rayrl.seeds import derive_seed
 
-from .feed import Cursor, Feed, describe_skips, gives_nothing, no_usable_row
-from .rendering import Record, Renderer, Unusable
+from .cursor import Cursor
+from .feed import Feed, describe_skips, gives_nothing, no_usable_row
+from .overlap import Overlap
+from .rendering import Record, Renderer
 from .shapes import Example, Kind
 from .sources import Source, find_sources
 
@@ -22,6 +25,7 @@ logger = logging.getLogger("rayrl")
 class Data:
     train: Feed | None
     eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
+    chat: Chat
 
 
 def open_data(
@@ -34,9 +38,11 @@ def open_data(
     dataset: Any = None,
     eval_dataset: Any = None,
     max_eval_prompts: int | None = None,
+    vocab_size: int | None = None,
 ) -> Data:
     """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever."""
-    renderer = Renderer(config, tokenizer)
+    chat = Chat(tokenizer, config)
+    renderer = Renderer(config, chat, vocab_size)
     sources = find_sources(config.path, dataset, config, kind, "train")
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
@@ -48,22 +54,29 @@ def open_data(
     for cursor in cursors if config.holdout else []:
         name = "holdout" if len(cursors) == 1 else f"holdout_{cursor.source.name}"
         sets.append((name, cursor.source, cursor.examples(held_out=True)))
-    eval_sets: dict[str, list[Any]] = {}
+    found: dict[str, list[tuple[Example, Record]]] = {}
     for name, source, examples in sets:
-        if name in eval_sets:
+        if name in found:
             raise UserError(f"Two evaluation sets are named {name!r}. Name their sources with NAME=PATH.")
-        eval_sets[name] = _eval_set(source, examples, renderer, max_eval_prompts)
-    return Data(feed, eval_sets)
+        found[name] = _eval_set(source, examples, renderer, max_eval_prompts)
+
+    overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()})
+    overlap.report(example for cursor in cursors if not cursor.source.is_stream for example in cursor.examples())
+    if feed and any(source.is_stream for source in sources):
+        feed.on_draw = overlap.watch
+    return Data(feed, {name: [record for _, record in rows] for name, rows in found.items()}, chat)
 
 
-def _eval_set(source: Source, examples: Iterable[Example], renderer: Renderer, limit: int | None) -> list[Record]:
+def _eval_set(
+    source: Source, examples: Iterable[Example], renderer: Renderer, limit: int | None
+) -> list[tuple[Example, Record]]:
     if source.may_be_endless and limit is None:
         raise UserError(f"{source.label} is a stream; set eval.max_prompts to say how much of it to evaluate on.")
-    records: list[Record] = []
+    records = []
     skipped: Counter[str] = Counter()
     for example in examples:
         try:
-            records.append(renderer.render(example, example.number, 0, source.name))
+            records.append((example, renderer.render(example, example.number, 0, source.name)))
         except Unusable as reason:
             skipped[str(reason)] += 1
         if len(records) == limit or gives_nothing(source, skipped):

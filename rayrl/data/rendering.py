@@ -1,55 +1,54 @@
 """Applies the templates to an example and tokenises it."""
 
+import functools
 import logging
-import os
 import re
-from pathlib import Path
-from typing import Any
+from bisect import bisect_left, bisect_right
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import UserError
+from rayrl.errors import Unusable
+from rayrl.models.chat import Chat, Spans
+from rayrl.models.spans import Conversation
 from rayrl.records import Completion, Messages, Prompt, ScoredGroup
 
+from .marks import is_trained
 from .shapes import Content, Example, num_shared
 
 logger = logging.getLogger("rayrl")
 
 Record = Prompt | ScoredGroup
-Spans = list[tuple[int, int]]  # the characters to train on
-
-# For conversations, when the model has no chat template.
-_PLAIN_CHAT = (
-    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
-)
-_MARKER = "\ue000\ue001"  # private-use characters, which no template changes
-
-
-class Unusable(Exception):
-    """The row is skipped. The message completes "Skipped because ..."."""
 
 
 class Renderer:
-    def __init__(self, config: DataConfig, tokenizer: Any) -> None:
-        self._config, self._tokenizer = config, tokenizer
-        self._is_chat = config.chat_template != "plain" and bool(config.chat_template or tokenizer.chat_template)
-        self._template = _read_template(config.chat_template) if self._is_chat else _PLAIN_CHAT
-        self._adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        self._specials = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    """`vocab_size` is the number of rows in the model's embedding."""
+
+    def __init__(self, config: DataConfig, chat: Chat, vocab_size: int | None = None) -> None:
+        self._config, self._chat, self._tokenizer, self._vocab_size = config, chat, chat.tokenizer, vocab_size
+        self._adds_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        self._specials = tuple(chat.special_ids)
         self._announced: set[str] = set()
-        self._turn_closers: list[str] | None = None
 
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
+        """Raises Unusable."""
+        if example.problem:
+            raise Unusable(example.problem)
         if not example.is_raw and not (example.prompt.strip() if isinstance(example.prompt, str) else example.prompt):
             raise Unusable("the prompt is empty")
         content = self._apply_options(example)
         if example.responses:
             text, token_ids, completions = self._with_responses(content, example)
         else:
-            text = content if isinstance(content, str) else self._chat(content, example, is_open=True)
-            token_ids = self._encode(text)
+            text = content if isinstance(content, str) else self._conversation(content, example).as_prompt()
+            token_ids, _ = self._encode(text)
+            if text.rstrip().endswith("<think>"):
+                self._announce(
+                    example,
+                    "the prompt has already opened the thought, so completions do not begin with <think>. The built-in "
+                    "rewards allow for that; see that yours do",
+                )
         if not token_ids:
             raise Unusable("the prompt is empty")
         if len(token_ids) > self._config.max_prompt_tokens:
@@ -63,17 +62,21 @@ class Renderer:
 
     def _apply_options(self, example: Example) -> Content:
         """Messages for the chat template, or the text itself where none applies."""
-        prompt, system = example.prompt, example.system or self._config.system_prompt
-        if example.is_raw:
-            return prompt
+        prompt, system, is_chat = example.prompt, example.system or self._config.system_prompt, self._chat.has_template
         if isinstance(prompt, str):
-            if self._is_chat and prompt.startswith(self._specials):
+            is_templated = is_chat and not example.is_raw and prompt.startswith(self._specials)
+            if is_templated:
                 self._announce(example, "prompts that start with a special token are taken as already templated")
+            if is_templated or example.is_raw:
+                if system or example.template_arguments or self._config.prompt_template:
+                    self._announce(example, "such text takes no template, so no system message or `tools` either")
                 return prompt
-            if not self._is_chat and all(isinstance(response, str) for response in example.responses):
+            if not is_chat and all(isinstance(response, str) for response in example.responses):
+                if example.template_arguments:
+                    self._announce(example, "with no chat template, `tools` and `chat_template_kwargs` are not used")
                 return (f"{system}\n\n" if system else "") + self._fill(prompt, example)
             prompt = [{"role": "user", "content": prompt}]
-        if not self._is_chat:
+        if not is_chat:
             self._announce(example, "with no chat template, conversations are written as 'User: ... Assistant: ...'")
         last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=None)
         messages = [
@@ -81,6 +84,8 @@ class Renderer:
         ]
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
+        elif example.system and example.system.strip() not in messages[0]["content"]:
+            self._announce(example, "the conversation has a system message, so the `system` column is not used")
         return messages
 
     def _fill(self, prompt: str, example: Example) -> str:
@@ -88,57 +93,60 @@ class Renderer:
         template = self._config.prompt_template
         if template is None:
             return prompt
-        values = {**example.columns, "prompt": prompt}
+        values = {name: "" if value is None else value for name, value in example.columns.items()} | {"prompt": prompt}
         if not any(f"{{{name}}}" in template for name in values):
-            raise UserError(f"data.prompt_template has no {{prompt}}, nor any column of {example.where}.")
+            raise Unusable("data.prompt_template has no {prompt}, nor any column of the row")
         return re.sub(r"\{([^{}]+)\}", lambda match: str(values.get(match[1], match[0])), template)
 
-    def _chat(self, messages: Messages, example: Example, is_open: bool = False) -> str:
-        """`is_open` ends the text where the assistant goes on."""
-        import jinja2
+    def _conversation(self, messages: Messages, example: Example) -> Conversation:
+        announce = functools.partial(self._announce, example)
+        return Conversation(self._chat, messages, example.template_arguments, announce)
 
-        continues = is_open and messages[-1]["role"] == "assistant"
-        tools = example.columns.get("tools")
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=is_open and not continues,
-                continue_final_message=continues,
-                **{"tools": tools if isinstance(tools, list) and tools else None, **self._config.chat_template_kwargs},
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"{example.where}: the chat template failed: {error}") from None
-
-    def _encode(self, text: str) -> list[int]:
-        """With one BOS, whether the template writes it, the tokenizer adds it, or both."""
+    def _encode(self, text: str, spans: Spans | None = None) -> tuple[list[int], NDArray[np.bool_]]:
+        """The ids, with one BOS whether the template writes it, the tokenizer adds it, or both; and which of them
+        hold a character of `spans`."""
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise Unusable("the text holds half of a Unicode surrogate pair")
-        token_ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        bos = [self._tokenizer.bos_token_id]
-        return bos + token_ids if self._adds_bos and token_ids[:1] != bos else token_ids
+        tokenizer = self._tokenizer
+        encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        if spans and tokenizer.is_fast:
+            found = tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+            token_ids, offsets = found["input_ids"], found["offset_mapping"]
+        else:
+            token_ids, offsets = encode(text), None
+        if self._vocab_size and token_ids and max(token_ids) >= self._vocab_size:
+            raise Unusable(
+                f"the token {tokenizer.convert_ids_to_tokens(max(token_ids))!r} is in the tokenizer's vocabulary, but "
+                f"beyond the model's embedding of {self._vocab_size} (resize that with `resize_token_embeddings`)"
+            )
+        mask = np.zeros(len(token_ids), bool)
+        for start, end in spans or ():
+            if offsets:
+                first = bisect_right(offsets, start, key=lambda pair: pair[1])
+                last = bisect_left(offsets, end, key=lambda pair: pair[0])
+                # A header's token may swallow the white space that follows it.
+                first += (
+                    first < last and offsets[first][0] < start and text.startswith(self._specials, offsets[first][0])
+                )
+            else:
+                first, last = num_shared(encode(text[:start]), token_ids), len(encode(text[:end]))
+            mask[first:last] = True
+        if self._adds_bos and token_ids[:1] != [tokenizer.bos_token_id]:
+            return [tokenizer.bos_token_id, *token_ids], np.insert(mask, 0, False)
+        return token_ids, mask
 
     def _with_responses(self, prompt: Content, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
         """Each row is tokenised whole, as the model would meet it. A token that spans the end of the prompt counts
         as response, and the prompt is the tokens that every response has before it."""
         if len(example.responses) == 2 and example.responses[0] == example.responses[1]:
             raise Unusable("chosen and rejected are the same")
+        if not all(example.responses):
+            raise Unusable("the response is empty")
         rows = []
         for response in example.responses:
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-            if not any(m["role"] == "assistant" and (m["content"].strip() or "tool_calls" in m) for m in turns):
-                raise Unusable("the response is empty")
-            if isinstance(prompt, str):
-                text = self._with_eos(prompt + "".join(turn["content"] for turn in turns))
-                spans = [(len(prompt), len(text))]
-            else:
-                text, spans = self._conversation(prompt, turns, example)
-            token_ids = self._encode(text)
-            mask = np.zeros(len(token_ids), bool)
-            for start, end in spans:
-                stop = len(token_ids) if end == len(text) else len(self._encode(text[:end]))
-                mask[num_shared(self._encode(text[:start]), token_ids) : stop] = True
+            text, spans = self._with_turns(prompt, turns, example)
+            token_ids, mask = self._encode(text, spans)
             mask[0] = False  # nothing predicts the first token
             rows.append((text, spans[0][0], token_ids, mask))
 
@@ -162,54 +170,30 @@ class Renderer:
         )
         return rows[0][0][: rows[0][1]], rows[0][2][:size], completions
 
-    def _conversation(self, prompt: Messages, turns: Messages, example: Example) -> tuple[str, Spans]:
-        """The text up to the end of the last assistant turn, and the span of each such turn among `turns`.
-
-        Some templates write a turn differently once others follow (Qwen3 drops its reasoning), so a shorter
-        conversation need not be a prefix. A turn is found by what changes when a marker replaces its content.
-        """
-        messages = prompt + turns
-        text, spans = self._chat(messages, example), []
-        for i in range(len(prompt), len(messages)):
-            if messages[i]["role"] != "assistant":
-                continue
-            marked = self._chat([*messages[:i], {**messages[i], "content": _MARKER}, *messages[i + 1 :]], example)
-            before, marker, after = marked.partition(_MARKER)
-            if not marker and "tool_calls" not in messages[i]:
-                raise UserError(f"{example.where}: the chat template leaves out the text of the assistant's turn.")
-            opening = self._chat(messages[:i], example, is_open=True)
-            start = len(opening) if text.startswith(opening) else num_shared(before if marker else opening, text)
-            end = max(start, len(text) - num_shared(after[::-1], text[::-1])) if marker else start
-            ends = [text.index(closer, end) + len(closer) for closer in self._closers(example) if closer in text[end:]]
-            spans.append((start, min(ends, default=end)))
-        text = text[: spans[-1][1]]
-        if not text.endswith(self._specials):
-            text = self._with_eos(text)
-        return text, [*spans[:-1], (spans[-1][0], len(text))]
-
-    def _closers(self, example: Example) -> list[str]:
-        """The special tokens that end an assistant turn, such as `<|im_end|>`. The last turn may have its own."""
-        if self._turn_closers is None:
-            exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARKER}]
-            tails = self._chat(exchange * 2, example).split(_MARKER)[1:]
-            found = ([token for token in self._specials if token in tail] for tail in tails)
-            self._turn_closers = [min(some, key=tail.find) for some, tail in zip(found, tails, strict=True) if some]
-        return self._turn_closers
-
-    def _with_eos(self, text: str) -> str:
-        if not self._tokenizer.eos_token:
-            raise UserError("The model's tokenizer has no EOS token to end responses with.")
-        return text.removesuffix(self._tokenizer.eos_token) + self._tokenizer.eos_token
+    def _with_turns(self, prompt: Content, turns: Messages, example: Example) -> tuple[str, Spans]:
+        replies = [m["role"] == "assistant" and bool(m["content"].strip() or m.get("tool_calls")) for m in turns]
+        if not any(replies):
+            raise Unusable("the response is empty")
+        trained = [is_reply and is_trained(turn) for is_reply, turn in zip(replies, turns, strict=True)]
+        if not any(trained):
+            raise Unusable("every reply is marked as not to be trained on, by its `weight` or the like")
+        if isinstance(prompt, str):
+            if len(turns) > 1 or turns[0].keys() & {"tool_calls", "reasoning_content", "thinking"}:
+                raise Unusable("its prompt takes no chat template, which its response needs")
+            if not (eos := self._tokenizer.eos_token):
+                raise Unusable("the model's tokenizer has no EOS token to end responses with")
+            is_templated = self._chat.has_template and prompt.startswith(self._specials)
+            closer = (is_templated and self._chat.ends.reply.last) or eos
+            text = prompt + turns[0]["content"]
+            text += "" if text.endswith((closer, eos)) else closer
+            return text, [(len(prompt), len(text))]
+        count = len(trained) - trained[::-1].index(True)
+        if count < len(turns):
+            self._announce(example, "turns after the last one that is trained on are left out")
+        conversation = self._conversation(prompt + turns[:count], example)
+        return conversation.with_spans([False] * len(prompt) + trained[:count])
 
     def _announce(self, example: Example, news: str) -> None:
         if news not in self._announced:
             self._announced.add(news)
             logger.warning("%s: %s.", example.where, news)
-
-
-def _read_template(option: str | None) -> str | None:
-    if option is None or "{{" in option or "{%" in option:
-        return option
-    if not os.path.isfile(option):
-        raise UserError(f"data.chat_template is {option!r}, which is neither a file, Jinja text nor `plain`.")
-    return Path(option).read_text("utf-8-sig")

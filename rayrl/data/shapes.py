@@ -1,11 +1,10 @@
 """Finds the prompt, answer and responses in a row, whichever framework it was written for."""
 
-import functools
-import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +13,9 @@ from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 from rayrl.records import Messages
 
+from . import marks
+from .messages import looks_like_messages, parsed, plain_name, read_messages, read_tools, without_nulls
+
 logger = logging.getLogger("rayrl")
 
 Kind = Literal["prompt", "sft", "preference"]
@@ -21,7 +23,7 @@ Content = str | Messages
 
 # For each role, the first of these columns that a row fills is taken.
 _CONVERSATIONS = ("messages", "conversations", "conversation")
-_ANSWERS = ("answer", "ref_answer", "final_answer", "reward_model.ground_truth", "ground_truth", "expected_answer")
+_ANSWERS = ("reward_model.ground_truth", "answer", "ref_answer", "final_answer", "ground_truth", "expected_answer")
 _RESPONSES = ("response", "completion", "output")
 _COLUMNS = {
     "prompt": ("prompt", "context_messages", "question", "problem", "instruction", "query", *_CONVERSATIONS, "input"),
@@ -31,11 +33,14 @@ _COLUMNS = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "text": ("text",),
-    "system": ("system",),
+    "system": ("system", "system_prompt"),
 }
 _KNOWN = frozenset(name for names in _COLUMNS.values() for name in names)
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
-_FINAL_LINE = re.compile(r"(?:(?:^|\s)####|\nA:)[ \t]*([^#\s].*?)\s*\Z")
+_SPEAKER = re.compile(r"\n(?:### )?(?:Assistant|Response):")  # in a transcript
+
+
+class ArrowRow(dict[str, Any]):
+    """A row from Parquet or `datasets`, in which a null may stand for a key that only other rows have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,15 +56,12 @@ class Example:
     system: str | None = None
     is_raw: bool = False  # running text, which takes no template
     used: tuple[str, ...] = ()  # the columns that these came from
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)  # its `tools` and `chat_template_kwargs`
+    problem: str | None = None  # why it is skipped
 
     @property
     def num_chars(self) -> int:
         return sum(len(str(part)) for part in (self.prompt, *self.responses))
-
-
-@functools.lru_cache(maxsize=1024)
-def plain_name(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
 
 def count_known_columns(names: Iterable[str], config: DataConfig) -> int:
@@ -79,18 +81,57 @@ class ShapeReader:
         self.config = config
         self.kind = kind
         self._announced: set[tuple[tuple[str, str], ...]] = set()
+        self._news: set[str] = set()
+        self._has_instructions = False
 
     def read(self, columns: Any, number: int, where: str) -> Example:
         if not isinstance(columns, Mapping):
             raise UserError(f'{where}: a row must have named columns, as in {{"prompt": ...}}, not {columns!r:.60}.')
-        row = _Row(dict(columns), where, self.config)  # a generator may go on to change the row that it yielded
+        # A copy, since a generator may go on to change the row that it yielded.
+        row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow))
         kind = self.kind = self.kind or row.recognise_kind()
         fields = {"prompt": row.as_prompt, "sft": row.as_sft, "preference": row.as_preference}[kind]()
+        is_instructed = plain_name(row.taken.get("prompt")) == "instruction" and row.fills("instruction")
+        self._has_instructions = is_instructed or (self._has_instructions and number > 0)
+        takes_input = plain_name(row.taken.get("prompt")) in ("instruction", "input") and row.has("instruction")
+        if self._has_instructions and takes_input and not is_instructed:
+            fields["prompt"] = ""  # where rows have instructions, an input alone is no question
         system = row.take("system")
+        if isinstance(system, list) and all(isinstance(part, Mapping) and "text" in part for part in system):
+            system = "".join(part["text"] for part in system)
         self._announce(row)
         return Example(
-            number, where, row.columns, system=system and str(system), used=tuple(row.taken.values()), **fields
+            number,
+            where,
+            row.columns,
+            system=system and str(system),
+            used=tuple(row.taken.values()),
+            template_arguments=row.template_arguments(),
+            problem=self._look_over(row, fields),
+            **fields,
         )
+
+    def _look_over(self, row: "_Row", fields: dict[str, Any]) -> str | None:
+        """Announces what the row would lose, and returns why it is to be skipped, if it is."""
+        parts = [fields["prompt"], *fields.get("responses", ())]
+        turns = [turn for part in parts if isinstance(part, list) for turn in part]
+        texts = [part for part in parts if isinstance(part, str)] + [turn["content"] for turn in turns]
+        used = set(row.taken.values())
+        if isinstance(asked := row.columns.get(row.taken.get("prompt", "")), str) and not looks_like_messages(asked):
+            used.remove(row.taken["prompt"])  # a conversation in another column may have taken its place
+        others = {
+            column: value
+            for column, value in row.columns.items()
+            if marks.is_watched(plain_name(column))
+            and not (column in used or _is_blank(value) or f"{{{column}}}" in (self.config.prompt_template or ""))
+        }
+        for news in marks.unseen(others, texts, turns, trains=self.kind != "prompt") if fields["prompt"] else ():
+            if news not in self._news:
+                self._news.add(news)
+                logger.warning("%s: %s.", row.where, news)
+        by_name = {plain_name(column): value for column, value in others.items()} if self.kind == "sft" else {}
+        answers = answer if isinstance(answer := fields.get("answer"), list) else [answer]
+        return marks.marked_bad(by_name) or marks.garbled([*texts, *(one for one in answers if isinstance(one, str))])
 
     def _announce(self, row: "_Row") -> None:
         layout = tuple(pair for pair in row.taken.items() if pair[0] not in ("input", "system"))  # often left out
@@ -106,10 +147,24 @@ class ShapeReader:
 
 
 class _Row:
-    def __init__(self, columns: dict[str, Any], where: str, config: DataConfig) -> None:
-        self.columns, self.where, self.config = columns, where, config
+    def __init__(self, columns: dict[str, Any], where: str, config: DataConfig, from_arrow: bool) -> None:
+        self.columns, self.where, self.config, self._from_arrow = columns, where, config, from_arrow
         self.taken: dict[str, str] = {}  # role: column
         self._keys = {plain_name(key): key for key in columns}
+
+    def has(self, name: str) -> bool:
+        return name in self._keys
+
+    def fills(self, name: str) -> bool:
+        return self._value(name) is not None and not _is_blank(self._value(name))
+
+    def template_arguments(self) -> dict[str, Any]:
+        tools, extra = (self._value(name) if self.has(name) else None for name in ("tools", "chat_template_kwargs"))
+        extra = parsed(extra, f"{self.where}: the chat_template_kwargs")
+        arguments = dict(extra) if isinstance(extra, Mapping) else {}
+        if tools := read_tools(tools, self.where):
+            arguments["tools"] = tools
+        return without_nulls(arguments) if self._from_arrow else arguments
 
     def recognise_kind(self) -> Kind:
         if self._find("chosen") and self._find("rejected"):
@@ -134,13 +189,13 @@ class _Row:
         if self.config.answer_column:
             return {"prompt": prompt, "answer": answer}
         if column in _RESPONSES and isinstance(answer, list) and answer and isinstance(answer[0], Mapping):
-            answer = _messages(answer, self.where)[-1]["content"] if {"role", "from"} & set(answer[0]) else answer
+            answer = read_messages(answer, self.where)[-1]["content"] if {"role", "from"} & set(answer[0]) else answer
         if isinstance(answer, str):
             answer = _final_answer(answer, is_working=column in ("solution", *_RESPONSES))
         return {"prompt": prompt, "answer": answer}
 
     def as_sft(self) -> dict[str, Any]:
-        if not self._find("prompt") and not self._find("response") and self._find("text"):
+        if not self._find("prompt") and not self._find("response") and self._is_only("text"):
             return {"prompt": "", "responses": (self._content("text"),), "is_raw": True}
         response = self._content("response")
         is_whole = isinstance(response, list) and (
@@ -150,7 +205,8 @@ class _Row:
         if isinstance(response, str) or not is_whole:
             return {"prompt": prompt, "responses": (response,)}
         size = next((i for i, turn in enumerate(response) if i and turn["role"] == "assistant"), len(response))
-        if size == len(response) and self._find("answer"):  # the conversation is only the prompt
+        asks_last = response[-1]["role"] == "user" and plain_name(self._find("answer")) != "label"
+        if (size == len(response) or asks_last) and self._find("answer"):  # the conversation is only the prompt
             return {"prompt": response, "responses": (self._content("answer"),)}
         return {"prompt": _joined(prompt, response[:size], response), "responses": (response[size:],)}
 
@@ -158,10 +214,14 @@ class _Row:
         chosen, rejected = self._content("chosen"), self._content("rejected")
         prompt = self._prompt() if self._find("prompt") else ""
         if isinstance(chosen, str) and isinstance(rejected, str) and not self._find("prompt"):
-            # The prompt ends before the shared text's last space, which is part of the next token.
-            shared = re.sub(r"\s[a-zA-Z0-9]*\Z", "", chosen[: num_shared(chosen, rejected)])
+            # The prompt ends at the assistant's name, or else before the last space, which is part of the next token.
+            shared = chosen[: num_shared(chosen, rejected)]
+            speakers = [speaker.end() for speaker in _SPEAKER.finditer(shared)]
+            shared = shared[: speakers[-1]] if speakers else re.sub(r"\s[a-zA-Z0-9]*\Z", "", shared)
             return {"prompt": shared, "responses": (chosen[len(shared) :], rejected[len(shared) :]), "is_raw": True}
-        if all(isinstance(turns, str) or turns[0]["role"] == "assistant" for turns in (chosen, rejected)):
+        if not (chosen and rejected) or all(
+            isinstance(turns, str) or turns[0]["role"] == "assistant" for turns in (chosen, rejected)
+        ):
             return {"prompt": prompt, "responses": (chosen, rejected)}
         if isinstance(chosen, list) and isinstance(rejected, list):  # whole conversations
             for size in range(num_shared(chosen[:-1], rejected[:-1]), 0, -1):
@@ -171,17 +231,22 @@ class _Row:
         raise UserError(f"{self.where}: chosen and rejected must be assistant turns that follow the same prompt.")
 
     def _prompt(self) -> Content:
-        if not self._find("prompt") and (column := self._find("text")):
-            self.taken["prompt"] = column
-            return self._as_content(self._value(column), "prompt")
+        if not self._find("prompt") and self._is_only("text"):
+            self.taken["prompt"] = self._keys["text"]
+            return self._as_content(self._value("text"), "prompt")
         prompt = self._content("prompt")
         if isinstance(prompt, str) and plain_name(self.taken["prompt"]) == "instruction" and self._find("input"):
             extra = self.take("input")
             return prompt if extra is None else f"{prompt}\n\n{extra}"
         return prompt
 
+    def _is_only(self, role: str) -> bool:
+        """The row has a value for it or, with no prompt column at all, a null."""
+        return bool(self._find(role)) or (self.has(role) and not any(map(self.has, _COLUMNS["prompt"])))
+
     def _content(self, role: str) -> Content:
-        column = self._find(role)
+        """Empty where the column is null."""
+        column = self._find(role) or next((self._keys[name] for name in _COLUMNS[role] if self.has(name)), None)
         if column is None:
             raise UserError(
                 f"{self.where}: the row has no value for the {role}; its columns are {list(self.columns)!r:.300}. "
@@ -191,15 +256,12 @@ class _Row:
         return self._as_content(self._value(column), role)
 
     def _as_content(self, value: Any, role: str) -> Content:
-        if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|from|content)"', value):
-            try:  # messages in a CSV cell
-                value = json.loads(value)
-            except ValueError as error:
-                raise UserError(f"{self.where}: the messages in {self.taken[role]!r} are broken: {error}.") from None
+        if isinstance(value, str) and looks_like_messages(value):  # in a CSV cell
+            value = parsed(value, f"{self.where}: the messages in {self.taken[role]!r}")
         if isinstance(value, str | int | float | np.number):
             return "" if _is_blank(value) else str(value)
         if isinstance(value, Mapping | list | tuple | np.ndarray):
-            return _messages([value] if isinstance(value, Mapping) else value, self.where) or ""
+            return read_messages([value] if isinstance(value, Mapping) else value, self.where, self._from_arrow) or ""
         if value is None:
             return ""
         raise UserError(f"{self.where}: {self.taken[role]!r} must be text or messages, not {type(value).__name__}.")
@@ -249,30 +311,24 @@ def _joined(prompt: Content, opening: Messages, conversation: Messages) -> Messa
     if isinstance(prompt, str):
         has_user = any(turn["role"] == "user" for turn in opening)
         return opening if has_user else [*opening, {"role": "user", "content": prompt}]
-    return [turn for turn in prompt if turn not in conversation] + opening
-
-
-def _messages(items: Iterable[Any], where: str) -> Messages:
-    """`role` and `content` for every turn, also from ShareGPT's `from` and `value`."""
-    messages = []
-    for item in items:
-        # Arrow gives every turn the keys of all the others, as None.
-        pairs = item.items() if isinstance(item, Mapping) else ()
-        turn = {plain_name(key): value for key, value in pairs if value is not None}
-        role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", None))
-        if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("text") for part in content):
-            content = "".join(part["text"] for part in content)
-        if content is None and "tool_calls" in turn:
-            content = ""
-        if not isinstance(role, str) or not isinstance(content, str | int | float):
-            raise UserError(f"{where}: a message needs a role and text as its content, unlike {item!r:.100}.")
-        messages.append({"role": _ROLES.get(plain_name(role), plain_name(role)), "content": str(content), **turn})
-    return messages
+    said = Counter((turn["role"], turn["content"]) for turn in conversation)
+    own = []
+    for turn in reversed(prompt):
+        said[turn["role"], turn["content"]] -= 1
+        own += [turn] * (said[turn["role"], turn["content"]] < 0)
+    return own[::-1] + opening
 
 
 def _final_answer(text: str, is_working: bool) -> str:
     """What follows a last line's `####` or `A:`, or a worked solution's last box; else the text itself."""
-    if match := _FINAL_LINE.search(text):
+    earlier, _, line = text.rstrip().rpartition("\n")
+    match = (
+        re.fullmatch(r"\s*####[ \t]*([^#\s].*)", line)
+        or (earlier and re.fullmatch(r"A:[ \t]*([^#\s].*)", line))
+        or re.search(r"\s####[ \t]*([-+$]*\.?\d[^#\s]*|[A-Z]|\\[^#]+)\Z", line)  # within a line: a value,
+        or re.search(r"[.!?] +####[ \t]*([^#\s][^#]*)\Z", line)  # or whatever follows a whole sentence
+    )
+    if match:
         return match[1].replace(",", "") if re.fullmatch(r"-?\d{1,3}(,\d{3})+", match[1]) else match[1]
     if is_working and (boxes := list(re.finditer(r"\\(?:boxed|fbox)\s*(?:\{|([^\s$]+))", text))):
         if boxes[-1][1]:

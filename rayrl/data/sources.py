@@ -1,7 +1,6 @@
 """Where rows come from: paths, hub ids and Python objects."""
 
 import glob
-import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -11,16 +10,14 @@ from typing import Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
+from rayrl.storage import is_url, path_of, reaching
 
 from .arithmetic import SIZES, arithmetic_rows
-from .files import DATA_SUFFIXES, Rows, read_file, too_long, uncompressed
+from .arrow_files import row_reader
+from .files import DATA_SUFFIXES, OTHER_SUFFIXES, read_file, uncompressed
 from .shapes import Example, Kind, ShapeReader
-
-logger = logging.getLogger("rayrl")
-
-_SPLIT_WORDS = {"train": "train", "test": "test", **dict.fromkeys(["validation", "valid", "val", "dev"], "validation")}
-_SLICE = re.compile(r"\[[-\d_% ]*:[-\d_% ]*\]")
-_METADATA_FILES = ("dataset_info.json", "dataset_infos.json")
+from .splits import SLICE, files_of_split, sliced, warn_of_mixed_splits
+from .text_files import MAX_DEPTH, Rows, too_deep, too_long
 
 
 @dataclass
@@ -37,6 +34,8 @@ class Source:
     def examples(self) -> Iterator[Example]:
         number = -1
         for number, (where, row) in enumerate(self.rows()):
+            if _is_too_deep(row):
+                raise too_deep(where)
             example = self.reader.read(row, number, where)
             if example.num_chars > self.reader.config.max_row_chars:
                 raise too_long(where, self.reader.config)
@@ -65,9 +64,12 @@ def _from_object(name: str, label: str, dataset: Any, config: DataConfig, kind: 
     if not (callable(dataset) or isinstance(dataset, Iterable)):
         raise UserError(f"{label} must be a list, Dataset or generator function, not {type(dataset).__name__}.")
 
+    is_table = any(cls.__module__.startswith("datasets.") for cls in type(dataset).__mro__)
+    read = row_reader(dataset.features.arrow_schema if dataset.features else ()) if is_table else None
+
     def rows() -> Rows:
         for number, row in enumerate(dataset() if callable(dataset) else dataset, 1):
-            yield f"{label}, row {number}", row
+            yield f"{label}, row {number}", read(row) if read else row
 
     is_stream = not isinstance(dataset, Sized)
     return Source(name, label, rows, ShapeReader(config, kind), is_stream, is_stream, is_user_code=is_stream)
@@ -77,9 +79,26 @@ def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> 
     name, text = "", os.path.expanduser(text)
     if not os.path.exists(text) and (named := re.fullmatch(r"([\w.-]+)=(.+)", text)):
         name, text = named[1], os.path.expanduser(named[2])
+    bounds = SLICE.search(text)
+    if not bounds or bounds.end() < len(text) or os.path.exists(text) or glob.glob(text, recursive=True):
+        return _whole(name, text, config, kind, split)
+    base = text.partition(":")[0]
+    if _is_hub_id(base) and not os.path.exists(base) and ":" in text[: bounds.start()] and not config.streaming:
+        return _whole(name, text, config, kind, split)  # `datasets` slices it without reading it
+    source = _whole(name, text[: bounds.start()], config, kind, split)
+    source.rows, source.label = sliced(source.rows, bounds.groups(), text, not source.may_be_endless), text
+    source.may_be_endless &= not bounds[2]
+    return source
+
+
+def _whole(name: str, text: str, config: DataConfig, kind: Kind | None, split: str) -> Source:
+    if is_url(text):
+        try:
+            with reaching(text):
+                return _from_url(name, text, config, kind, split)
+        except OSError as error:
+            raise UserError(f"{text} cannot be read: {error}") from None
     base, *parts = [text] if os.path.exists(text) else re.split(r":(?![^\[]*\])", text)  # not within brackets
-    if _SLICE.search(text) and not os.path.exists(text) and not glob.glob(text, recursive=True):
-        _check_slice(text, base, config)
     if base == "builtin" and parts:
         split = parts[1] if len(parts) > 1 else split
         if parts[0] != "arithmetic" or split not in SIZES or len(parts) > 2:
@@ -87,12 +106,12 @@ def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> 
         # The column options describe the user's files, not these rows.
         return _from_object(name or parts[0], text, arithmetic_rows(split), DataConfig(), kind)
 
-    path, reader = Path(base), ShapeReader(config, kind)
-    name = name or re.sub(r"[^\w.-]+", "_", uncompressed(path.absolute()).stem).strip("_") or "data"
+    path = Path(base)
+    name = name or _name_of(path.absolute())
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return _from_datasets(name, text, base, parts, split, config, kind)
     if base and path.is_dir():
-        files = _files_of_split(path, parts[-1] if parts else None, split)
+        files = files_of_split(path, parts[-1] if parts else None, split)
     elif os.path.exists(text):
         if not path.is_file():
             raise UserError(f"{text} is not a regular file; rayrl needs to read it more than once.")
@@ -101,52 +120,56 @@ def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> 
         return _from_datasets(name, text, base, parts, split, config, kind)
     else:
         files = sorted(Path(match) for match in glob.glob(text, recursive=True) if os.path.isfile(match))
+        warn_of_mixed_splits(text, files)
     if not files:
         raise UserError(f"No file matches {text!r} (looking from {Path.cwd()}).")
+    return _from_files(name, text, files, config, kind)
 
+
+def _from_url(name: str, text: str, config: DataConfig, kind: Kind | None, split: str) -> Source:
+    """A file, a folder, `folder:SPLIT` or a glob."""
+    with_split = re.fullmatch(r"(.+://.+/[^/]*):(\w+)", text)
+    path = path_of(with_split[1] if with_split else text)
+    if with_split or ("*" not in text and not path.is_file() and path.is_dir()):
+        files = files_of_split(path, with_split and with_split[2], split)
+    elif "*" in text:
+        root, _, _ = text.partition("*")[0].rpartition("/")
+        files = sorted((file for file in path_of(root).glob(text[len(root) + 1 :]) if file.is_file()), key=str)
+        warn_of_mixed_splits(text, files)
+    else:
+        files = [path] if path.is_file() else []
+    if not files:
+        raise UserError(f"No file matches {text!r}.")
+    return _from_files(name or _name_of(path), text, files, config, kind)
+
+
+def _from_files(name: str, label: str, files: list[Path], config: DataConfig, kind: Kind | None) -> Source:
     def rows() -> Rows:
         for file in files:
             yield from read_file(file, config)
 
-    return Source(name, text, rows, reader, config.streaming, num_bytes=sum(file.stat().st_size for file in files))
+    num_bytes = sum(file.stat().st_size or 0 for file in files)
+    return Source(name, label, rows, ShapeReader(config, kind), config.streaming, num_bytes=num_bytes)
 
 
-def _check_slice(text: str, base: str, config: DataConfig) -> None:
-    if os.path.exists(base) or not _is_hub_id(base):
-        raise UserError(
-            f"{text}: only a split of a hub id takes a slice, as in owner/name:train[:100]. "
-            "To use fewer rows, set max_steps or eval.max_prompts."
-        )
-    if config.streaming:
-        raise UserError(f"{text}: a stream cannot be sliced. Remove the slice, or set data.streaming false.")
+def _name_of(path: Path) -> str:
+    return re.sub(r"[^\w.-]+", "_", uncompressed(path).stem).strip("_") or "data"
 
 
 def _is_hub_id(text: str) -> bool:
-    is_file_name = uncompressed(Path(text)).suffix.lower() in (*DATA_SUFFIXES, ".txt")
+    is_file_name = uncompressed(Path(text)).suffix.lower() in (*DATA_SUFFIXES, *OTHER_SUFFIXES, ".txt")
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and not is_file_name
 
 
-def _files_of_split(folder: Path, asked: str | None, default: str) -> list[Path]:
-    """A folder's data files. If their names tell of several splits, only one: test rows must not be trained on."""
-    words = {
-        file: {_SPLIT_WORDS.get(word, word) for word in re.split(r"[\W_]+", str(file.relative_to(folder)).lower())}
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and uncompressed(file).suffix.lower() in DATA_SUFFIXES
-        and file.name not in _METADATA_FILES
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    }
-    if not words:
-        raise UserError(f"{folder} holds no data files ({', '.join(DATA_SUFFIXES)}).")
-    splits = sorted(set().union(*words.values()) & set(_SPLIT_WORDS.values()))
-    if not asked and len(splits) < 2:
-        return list(words)
-    split = asked or default
-    files = [file for file in words if _SPLIT_WORDS.get(split, split) in words[file]]
-    if not files:
-        raise UserError(f"No file in {folder} is named for the split {split!r}. Choose one with {folder}:SPLIT.")
-    logger.info("%s: reading the split %r, %d of its %d files.", folder, split, len(files), len(words))
-    return files
+def _is_too_deep(row: Any) -> bool:
+    level = [row]
+    for _ in range(MAX_DEPTH + 1):
+        lists = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list | tuple)
+        )
+        if not (level := [inner for items in lists for inner in items if isinstance(inner, dict | list | tuple)]):
+            return False
+    return True
 
 
 def _from_datasets(

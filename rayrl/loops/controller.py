@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 from rayrl.runs.logs import RunLogs
 from rayrl.sampling import SamplingPolicy
+from rayrl.storage import is_url
 
 from .evaluation import AnswerEvaluator, LossEvaluator
 from .flow import GroupFlow
@@ -49,7 +50,8 @@ class Training:
         return await supervisor.run(self._run_with_restarts(supervisor))
 
     async def _run_with_restarts(self, supervisor: Supervisor) -> tuple[str, str] | None:
-        async with start_cluster(self.config, self.placement, self.code, supervisor, self.folder.logs_dir) as cluster:
+        logs_dir = None if is_url(self.folder.home) else self.folder.logs_dir
+        async with start_cluster(self.config, self.placement, self.code, supervisor, logs_dir) as cluster:
             restart = False
             while True:
                 try:
@@ -84,28 +86,39 @@ class Training:
                 )
                 flow = GroupFlow(policy, rows, cluster.engines, cluster.rewards)
                 cleanup.callback(flow.abort)
-                evaluate = _answer_evaluator(config, self.data, cluster, self.folder.write_answers)
+                evaluate = _answer_evaluator(config, self.code, self.data, cluster, self.folder.write_answers)
             monitor = Monitor(config, self.folder, self.callbacks)
             run = Run(config, self.folder, monitor, self.stop, supervisor, trainer, rows, flow, evaluate, self.started)
             await run.restore()
             with monitor:
-                if flow:
-                    await train_online(run, flow, cluster.engines)
-                else:
-                    await train_offline(run, rows, sampling.prompts_per_step)
+                try:
+                    if flow:
+                        await train_online(run, flow, cluster.engines)
+                    else:
+                        await train_offline(run, rows, sampling.prompts_per_step)
+                except (LearnersLost, ActorLost):
+                    raise
+                except Exception:
+                    with suppress(LearnersLost, ActorLost):  # the first error is the one to show
+                        await run.save_after_error()
+                    raise
         return evaluate.sample
 
 
 async def evaluate_model(config: Config, placement: Placement, code: UserCode, data: Data, folder: Path) -> Metrics:
+    logs_dir = None if is_url(config.output_dir) else folder
+
     async def run() -> Metrics:
-        async with start_cluster(config, placement, code, supervisor, folder) as cluster:
-            return await _answer_evaluator(config, data, cluster, RunLogs(folder).write_answers)(0)
+        async with start_cluster(config, placement, code, supervisor, logs_dir) as cluster:
+            return await _answer_evaluator(config, code, data, cluster, RunLogs(folder).write_answers)(0)
 
     supervisor = Supervisor(config.cluster)
     return await supervisor.run(run())
 
 
-def _answer_evaluator(config: Config, data: Data, cluster: Cluster, write_answers: Any) -> AnswerEvaluator:
+def _answer_evaluator(config: Config, code: UserCode, data: Data, cluster: Cluster, write: Any) -> AnswerEvaluator:
+    assert code.rewards is not None
+    functions = {reward.name: not reward.shaping for reward in code.rewards.in_use(evaluation=True)}
     return AnswerEvaluator(
-        data.eval_sets, config.eval, config.sampling, config.seed, cluster.engines, cluster.rewards, write_answers
+        data.eval_sets, config.eval, config.sampling, config.seed, cluster.engines, cluster.rewards, functions, write
     )

@@ -2,10 +2,9 @@
 
 import asyncio
 import itertools
-import math
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean, stdev
 
 import numpy as np
 
@@ -18,7 +17,10 @@ from rayrl.errors import Refused
 from rayrl.records import Completion, Metrics, Prompt, RolloutRequest, ScoredGroup
 from rayrl.seeds import derive_seed
 
+from .scores import answer_metrics
 from .trainer import Trainer
+
+logger = logging.getLogger("rayrl")
 
 ROWS_PER_CALL = 256
 
@@ -32,10 +34,12 @@ class AnswerEvaluator:
         seed: int,
         engines: EngineFleet,
         rewards: RewardFleet,
+        functions: Mapping[str, bool],
         write_answers: Callable[[int, str, Sequence[ScoredGroup]], None],
     ) -> None:
         self._sets, self._config, self._sampling, self._seed = sets, config, sampling, seed
         self._engines, self._rewards, self._write_answers = engines, rewards, write_answers
+        self._functions = functions
         self.sample: tuple[str, str] | None = None  # a prompt and its answer, from the last evaluation
 
     async def __call__(self, step: int) -> Metrics:
@@ -43,7 +47,10 @@ class AnswerEvaluator:
         for name, prompts in self._sets.items():
             groups = await self._answer_all(prompts)
             await asyncio.to_thread(self._write_answers, step, name, groups)
-            results[name] = answer_metrics(groups, self._config.samples)
+            results[name] = answer_metrics(groups, self._config.samples, self._functions)
+            if count := results[name]["num_unscored"]:
+                total = len(groups) * self._config.samples
+                logger.warning(f"Evaluating {name}, {count:,} of {total:,} answers got no score. They count as wrong.")
             content = groups[0].prompt.content
             self.sample = content if isinstance(content, str) else groups[0].prompt.text, groups[0].completions[0].text
         return _named(results)
@@ -65,7 +72,7 @@ class AnswerEvaluator:
             prompt,
             config.samples,
             derive_seed(self._seed, "eval", prompt.id),
-            sampling.max_new_tokens,
+            config.max_new_tokens or sampling.max_new_tokens,
             default if config.temperature is None else config.temperature,
             config.top_p or sampling.top_p,
             sampling.top_k,
@@ -100,33 +107,6 @@ class LossEvaluator:
                 weights.update(more_weights)
             results[name] = {key: sums[key] / weight for key, weight in weights.items() if weight}
         return _named(results)
-
-
-def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int) -> Metrics:
-    """`accuracy` is the mean score (avg@k). Standard errors are over prompts. A failed score is left out."""
-    scores = [kept for group in groups if (kept := [score for score in group.scores if score is not None])]
-    per_prompt = {"accuracy": [fmean(row) for row in scores]}
-    if num_samples > 1:
-        for k in sorted({num_samples, *(2**i for i in range(num_samples.bit_length()))}):
-            per_prompt[f"pass@{k}"] = [
-                pass_at_k(len(row), sum(score >= 0.5 for score in row), k) for row in scores if len(row) >= k
-            ]
-    completions = [completion for group in groups for completion in group.completions]
-    metrics = {
-        "mean_length": fmean(len(completion.token_ids) for completion in completions),
-        "unscored_share": 1 - sum(map(len, scores)) / len(completions),
-    }
-    for name, values in per_prompt.items():
-        if values:
-            metrics[name] = fmean(values)
-        if len(values) > 1:
-            metrics[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
-    return metrics
-
-
-def pass_at_k(num_samples: int, num_right: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one: an unbiased estimate."""
-    return 1 - math.comb(num_samples - num_right, k) / math.comb(num_samples, k)
 
 
 def _named(results: Mapping[str, Metrics]) -> Metrics:

@@ -1,6 +1,7 @@
 """The online loop: the GRPO family and Online DPO."""
 
 from rayrl.cluster.engines import EngineFleet
+from rayrl.errors import RunError, UserError
 
 from .flow import GroupFlow
 from .run import Run
@@ -12,27 +13,35 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
     await engines.sync(run.step)
     await run.begin()
     while run.continues():
-        timer = StepTimer()
+        timer, metrics, failure = StepTimer(), None, None
         with timer("wait"):
-            batch = await run.interruptible(flow.next_batch())
+            batch = await run.stop.unless_requested(flow.next_batch())
         if not batch:
             break
-        with timer("train"):
-            await engines.make_room()
-            metrics = await run.train(batch)
-        if metrics is None:  # a signal came before the first update
-            flow.policy.return_batch()
+        try:
+            with timer("train"):
+                await engines.make_room()
+                metrics = await run.train(batch)
+        finally:
+            if metrics is None:  # a signal or an error came first
+                flow.policy.return_batch()
+        if metrics is None:
             break
-        with timer("sync"):
-            gap = await engines.sync(run.step + 1)
+        try:
+            with timer("sync"):
+                gap = await engines.sync(run.step + 1)
+            metrics = {"policy/logprob_gap": gap, "policy/probe_gap": gap, **metrics}
+        except (RunError, UserError) as error:  # the learners' step is whole all the same
+            failure = error
+            flow.abort()
         samples = await flow.fetch(batch[: run.num_samples])
         del batch
         outcomes = flow.advance(run.step + 1)
 
         run.folder.write_samples(run.step + 1, samples)
         run.folder.write_groups(outcome_rows(run.step + 1, outcomes))
-        metrics = {"policy/logprob_gap": gap, "policy/probe_gap": gap, **metrics, **timer.metrics(), **flow.metrics()}
+        metrics |= timer.metrics() | flow.metrics()
         metrics |= outcome_metrics(outcomes, metrics["time/step"])
-        await run.end_step(metrics, num_rows=sum(outcome.final for outcome in outcomes))
+        await run.end_step(metrics, num_rows=sum(outcome.final for outcome in outcomes), failure=failure)
     flow.abort()
     await run.end()

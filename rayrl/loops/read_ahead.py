@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from rayrl.data import Feed
+from rayrl.errors import RunError
 
 
 class ReadAhead:
@@ -22,10 +23,11 @@ class ReadAhead:
         self._end: Exception | None = None
         self._closed = False
 
-    async def start(self, position: dict[str, Any] | None) -> None:
-        """The thread also finds the position, since a user's generator may be bound to the thread that began it."""
+    async def start(self, position: dict[str, Any] | None, saved: Any = None) -> None:
+        """The thread also finds the position, since a user's generator may be bound to the thread that began it.
+        `saved` is what the feed will be asked to restore."""
         found: Future[None] = Future()
-        arguments = (asyncio.get_running_loop(), position, found)
+        arguments = (asyncio.get_running_loop(), position, saved, found)
         threading.Thread(target=self._read, args=arguments, name="rayrl-data", daemon=True).start()
         await asyncio.shield(asyncio.wrap_future(found))
 
@@ -61,10 +63,12 @@ class ReadAhead:
                 break
         return records
 
-    def _read(self, loop: asyncio.AbstractEventLoop, position: dict[str, Any] | None, found: Future[None]) -> None:
+    def _read(
+        self, loop: asyncio.AbstractEventLoop, position: dict[str, Any] | None, saved: Any, found: Future[None]
+    ) -> None:
         try:
             if position:
-                self.feed.load_state_dict(position)
+                self.feed.load_state_dict(position, saved)
         except Exception as error:
             return found.set_exception(error)
         self.position = position = self.feed.state_dict()
@@ -75,6 +79,8 @@ class ReadAhead:
                 record, position = next(self.feed, StopIteration()), self.feed.state_dict()
             except Exception as error:
                 record = error
+            except SystemExit as error:
+                record = RunError(f"The data's generator called exit({error.code!r}).")
             self._ready.put((record, position))
             if self._ready.qsize() <= 1:
                 with suppress(RuntimeError):  # the loop has closed

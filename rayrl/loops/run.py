@@ -3,15 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from dataclasses import asdict, dataclass, replace
 
 from rayrl.cluster.rewards import StoredGroup
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config import Config
-from rayrl.errors import RunError, UserError
+from rayrl.errors import RunError
 from rayrl.monitoring import Monitor
 from rayrl.records import Metrics, StepSettings
 from rayrl.runs import RunFolder
@@ -24,8 +23,6 @@ from .stop import StopRequest
 from .trainer import Batch, Trainer
 
 logger = logging.getLogger("rayrl")
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -58,7 +55,8 @@ class Run:
         self._state = RunState(self.config.loss.kl_coeff)
         self._learners = self.trainer.learners
         self._saved_step, self._saved_at = 0, time.monotonic()
-        self._resumed = False
+        self._resumed = self._has_ended = False
+        self._is_ahead = False  # the learners have taken a step that the state does not count yet
         self.num_samples = self.config.log.groups_per_step
 
     @property
@@ -75,14 +73,14 @@ class Run:
 
     async def restore(self) -> None:
         checkpoint = await asyncio.to_thread(self.folder.restore)
-        await self.rows.start(checkpoint.state["data"] if checkpoint else None)
+        state = checkpoint.state if checkpoint else {}
+        await self.rows.start(state.get("data"), state.get("policy"))
         if checkpoint:
-            self._state = RunState(**checkpoint.state["run"])
+            self._state, restore = RunState(**state["run"]), self.rows.feed.restore
             if self.flow:
-                self.flow.policy.load_state_dict(
-                    await asyncio.to_thread(self.rows.feed.restore, checkpoint.state["policy"])
-                )
-                self.flow.kept = await asyncio.to_thread(dict, ((k, StoredGroup.of(g)) for k, g in checkpoint.groups))
+                self.flow.policy.load_state_dict(await asyncio.to_thread(restore, state["policy"]))
+                groups = ((key, replace(group, prompt=restore(group.prompt))) for key, group in checkpoint.groups)
+                self.flow.kept = await asyncio.to_thread(dict, ((key, StoredGroup.of(group)) for key, group in groups))
             if self.config.loss.kl_target is None:
                 self._state.kl_coeff = self.config.loss.kl_coeff
             await self._learners.load(checkpoint.learner_dir)
@@ -95,13 +93,16 @@ class Run:
             self._record(await self._evaluate() if self.config.eval.before else {})
         self.stop.can_save = True
 
-    async def interruptible(self, waiting: Coroutine[Any, Any, T]) -> T | None:
-        """Waits between two steps, where the run can be saved: None after a signal, and a save before an error."""
-        try:
-            return await self.stop.unless_requested(waiting)
-        except (RunError, UserError):
-            await self._save()
-            raise
+    async def save_after_error(self) -> None:
+        """Saves the last whole step, or says what is lost."""
+        if self.flow:
+            self.flow.abort()
+        if not self.stop.can_save or self._has_ended:
+            return
+        if self._learners.in_mid_step or self._is_ahead:
+            logger.warning(f"The error came in the middle of step {self.step + 1}, so nothing is saved. {self._lost()}")
+        elif await self._save(with_groups=True) and self.step:
+            logger.info("Step %d is saved. Once the cause is mended, the same command resumes from there.", self.step)
 
     async def train(self, batch: Batch) -> Metrics | None:
         """None if a signal came before the first update. After it, the weights are no step's until this one ends."""
@@ -113,7 +114,9 @@ class Run:
                     f"Step {self.step + 1} has begun its updates, so it must end before the run can be saved. If the "
                     f"run is killed first, all since step {self._saved_step} is lost, and it resumes from there."
                 )
-            return await training
+            metrics = await training
+            self._is_ahead = metrics is not None
+            return metrics
         finally:
             training.cancel()
 
@@ -126,8 +129,9 @@ class Run:
         lr = self.config.optim.lr if start is None or end is None else learning_rate(self.config.optim, start, end)
         return StepSettings(state.step, lr, state.kl_coeff)
 
-    async def end_step(self, metrics: Metrics, num_rows: int) -> None:
-        config, state = self.config, self._state
+    async def end_step(self, metrics: Metrics, num_rows: int, failure: Exception | None = None) -> None:
+        """`failure` is raised once the step has been recorded."""
+        config, state, self._is_ahead = self.config, self._state, False
         state.step += 1
         state.num_rows += num_rows
         if "policy/kl" in metrics:
@@ -137,14 +141,13 @@ class Run:
             logger.warning("Step %d: the gradient was not finite, so an update was skipped.", state.step)
         if metrics.get("train/empty_updates"):
             logger.warning("Step %d: every token of an update was masked, so it was skipped.", state.step)
-        if self._is_due(config.eval.every) or self._reached_end():
-            try:
+        try:
+            if failure:
+                raise failure
+            if self._is_due(config.eval.every) or self._reached_end():
                 metrics |= await self.stop.unless_requested(self._evaluate()) or {}
-            except (RunError, UserError):
-                self._record(metrics)
-                await self._save()
-                raise
-        self._record(metrics)
+        finally:
+            self._record(metrics)
         if self._is_due(config.checkpoint.snapshot_every):
             await self._publish(f"snapshots/step-{state.step}")
         minutes = (time.monotonic() - self._saved_at) / 60
@@ -156,7 +159,7 @@ class Run:
     async def end(self) -> None:
         metrics = None
         if self._state.evaluated_step != self.step and not self.stopping:
-            metrics = await self.interruptible(self._evaluate())
+            metrics = await self.stop.unless_requested(self._evaluate())
         if not self.stopping and await self._publish("final"):
             if metrics:
                 self.monitor.amend(self.step, metrics)  # the last step did not know that it was the last
@@ -164,9 +167,24 @@ class Run:
                 self.folder.write_groups(outcome_rows(self.step, self.flow.close()))
             self.folder.finish()
             return
-        await self._save()
         if not self.stopping:
             raise RunError("final/ could not be written. Once that is mended, run the same command again.")
+        self._has_ended = True
+        if not await self._save(with_groups=True):
+            raise RunError(f"The run has stopped, but step {self.step} could not be saved. {self._lost()}")
+
+    def _lost(self) -> str:
+        first = self._saved_step + 1
+        lost = (
+            f"Steps {first} to {self.step} are"
+            if first < self.step
+            else f"Step {first} is"
+            if first == self.step
+            else "No step is"
+        )
+        return f"{lost} lost; the same command " + (
+            f"resumes from step {self._saved_step}." if self._saved_step else "starts again."
+        )
 
     def _reached_end(self) -> bool:
         return self._state.ended_early or self.step >= (self.config.max_steps or float("inf"))
@@ -196,7 +214,8 @@ class Run:
         if not metrics:
             return {}
         merit = metrics.get("eval/accuracy", -metrics.get("eval/loss", float("inf")))
-        is_best = self.config.eval.keep_best and (state.best is None or merit > state.best)
+        has_scores = metrics.get("eval/unscored_share") != 1
+        is_best = self.config.eval.keep_best and has_scores and (state.best is None or merit > state.best)
         if is_best and await self._publish("best"):
             state.best = merit
         return metrics | {"time/eval": time.monotonic() - start}
@@ -210,10 +229,11 @@ class Run:
             return False
         return True
 
-    async def _save(self) -> None:
+    async def _save(self, with_groups: bool = False) -> bool:
+        """Whether this step is now saved. `with_groups` saves it again if groups have finished since."""
         groups = {key: self.flow.kept[key] for key in self.flow.policy.kept} if self.flow else {}
-        if self.step == self._saved_step and not (self.stopping and groups):
-            return
+        if self.step == self._saved_step and not (with_groups and groups):
+            return True
         # Both positions are read before anything else can run: a prompt is in the one or the other.
         state = {"run": asdict(self._state), "data": self.rows.position}
         if self.flow:
@@ -226,6 +246,8 @@ class Run:
                 await asyncio.to_thread(saving.pop_all().close)  # groups go on flowing while the rest is written
         except OSError as error:
             logger.warning("Step %d could not be saved (%s). Earlier checkpoints are whole.", self.step, error)
-        else:
-            self._saved_step, self._saved_at = self.step, time.monotonic()
-            self.supervisor.progress_saved()
+            return self.step == self._saved_step
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self.supervisor.progress_saved()
+        self.monitor.saved(self.step, self.folder.checkpoint_of(self.step))
+        return True

@@ -9,14 +9,16 @@ from rayrl.config.model import OptimConfig
 def learning_rate(optim: OptimConfig, start: float, end: float) -> float:
     """The rate for the step that takes the run from progress `start` to `end`, both in [0, 1].
 
-    Warm-up reads the step's end and the cosine its start, so that neither the first nor the last step is wasted.
+    Warm-up reads the step's end and the decay its start, so that neither the first nor the last step is wasted.
     """
     warmup = optim.warmup_ratio
     if end < warmup:
         return optim.lr * end / warmup
     if optim.schedule == "constant" or start <= warmup:
         return optim.lr
-    return optim.lr * (1 + math.cos(math.pi * (start - warmup) / (1 - warmup))) / 2
+    done = (start - warmup) / (1 - warmup)
+    left = 1 - done if optim.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return optim.lr * (optim.min_lr_ratio + (1 - optim.min_lr_ratio) * left)
 
 
 def adapt_kl_coeff(loss: LossConfig, kl_coeff: float, kl: float) -> float:

@@ -51,7 +51,7 @@ def outcome_metrics(outcomes: Sequence[Outcome], seconds: float) -> Metrics:
             means[f"reward/by_source/{outcome.prompt.source}"].append(fmean(rewards))
         for name, value in summary.details.items():
             means[f"reward/by_function/{name}"].append(value)
-        means["sampling/keep_rate"].append(summary.verdict == "mixed")
+        means["sampling/keep_rate"].append(summary.is_worth_training)
         if outcome.fate == "trained":
             means["sampling/group_size"].append(len(summary.lengths))
             means["sampling/staleness"].append(outcome.staleness or 0)

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a request to save and stop."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 logger = logging.getLogger("rayrl")
 
 T = TypeVar("T")
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequest:
@@ -34,12 +34,14 @@ class StopRequest:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 return runner.run(wait())
 
-        def on_signal(*_: object) -> None:
+        def on_signal(number: int, _: object) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(self._stop, task)
+                loop.call_soon_threadsafe(self._stop, task, number)
 
         on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, on_signal) for number in SIGNALS if on_main_thread}
+        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        wanted = [number for number in SIGNALS if on_main_thread and not (number == signal.SIGHUP and under_nohup)]
+        before = {number: signal.signal(number, on_signal) for number in wanted}
         try:
             with ThreadPoolExecutor(1, "controller") as thread:
                 result = thread.submit(drive)
@@ -62,9 +64,9 @@ class StopRequest:
             task.cancel()
             request.cancel()
 
-    def _stop(self, task: asyncio.Task[Any]) -> None:
+    def _stop(self, task: asyncio.Task[Any], number: int) -> None:
         if self.can_save and not self.requested.is_set():
             logger.info("Saving a checkpoint before stopping. Signal again to stop without one.")
             self.requested.set()
-        else:
+        elif number != signal.SIGHUP or not self.requested.is_set():  # a closing terminal and its shell each send one
             task.cancel()

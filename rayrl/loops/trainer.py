@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayrl.algorithms.objective import Objective
-from rayrl.algorithms.plan import Share, plan_step
+from rayrl.algorithms.plan import Share, asks_for_group, plan_step, with_advantages
 from rayrl.cluster.learners import LearnerGroup
 from rayrl.cluster.rewards import RewardFleet, StoredGroup
 from rayrl.config.model import LearnerConfig
@@ -38,9 +38,15 @@ class Trainer:
         return await self.learners.evaluate(*await self._share_out(groups))
 
     async def _share_out(self, groups: Sequence[Any], **options: Any) -> tuple[list[Share], list[list[Any]]]:
-        outlines = [group.outline for group in groups]
+        algorithm = self.objective.algorithm
+        if algorithm.advantage and asks_for_group(algorithm.advantage):  # one at a time: together they may be gigabytes
+            whole = (group.read(self.rewards.timeout) for group in groups)
+            outlines = await asyncio.to_thread(list, (with_advantages(group, algorithm.advantage) for group in whole))
+        else:
+            outlines = [group.outline for group in groups]
         shares = await asyncio.to_thread(plan_step, outlines, self.objective, self.learners.size, **options)
         wanted = [list(share.advantages) for share in shares]
         if isinstance(groups[0], StoredGroup):
-            return shares, await self.rewards.deal(groups, wanted)
-        return shares, [[tokens] for tokens in await asyncio.to_thread(deal, dict(enumerate(groups)), wanted)]
+            return shares, await self.rewards.deal(groups, wanted, algorithm.reads_rows)
+        dealt = await asyncio.to_thread(deal, dict(enumerate(groups)), wanted, algorithm.reads_rows)
+        return shares, [[tokens] for tokens in dealt]

@@ -1,6 +1,7 @@
 """Reserves the cluster's resources and starts the actors on them. No other module of the controller imports actors."""
 
 import asyncio
+import functools
 import json
 import uuid
 from collections.abc import AsyncIterator
@@ -91,7 +92,9 @@ async def start_cluster(
                 starts = []
             await asyncio.gather(engines.start(), *starts)
         except LearnersLost as error:
-            raise RunError(f"The learners could not start: {error}. The run's logs/ folder has their output.") from None
+            raise RunError(
+                f"The learners could not start: {error}. The run's logs/, or Ray's, has their output."
+            ) from None
         else:
             yield Cluster(engines, rewards, learners)
         finally:
@@ -129,13 +132,14 @@ class ActorFactory:
             config.model,
             config.rollout,
             placement.device,
-            config.data.max_prompt_tokens + config.sampling.max_new_tokens,
+            config.longest_rollout,
             config.lora.rank if placement.num_learners else _adapter_rank(config),
             self._transport,
             config.deterministic,
+            config.data,
         )
         options = self.engine_options(name, index) | {"max_concurrency": UNLIMITED}
-        return launch(ray.remote(RolloutActor), options, name, spec, self._logs_dir)
+        return launch(_remote(RolloutActor), options, name, spec, self._logs_dir)
 
     def learner(self, name: str, rank: int) -> Handle:
         placement, objective = self._placement, self._code.objective
@@ -143,20 +147,22 @@ class ActorFactory:
         spec = LearnerSpec(
             self._config, objective, placement.device, placement.num_learners, self._transport, placement.shares_gpus
         )
-        actor = ray.remote(concurrency_groups={"health": 1})(LearnerActor)
+        actor = _remote(LearnerActor, "health")
         return launch(actor, self.learner_options(name, rank), name, spec, rank, self._logs_dir)
 
     def scorer(self, name: str, index: int) -> Handle:
         config, num_gpus = self._config, self._placement.scorer_gpus
         options = self.scorer_options(name, index) | {"max_concurrency": UNLIMITED}
         return launch(
-            ray.remote(RewardActor),
+            _remote(RewardActor),
             options,
             name,
             self._logs_dir,
             self._code.rewards,
             config.reward,
             max_new_tokens=config.sampling.max_new_tokens,
+            eval_max_new_tokens=config.eval.max_new_tokens,
+            max_steps=config.max_steps,
             device="cuda" if num_gpus else "cpu",
         )
 
@@ -193,6 +199,12 @@ class ActorFactory:
         if bundle is not None:
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self._group, bundle)
         return options
+
+
+@functools.cache
+def _remote(actor: type, *thread_groups: str) -> Any:
+    """Once for each class: Ray pickles and exports every one that it has not seen, on the controller's loop."""
+    return ray.remote(concurrency_groups=dict.fromkeys(thread_groups, 1))(actor) if thread_groups else ray.remote(actor)
 
 
 def launch(actor_class: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Handle:

@@ -69,6 +69,31 @@ def load_tokenizer(model: ModelConfig) -> "PreTrainedTokenizerBase":
         raise UserError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from error
 
 
+def load_shape(model: ModelConfig) -> Any:
+    """The transformers config of the full weights."""
+    from transformers import AutoConfig
+
+    source = resolve_model(model)
+    try:
+        return AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name: cannot read the config of {source.base}: {error}") from error
+
+
+def declared_stop_ids(model: ModelConfig) -> list[int]:
+    """The EOS ids in an adapter's generation config, else in its base's, else in the model's config."""
+    from transformers import GenerationConfig
+
+    source = resolve_model(model)
+    has_own = source.adapter and Path(source.adapter, "generation_config.json").is_file()
+    try:
+        folder = source.adapter if has_own else source.base
+        declared = GenerationConfig.from_pretrained(folder, revision=source.hub_kwargs["revision"]).eos_token_id
+    except OSError:  # the model has no generation_config.json
+        declared = getattr(load_shape(model).get_text_config(), "eos_token_id", None)
+    return [id for id in (declared if isinstance(declared, list) else [declared]) if id is not None]
+
+
 def _locate(name: str, revision: str | None, origin: str) -> tuple[str, bool]:
     """The hub id or folder of `name`, and whether it is an adapter. An adapter on the hub is downloaded."""
     if not name:

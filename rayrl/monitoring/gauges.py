@@ -12,12 +12,13 @@ from rayrl.records import Metrics
 _REFRESH_SECONDS = 2
 
 # Users choose these parts of a name, so they become the label `name`.
-_NAMED = re.compile(r"(?P<family>reward/by_\w+)/(?P<name>.+)|eval/(?P<set>.+)/(?P<metric>[^/]+)")
+_NAMED = re.compile(r"(?P<family>reward/by_\w+|eval/by_function)/(?P<name>.+)|eval/(?P<set>.+)/(?P<metric>[^/]+)")
 
 
 def gauge_of(metric: str) -> tuple[str, dict[str, str]]:
     """The gauge that carries a metric, and its labels besides `run`. Ray puts `ray_` before the name."""
     labels = {}
+    metric = re.sub(r"^eval/(.+)/by_function/", r"eval/by_function/\1/", metric)
     if match := _NAMED.fullmatch(metric):
         metric = match["family"] or f"eval/by_set/{match['metric']}"
         labels = {"name": _label(match["name"] or match["set"])}

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from numbers import Real
+from pathlib import Path
 from typing import Any, Self
 
 from rayrl.config import Config
+from rayrl.errors import RunError, UserError
 from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 
@@ -16,8 +19,15 @@ from .weights_and_biases import wandb_logging
 
 logger = logging.getLogger("rayrl")
 
-# Gets the step and its metrics; returns True to end the run.
-Callback = Callable[[int, Metrics], bool | None]
+# A function that gets each step and its metrics, or an object with some of the methods in EVENTS.
+Callback = Callable[[int, Metrics], bool | None] | object
+EVENTS = ("on_step", "on_evaluation", "on_checkpoint")
+
+
+def check_callbacks(callbacks: Sequence[Callback]) -> None:
+    for callback in callbacks:
+        if isinstance(callback, type) or not (callable(callback) or any(hasattr(callback, name) for name in EVENTS)):
+            raise UserError(f"A callback is a function, or an object with {' or '.join(EVENTS)}; not {callback!r}.")
 
 
 class Monitor:
@@ -54,12 +64,44 @@ class Monitor:
             self._run.write_advice(step, name, text)
         for output in self._outputs:
             output(step, metrics)
-        wishes = [callback(step, dict(metrics)) for callback in self._callbacks]  # every callback sees the last step
-        return any(wishes)
+        return self._call_back(step, metrics, ("on_step", "on_evaluation") if "time/eval" in metrics else ("on_step",))
 
     def amend(self, step: int, metrics: Metrics) -> None:
         """Add an evaluation to the last step, which did not know that the run would end there."""
-        self._run.amend_metrics(step, metrics)
+        self._add(step, metrics)
         self._display.show_evaluation(step, metrics)
+        self._call_back(step, metrics, ("on_evaluation",))
+
+    def saved(self, step: int, folder: Path) -> None:
+        for listener in self._listeners("on_checkpoint"):
+            _call(listener, step, folder)
+
+    def _call_back(self, step: int, metrics: Metrics, events: Sequence[str]) -> bool:
+        """Each listener gets a copy of the metrics, and the numbers that it adds under new names are logged."""
+        wishes, added = [], {}
+        for listener in (listener for event in events for listener in self._listeners(event)):
+            wishes.append(_call(listener, step, own := dict(metrics)))  # every callback sees the last step
+            for name in own.keys() - metrics.keys() - {"step"}:
+                if isinstance(own[name], Real) or getattr(own[name], "ndim", None) == 0:
+                    added[str(name)] = float(own[name])
+        if added:
+            self._add(step, added)
+        return any(wishes)
+
+    def _listeners(self, event: str) -> list[Callable[..., Any]]:
+        found = (
+            each if event == "on_step" and callable(each) else getattr(each, event, None) for each in self._callbacks
+        )
+        return [listener for listener in found if listener is not None]
+
+    def _add(self, step: int, metrics: Metrics) -> None:
+        self._run.amend_metrics(step, metrics)
         for output in self._outputs:
             output(step, metrics)
+
+
+def _call(listener: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return listener(*arguments)
+    except SystemExit as error:  # it would end the event loop, and with it the chance to save
+        raise RunError(f"A callback called exit({error.code!r}). To end a run, return True.") from error

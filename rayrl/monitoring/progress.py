@@ -25,7 +25,17 @@ _LINE_FIELDS = {
     "sampling/mean_length": "length {:.0f}",
     "time/step": "{:.1f} s/step",
 }
-_EVAL_FIELDS = {"eval/accuracy": "eval accuracy {:.1%}", "eval/loss": "eval loss {:.4f}"}
+
+
+def describe_score(metrics: Metrics, as_percentage: bool | None = None) -> str:
+    """`eval/accuracy` is a mean score, which is an accuracy only for one reward between 0 and 1."""
+    value, unscored = metrics["eval/accuracy"], metrics.get("eval/num_unscored")
+    text = f"{value:.1%}" if (is_percentage(metrics) if as_percentage is None else as_percentage) else f"{value:.3f}"
+    return text + (f" ({unscored:,.0f} unscored)" if unscored else "")
+
+
+def is_percentage(metrics: Metrics) -> bool:
+    return bool(metrics.get("eval/is_percentage", 0 <= metrics.get("eval/accuracy", 0) <= 1))
 
 
 def format_duration(seconds: float) -> str:
@@ -71,7 +81,7 @@ class ProgressDisplay:
         if done and done < 1 and self._step_seconds:
             left = [f"{format_duration(fmean(self._step_seconds) * step * (1 - done) / done)} left"]
 
-        evaluation = _format(_EVAL_FIELDS, metrics)
+        evaluation = _evaluation(metrics)
         if self._has_bar:
             fields = _format(_BAR_FIELDS if "reward/mean" in metrics else _LINE_FIELDS, metrics)
             status, total = "  ".join(fields + left), None if done is None else 1
@@ -80,7 +90,7 @@ class ProgressDisplay:
             logger.info("  ".join([title, *_format(_LINE_FIELDS, metrics), *evaluation, *left]))
 
     def show_evaluation(self, step: int, metrics: Metrics) -> None:
-        logger.info("  ".join([self._title(step), *_format(_EVAL_FIELDS, metrics)]))
+        logger.info("  ".join([self._title(step), *_evaluation(metrics)]))
 
     def _title(self, step: int) -> str:
         return f"step {step}/{self._max_steps}" if self._max_steps else f"step {step}"
@@ -88,3 +98,9 @@ class ProgressDisplay:
 
 def _format(fields: dict[str, str], metrics: Metrics) -> list[str]:
     return [template.format(metrics[name]) for name, template in fields.items() if name in metrics]
+
+
+def _evaluation(metrics: Metrics) -> list[str]:
+    if "eval/accuracy" in metrics:
+        return [f"eval {'accuracy' if is_percentage(metrics) else 'score'} {describe_score(metrics)}"]
+    return _format({"eval/loss": "eval loss {:.4f}"}, metrics)

@@ -12,10 +12,7 @@ from rayrl.runs import RunFolder
 @contextmanager
 def wandb_logging(project: str, run: RunFolder) -> Iterator[Callable[[int, Metrics], None]]:
     """Yield a function that logs one step. A resumed run continues the same W&B run."""
-    try:
-        import wandb
-    except ImportError:
-        raise UserError("log.wandb_project needs Weights & Biases: pip install wandb") from None
+    import wandb
 
     id_file = run.path / "wandb-id"
     if not id_file.exists():

@@ -1,20 +1,11 @@
 """`math_answer`: find what a completion gives as its answer, and compare that with the gold."""
 
-import logging
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from decimal import Decimal
-from functools import cache, lru_cache
 from typing import Any
 
-# Entered while math-verify loads, which takes seconds. A reward worker replaces it with one that stops its clock.
-while_loading: Callable[[], AbstractContextManager[None]] = nullcontext
+from .equality import DECIMAL, as_decimal, equal
 
-DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 NUMBER = re.compile(rf"(?:(?<![0-9a-zA-Z)])-\$?)?{DECIMAL}(?:/\d+|[eE][-+]?\d{{1,3}}\b)?")
-PLAIN = re.compile(rf"[-+]?{DECIMAL}(?:[eE][-+]?\d{{1,3}})?")
-ARITHMETIC = re.compile(r"(?:[-+*/×÷()\d.,\s]|\\times|\\cdot|\\div)+")
 MATH = re.compile(
     r"\$\$([^$]+)\$\$|(?<!\\)\$(?![\s<])([^$\n]+)(?<![\s\\=])\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[([\s\S]{1,500}?)\\\]"
 )
@@ -22,7 +13,7 @@ WORD = re.compile(r"(?<![\\{a-zA-Z])(?<!\{ )(?!(?:pi|sqrt)\b)[a-zA-Z]{2,}|[\u4e0
 BETWEEN_CANDIDATES = re.compile(r"[ $%]*(?:[,;，、]|,? *and)?[ $]*|[^.\n]{0,20}(?:\bor\b|或)[^.\n]{0,20}")
 MARKERS = [  # the first kind that gives an answer decides
     re.compile(r"final[_ ]answer\**\s*[:：]", re.IGNORECASE),
-    re.compile(r"(?<!#)####(?!#| *\**\d+[.)]\** +\w[^.!?\n]*(?:\n|$)| *\**[^\W\d]{2})"),  # not Markdown headings
+    re.compile(r"(?<!#)####(?!#| *\**\d+[.)]\** +\w[^.!?\n]{0,200}(?:\n|$)| *\**[^\W\d]{2})"),  # not Markdown headings
     re.compile(r"(?:\banswer|答案)\**\s*[:：]", re.IGNORECASE),
     re.compile(r"(?:^|(?<=[.!?] ))A:", re.MULTILINE),
 ]
@@ -31,24 +22,52 @@ MARKERS = [  # the first kind that gives an answer decides
 def math_answer(completion: str, answer: Any) -> float:
     r"""1.0 if the completion's final answer equals `answer` mathematically, else 0.0.
 
-    The final answer is in `\boxed{}`, or else after `final_answer:`, `####`, `Answer:` or `A:`, or else the last
-    number. Giving several different ones earns 0. `answer` is a number, LaTeX, a worked solution that marks its
-    result in one of those ways, or a list of accepted answers.
+    The final answer is in `<answer>` tags or `\boxed{}`, or else after `final_answer:`, `####`, `Answer:` or `A:`, or
+    else the last number. Giving several different ones earns 0, as does a thought that is never closed. `answer` is a
+    number, LaTeX, a worked solution that marks its result in one of those ways, or a list of accepted answers.
     """
     if answer is None:
         raise ValueError("math_answer needs a gold answer, and this row has none")
     if isinstance(answer, list | tuple):
         return max(math_answer(completion, accepted) for accepted in answer)
-    gold = _clean((_boxed(str(answer)) or _marked(str(answer)) or [str(answer)])[-1])
-    text = completion.rpartition("</think>")[2].replace("−", "-").replace("{,}", ",").replace(",\\!", ",")
-    found = _boxed(text) or [each for line in _marked(text) for each in _stated(line, gold)] or _last(text, gold)
+    gold = (_tagged(str(answer), "") or [str(answer)])[-1]
+    gold = _clean((_boxed(gold) or _marked(gold) or [gold])[-1])
+    text = completion.rpartition("</think>")[2].replace("−", "-")
+    text = re.sub(r"\{,\}|,\\! ?", ",", text)
+    if "<think>" in text:
+        return 0.0
+    tagged = _tagged(text, gold)
+    found = [
+        each for part in tagged or [text] for each in _marked_in(part, gold) or _unmarked(part, gold, bool(tagged))
+    ]
     candidates = list(dict.fromkeys(map(_clean, found)))
     if not candidates:
         return 0.0
-    if all(_equal(gold, candidate) for candidate in candidates):
+    if all(equal(gold, candidate) for candidate in candidates):
         return 1.0
     # A gold such as "1, -2" may be given one part at a time.
-    return float(len(candidates) > 1 and _decimal(gold) is None and _equal(gold, ", ".join(candidates)))
+    return float(len(candidates) > 1 and as_decimal(gold) is None and equal(gold, ", ".join(candidates)))
+
+
+def _tagged(text: str, gold: str) -> list[str]:
+    """The content of each pair of answer tags, but for those that only show the form, as in <answer>...</answer>."""
+    closed = (part.partition("</answer>") for part in text.split("<answer>")[1:])
+    telling = r"[^\s.…]" if as_decimal(gold) is None else r"\d"
+    contents = (re.sub(r"\*\*(?=\D|\d+\*\*|$)|`", "", content).strip() for content, end, _ in closed if end)
+    return [content for content in contents if re.search(telling, content) and content != "and"]
+
+
+def _marked_in(text: str, gold: str) -> list[str]:
+    return _boxed(text) or [each for line in _marked(text) for each in _stated(line, gold)]
+
+
+def _unmarked(text: str, gold: str, is_tagged: bool) -> list[str]:
+    """Tags hold the answer and little else, unless the model has put its working there too."""
+    if is_tagged and not MATH.search(text):
+        is_prose = re.search(r"\n.*[a-zA-Z]{3} |[.。]\s", text) if as_decimal(gold) is None else WORD.search(text)
+        if not is_prose:
+            return [text.rpartition(" is ")[2]]
+    return _last(text, gold)
 
 
 def _boxed(text: str) -> list[str]:
@@ -83,7 +102,7 @@ def _stated(sentence: str, gold: str) -> list[str]:
     """The answers in the sentence after a marker."""
     if spans := list(MATH.finditer(sentence)):
         return [_inside(span) for span in spans]
-    if _decimal(gold) is None or not WORD.search(sentence) or re.search(r"\\[a-z]|\^", sentence):
+    if as_decimal(gold) is None or not WORD.search(sentence) or re.search(r"\\[a-z]|[\^π√]", sentence):
         return [sentence.rpartition(" is ")[2]]
     # In prose, the answer is the number after the last "is" or "=", or else the first.
     links = [link.end() for link in re.finditer(r"(?:=|\bis|\bequals|是|等于)(?=[ $]*-?\d)", sentence)]
@@ -97,13 +116,13 @@ def _last(text: str, gold: str) -> list[str]:
     numbers, spans = list(NUMBER.finditer(text)), list(MATH.finditer(text))
     if spans and (not numbers or spans[-1].end() > numbers[-1].start()):
         return _listed_with(spans, len(spans) - 1, text)
-    if _decimal(gold) is None and (not numbers or not WORD.search(text)):
+    if as_decimal(gold) is None and (not numbers or not WORD.search(text)):
         return text.strip().splitlines()[-1:]
     if not numbers:
         return []
     # The 3 of \frac{1}{3} or 2^3 is no answer by itself.
     word = text[: numbers[-1].end()].split()[-1] + re.split(r"\s", text[numbers[-1].end() :], maxsplit=1)[0]
-    return [word] if re.search(r"\\[a-z]|\^", word) else _listed_with(numbers, len(numbers) - 1, text)
+    return [word] if re.search(r"\\[a-z]|[\^π√]", word) else _listed_with(numbers, len(numbers) - 1, text)
 
 
 def _listed_with(matches: list[re.Match[str]], index: int, text: str) -> list[str]:
@@ -124,46 +143,5 @@ def _clean(text: str) -> str:
     text = text.strip()
     if span := MATH.fullmatch(text):
         text = _inside(span)
-    return re.sub(r"\\?\$|\\!", "", text).replace("{,}", ",").strip().removesuffix(".")
-
-
-def _decimal(text: str) -> Decimal | None:
-    return Decimal(text.replace(",", "")) if PLAIN.fullmatch(text) else None
-
-
-def _equal(gold: str, candidate: str) -> bool:
-    if gold == candidate:
-        return bool(gold)
-    if (value := _decimal(gold)) is not None:
-        if re.search(r"\d.{0,20}(?:\bor\b|或).{0,20}\d", candidate):
-            return False
-        if candidate.count("=") == 1:
-            candidate = candidate.partition("=")[2].strip()
-        if (given := _decimal(candidate)) is not None:
-            return given == value
-        # Repeating the sum that was asked for does not answer it. A fraction may stand for a decimal.
-        is_fraction = value != value.to_integral_value() and re.fullmatch(r"-?\d+ ?/ ?\d+", candidate)
-        if not re.search(r"\d", candidate) or (ARITHMETIC.fullmatch(candidate) and not is_fraction):
-            return False
-    return _math_verify()(gold, candidate)
-
-
-@cache
-def _math_verify() -> Callable[[str, str], bool]:
-    """math-verify's comparison without its alarm, which raises off the main thread and turns a timeout into 0."""
-    with while_loading():
-        from math_verify import LatexExtractionConfig, parse, verify
-
-        logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the alarm is off
-
-        @lru_cache(maxsize=1024)
-        def read(latex: str) -> list[Any]:
-            # Boxed, so that it is read whole: a search would take the 3 out of (3, \pi).
-            targets = [LatexExtractionConfig(boxed_match_priority=0)]
-            return parse(f"\\boxed{{{latex}}}", targets, extraction_mode="first_match", parsing_timeout=None)
-
-        def equal(gold: str, candidate: str) -> bool:
-            return verify(read(gold), read(candidate), timeout_seconds=None)
-
-        equal(r"\frac{x}{2}", r"\sqrt{2} x")  # the parser and sympy load more of themselves on first use
-    return equal
+    text = re.sub(r"√(\d+|[a-z])", r"\\sqrt{\1}", text.replace("π", "\\pi "))
+    return re.sub(r"\\?\$|\\! ?", "", text).replace("{,}", ",").strip().removesuffix(".")

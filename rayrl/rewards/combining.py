@@ -7,8 +7,8 @@ from statistics import fmean
 
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup, Verdict
 
-from .calling import Failure, Result, Score
 from .plan import Reward
+from .results import Failure, Result, Score
 
 
 def overlong_penalty(length: int, max_new_tokens: int, buffer: int) -> float:
@@ -34,6 +34,7 @@ def combine(
     scores: list[float | None] = [None] * len(lengths)
     rewards = list(scores)
     details = {reward.name: list(scores) for reward in outcomes}
+    notes: list[dict[str, str]] = [{} for _ in lengths]
     failures: Counter[str] = Counter()
     judged, full_marks = [], []  # of the completions that have a score
 
@@ -49,6 +50,9 @@ def combine(
         for reward, each in own.items():
             if isinstance(each, Score):
                 logged |= {f"{reward.name}/{key}": value for key, value in each.metrics.items()}
+                notes[index] |= {f"{reward.name}/{key}": text for key, text in each.notes.items()}
+            else:
+                notes[index][f"{reward.name}/failure"] = each.kind
         for name, value in logged.items():
             details.setdefault(name, [None] * len(lengths))[index] = value
 
@@ -80,4 +84,5 @@ def combine(
         failures=dict(failures),
     )
     by_name = {name: tuple(row) for name, row in details.items()}
-    return summary, ScoredGroup(group.prompt, group.completions, summary.scores, summary.rewards, by_name)
+    scored = ScoredGroup(group.prompt, group.completions, summary.scores, summary.rewards, by_name, tuple(notes))
+    return summary, scored

@@ -9,8 +9,9 @@ from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
 from rayrl.models.source import OWN_KERNELS
 
-from .calling import Group, Result, pairs_to_judge, read_score, read_winners
+from .calling import Group
 from .questions import as_text, in_both_orders
+from .results import Result, pairs_to_judge, read_score, read_winners
 
 
 class LocalModel:
@@ -108,7 +109,8 @@ class ModelJudge(LocalModel):
         return a - b
 
     def score(self, groups: list[Group]) -> list[list[Result]]:
-        pairs = [[(g.completions[first], g.completions[second]) for first, second in pairs_to_judge(g)] for g in groups]
+        texts = [group.completions for group in groups]
+        pairs = [[(own[first], own[second]) for first, second in pairs_to_judge(own)] for own in texts]
         rows = [
             self._row(chat)
             for group, own in zip(groups, pairs, strict=True)
@@ -116,7 +118,7 @@ class ModelJudge(LocalModel):
         ]
         odds = iter(self.read(rows, self.config.batch_size, pad_id=0))
         leads = [[next(odds) - next(odds) for _ in own] for own in pairs]
-        return [read_winners(list(map(self._winner, own)), group) for group, own in zip(groups, leads, strict=True)]
+        return [read_winners(list(map(self._winner, own)), some) for some, own in zip(texts, leads, strict=True)]
 
     def _row(self, chat: list[dict[str, str]]) -> list[int]:
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}

@@ -7,7 +7,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from rayrl.errors import UserError
 
 from . import rules, shipping
 from .calling import ONE_AT_A_TIME, Style, find_style, is_async
+from .code import Code, code_of
 
 if TYPE_CHECKING:
     from rayrl.config.reward import RewardConfig
@@ -32,6 +33,8 @@ class Reward:
     is_async: bool = False
     weight: float = 1.0
     shaping: bool = False
+    sources: tuple[str, ...] = ()  # it applies to the rows of these alone, if any are named
+    code: Code = field(default_factory=dict, compare=False)
 
     @property
     def whole_groups(self) -> bool:
@@ -47,6 +50,12 @@ class RewardPlan:
     wants_gpu: bool
     home: str
     import_paths: tuple[str, ...]
+    kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by reward
+    filter: bytes | None = None  # the user's, packed
+
+    @property
+    def code(self) -> dict[str, Code]:
+        return {f"the reward {reward.name}": reward.code for reward in self.rewards}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -63,6 +72,7 @@ def prepare_rewards(
     config: RewardConfig,
     functions: Sequence[Callable[..., Any] | str] | Callable[..., Any] | str | None = None,
     judge: Callable[..., Any] | str | None = None,
+    filter: Callable[..., Any] | None = None,
 ) -> RewardPlan:
     """`functions` and `judge` replace the config's."""
     if functions is None:
@@ -80,19 +90,26 @@ def prepare_rewards(
         for number in range(2, len(taken) + 2):
             name = f"{base}_{number}" if name in taken else name
         shaping = name in config.shaping or function in config.shaping
-        rewards.append(replace(_reward(function, name, config), weight=weight, shaping=shaping))
+        sources = config.sources.get(name, ())
+        rewards.append(replace(_reward(function, name, config), weight=weight, shaping=shaping, sources=sources))
     names = [reward.name for reward in rewards]
     for name in config.shaping:
         if name not in names and name not in functions:
             raise UserError(f"reward.shaping names {name}, which is not among the rewards: {', '.join(names)}.")
     if judge is not None:
         rewards.append(_judge(judge, config))
+    for option, known in (("kwargs", [reward.name for reward in rewards]), ("sources", names)):
+        if unknown := [name for name in getattr(config, option) if name not in known]:
+            raise UserError(f"reward.{option} names {unknown[0]}, which is not among the rewards: {', '.join(known)}.")
+    if filter is not None and not callable(filter):
+        raise UserError(f"A filter is a function of a group, not {filter!r}.")
     if not any(reward.weight and not reward.shaping for reward in rewards):
         raise UserError("Nothing scores the completions: reward.functions needs one with a weight that is not shaping.")
 
     holds_model = any(reward.source is None for reward in rewards)
     wants_gpu = holds_model if config.use_gpu is None else config.use_gpu
-    return RewardPlan(tuple(rewards), wants_gpu, os.getcwd(), shipping.import_paths())
+    packed = shipping.pack(filter, "filter") if filter else None
+    return RewardPlan(tuple(rewards), wants_gpu, os.getcwd(), shipping.import_paths(), config.kwargs, packed)
 
 
 def _name(function: Any) -> str:
@@ -112,13 +129,14 @@ def _reward(given: Any, name: str, config: RewardConfig) -> Reward:
         from .services import HttpReward
 
         url = _url(config, "url", "The reward `http`")
-        given = HttpReward(url, config.api_key_env, config.request_timeout, config.retries)
+        given = HttpReward(
+            url, config.api_key_env, config.request_timeout, config.retries, max_requests=config.requests_per_actor
+        )
         timeout = given.longest_call
     elif isinstance(given, str) and ":" not in given:
         given = _rule(given, config)
-    function, source = _resolve(given, name)
-    style = find_style(function, name)
-    return Reward(name, source, style, timeout, is_async(function))
+    function, source, code = _resolve(given, name, config)
+    return Reward(name, source, find_style(function, name), timeout, is_async(function), code=code)
 
 
 def _rule(name: str, config: RewardConfig) -> Callable[..., Any]:
@@ -155,24 +173,34 @@ def _judge(given: Any, config: RewardConfig) -> Reward:
         url = _url(config, "judge_url", "The judge `endpoint`").rstrip("/") + "/chat/completions"
         model = _required(config, "judge_model", "The judge `endpoint`")
         limits = config.request_timeout, config.retries
-        given = EndpointJudge(url, config.judge_api_key_env, *limits, model, config.judge_question)
+        given = EndpointJudge(
+            url, config.judge_api_key_env, *limits, model, config.judge_question, max_requests=config.requests_per_actor
+        )
         timeout = given.longest_call
     elif isinstance(given, str) and ":" not in given:
         raise UserError(f"reward.judge is `{given}`; give `model`, `endpoint`, `file.py:name` or `module:name`.")
-    function, source = _resolve(given, "judge")
+    function, source, code = _resolve(given, "judge", config)
     try:
         inspect.signature(function).bind([], [])
     except TypeError as error:
         raise UserError(f"The judge {_name(given)} must take (prompts, pairs): {error}.") from None
-    return Reward("judge", source, "judge", timeout, is_async(function))
+    return Reward("judge", source, "judge", timeout, is_async(function), code=code)
 
 
-def _resolve(given: Any, name: str) -> tuple[Callable[..., Any], str | bytes]:
-    if isinstance(given, str):
-        return shipping.load(given, os.getcwd()), given
-    if not callable(given):
+def _resolve(given: Any, name: str, config: RewardConfig) -> tuple[Callable[..., Any], str | bytes, Code]:
+    """Something with the function's signature, and where a worker gets it. Only workers make a class's instance."""
+    if not isinstance(given, str) and not callable(given):
         raise UserError(f"A reward or judge is a function or the name of one, not {given!r}.")
-    return given, shipping.pack(given, name)
+    function = shipping.load(given, os.getcwd()) if isinstance(given, str) else given
+    source, kwargs = given if isinstance(given, str) else shipping.pack(given, name), config.kwargs.get(name, {})
+    is_class = shipping.is_reward_class(function)
+    try:
+        signature = inspect.signature(function)
+        (signature.bind if is_class else signature.bind_partial)(**kwargs)
+    except TypeError as error:
+        raise UserError(f"reward.kwargs.{name} does not fit the reward {name}{signature}: {error}.") from None
+    callee = partial(function.__call__, None) if is_class else shipping.configured(function, kwargs)  # type: ignore[operator]
+    return callee, source, code_of(function)
 
 
 def _required(config: RewardConfig, key: str, user: str) -> str:

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import os
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ import openai
 from rayrl.errors import UserError
 
 LONGEST_PAUSE = 120  # the client does not wait for a server that asks for more
+MOST_TURNS = 100  # that a request is allowed to wait for others, at their very slowest
 MAX_REDIRECTS = 5
 QUOTED_CHARS = 300
 
@@ -23,10 +25,16 @@ class Service:
     api_key_env: str | None
     timeout: float  # of one attempt
     retries: int
+    max_requests: int | None = field(default=None, kw_only=True)  # at once
 
     @property
     def longest_post(self) -> float:
-        return (self.retries + 1) * self.timeout + self.retries * LONGEST_PAUSE + 1
+        turns = MOST_TURNS if self.max_requests else 1
+        return turns * ((self.retries + 1) * self.timeout + self.retries * LONGEST_PAUSE + 1)
+
+    @cached_property
+    def _turn(self) -> AbstractAsyncContextManager[Any]:
+        return asyncio.Semaphore(self.max_requests) if self.max_requests else nullcontext()
 
     @cached_property
     def _key(self) -> str | None:
@@ -49,7 +57,8 @@ class Service:
     async def post(self, body: dict[str, Any]) -> Any:
         content = json.dumps(body, default=str).encode()
         try:
-            response = await self._client.post(self.url, content=content, cast_to=httpx2.Response)
+            async with self._turn:
+                response = await self._client.post(self.url, content=content, cast_to=httpx2.Response)
             return response.json()
         except openai.APIConnectionError as error:
             problem = self.quote(repr(error.__cause__ or error))

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .calling import Failure, Winners, is_one_score, read_scores
 from .posting import Service
 from .questions import Content, in_both_orders
+from .results import Failure, Winners, is_one_score, read_scores
 
 
 class HttpReward(Service):

@@ -17,7 +17,8 @@ import cloudpickle
 
 from rayrl.errors import UserError
 
-from .calling import failed
+from .calling import Configured
+from .results import failed
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -58,12 +59,27 @@ def load(source: str | bytes, home: str) -> Callable[..., Any]:
     return function
 
 
+def is_reward_class(given: Any) -> bool:
+    return isinstance(given, type) and any("__call__" in vars(cls) for cls in given.__mro__)
+
+
+def configured(given: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """`kwargs` make an instance of a class, and are bound to a function."""
+    if is_reward_class(given):
+        return given(**kwargs)
+    return Configured(given, **kwargs) if kwargs else given
+
+
 def import_paths() -> tuple[str, ...]:
     """Where the controller finds modules. Under `ray job submit`, each node has its own copy of the working
     directory, so folders inside it are also given relative to it."""
     folders = [Path(entry).absolute() for entry in sys.path]
     inside = [folder.relative_to(Path.cwd()) for folder in folders if folder.is_relative_to(Path.cwd())]
     return tuple(map(str, inside + folders))
+
+
+def extend_path(paths: tuple[str, ...]) -> None:
+    sys.path += [path for path in map(os.path.abspath, paths) if path not in sys.path]
 
 
 def _import_module(name: str) -> ModuleType:

@@ -10,6 +10,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from rayrl.storage import files_in, is_url, reaching
 
 
 def fsync(path: Path) -> None:
@@ -56,9 +59,23 @@ def writing_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Delete a folder without ever leaving half of it under its name."""
+    """Delete a folder without ever leaving half of it under its name. An object store cannot promise that."""
+    if is_url(folder):
+        remote: Any = folder
+        with reaching(folder), suppress(FileNotFoundError):
+            remote.fs.rm(remote.path, recursive=True)
+        return
     # NFS refuses to delete files that another process has open; `recover` gets another try.
     shutil.rmtree(folder.rename(_partial(folder)), ignore_errors=True)
+
+
+def move(source: Path, target: Path) -> None:
+    if is_url(source):
+        remote: Any = source
+        for name, file in (files_in(source) or {"": source}).items():
+            remote.fs.mv(str(file), str(target / name if name else target))
+    else:
+        source.rename(target)
 
 
 def recover(parent: Path) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from rayrl.data import json_codec
 from rayrl.errors import RunError, UserError
 from rayrl.records import ScoredGroup
+from rayrl.storage import files_in, reaching
 
 from .atomic import remove_folder, writing_folder
 from .group_file import read_groups, write_groups
@@ -47,40 +48,39 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, newest first."""
-        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", folder.name) for folder in self.path.glob("step-*"))
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
+        return sorted(self._folders(), reverse=True)
 
     @contextmanager
     def saving(self, step: int, state: dict[str, Any], groups: Groups, log_sizes: dict[str, int]) -> Iterator[Draft]:
         """`state` and `groups` are read as the block ends."""
-        with writing_folder(self._folder(step)) as folder:
-            (folder / "learner").mkdir()
+        with self._writing(step) as folder:
             yield (draft := Draft(folder / "learner", {}))
-            write_groups(folder / GROUPS, groups)
-            (folder / "state.json").write_text(json.dumps(json_codec.encode(state)))
-            (folder / "logs.json").write_text(json.dumps(log_sizes))
-            known = {f"learner/{name}": checksum for name, checksum in draft.checksums.items()}
-            names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-            checksums = dict(sorted((known | _checksums(folder, names - known.keys())).items()))
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
-            (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-        for old in [other for other in self.steps() if other <= step][self._keep :]:
-            remove_folder(self._folder(old))
+            with reaching(folder):
+                write_groups(folder / GROUPS, groups)
+                (folder / "state.json").write_text(json.dumps(json_codec.encode(state)))
+                (folder / "logs.json").write_text(json.dumps(log_sizes))
+                known = {f"learner/{name}": checksum for name, checksum in draft.checksums.items()}
+                checksums = dict(sorted((known | _checksums(folder, files_in(folder).keys() - known.keys())).items()))
+                manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
+                (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+        try:
+            with reaching(self.path):
+                self._prune(step)
+        except OSError as error:
+            logger.warning(f"Step {step} is saved, but older checkpoints could not be deleted ({error}).")
+
+    def folder_of(self, step: int) -> Path:
+        return self._folders()[step]
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are reported and set aside."""
         damaged: dict[Path, str] = {}
-        for step in self.steps():
-            folder = self._folder(step)
+        for step, folder in sorted(self._folders().items(), reverse=True):
             if damage := _find_damage(folder, step):
                 damaged[folder] = damage
                 continue
             for bad, damage in damaged.items():
-                aside = bad.with_name(f"{bad.name}.damaged")
-                if aside.exists():
-                    remove_folder(aside)
-                bad.rename(aside)
-                logger.warning(f"{bad} is damaged ({damage}). It is now {aside.name}; going back to step {step}.")
+                logger.warning(f"{bad} is damaged ({damage}). {self._set_aside(bad)}; going back to step {step}.")
             return _open(folder, step)
         if damaged:
             # They stay where they are, so that the next attempt fails too and does not start from nothing.
@@ -91,8 +91,65 @@ class CheckpointStore:
             )
         return None
 
-    def _folder(self, step: int) -> Path:
-        return self.path / f"step-{step}"
+    def _folders(self) -> dict[int, Path]:
+        matches = ((re.fullmatch(r"step-(0|[1-9][0-9]*)", folder.name), folder) for folder in self.path.glob("step-*"))
+        return {int(match[1]): folder for match, folder in matches if match}
+
+    @contextmanager
+    def _writing(self, step: int) -> Iterator[Path]:
+        with writing_folder(self.path / f"step-{step}") as folder:
+            (folder / "learner").mkdir()
+            yield folder
+
+    def _prune(self, step: int) -> None:
+        folders = self._folders()
+        for old in sorted((other for other in folders if other <= step), reverse=True)[self._keep :]:
+            self._remove(folders[old])
+
+    def _remove(self, folder: Path) -> None:
+        remove_folder(folder)
+
+    def _set_aside(self, folder: Path) -> str:
+        aside = folder.with_name(f"{folder.name}.damaged")
+        if aside.exists():
+            remove_folder(aside)
+        folder.rename(aside)
+        return f"It is now {aside.name}"
+
+
+class ObjectCheckpointStore(CheckpointStore):
+    """An object store cannot rename a folder. There a checkpoint exists from the moment that its manifest does,
+    and a step that is saved again gets a new folder, `step-N.2`."""
+
+    def _all(self) -> list[tuple[int, int, Path]]:
+        """Each folder, whole or not, with its step and its serial number."""
+        folders = self.path.iterdir() if self.path.exists() else ()
+        matches = ((re.fullmatch(r"step-([0-9]+)(?:\.([0-9]+))?", folder.name), folder) for folder in folders)
+        return sorted((int(match[1]), int(match[2] or 1), folder) for match, folder in matches if match)
+
+    def _folders(self) -> dict[int, Path]:
+        return {step: folder for step, _, folder in self._all() if (folder / "manifest.json").exists()}
+
+    @contextmanager
+    def _writing(self, step: int) -> Iterator[Path]:
+        with reaching(self.path):
+            last = max((serial for other, serial, _ in self._all() if other == step), default=0)
+        yield self.path / (f"step-{step}.{last + 1}" if last else f"step-{step}")
+
+    def _prune(self, step: int) -> None:
+        super()._prune(step)
+        whole = list(self._folders().values())
+        for other, _, folder in self._all():
+            if other <= step and folder not in whole:
+                self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        (folder / "manifest.json").unlink(missing_ok=True)
+        remove_folder(folder)
+
+    def _set_aside(self, folder: Path) -> str:
+        (folder / "manifest.json").unlink()
+        return "It no longer counts"
 
 
 def _open(folder: Path, step: int) -> Checkpoint:

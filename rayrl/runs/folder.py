@@ -4,9 +4,8 @@ import fcntl
 import itertools
 import json
 import logging
-import shutil
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,17 +14,21 @@ import yaml
 from rayrl.config import Config
 from rayrl.errors import UserError
 from rayrl.records import Metrics, ScoredGroup
+from rayrl.storage import is_url, reaching
 
-from .atomic import recover, remove_folder, write_file, writing_folder
-from .checkpoints import Checkpoint, CheckpointStore, Draft, Groups
+from .atomic import move, recover, remove_folder, write_file, writing_folder
+from .checkpoints import Checkpoint, CheckpointStore, Draft, Groups, ObjectCheckpointStore
+from .code_file import CODE_FILE, Codes, record_code
 from .jsonl import Row, read_rows
 from .logs import LOG_FILES, RunLogs
-from .options import find_changes
-from .redaction import masking_secrets, without_secrets
+from .mirror import Mirror
+from .options import Change, find_changes
+from .redaction import Redactor, masking_secrets, without_secrets
 
 logger = logging.getLogger("rayrl")
 
 _RESULTS = ("tb", "eval", "best", "snapshots", "final", "report.html", "wandb-id", *reversed(LOG_FILES))
+_MIRRORED = ("run.json", CODE_FILE, "wandb-id", "tb", "eval", *LOG_FILES)
 
 
 def read_status(path: Path) -> dict[str, Any] | None:
@@ -40,28 +43,79 @@ def read_status(path: Path) -> dict[str, Any] | None:
     return status if isinstance(status, dict) and {"finished", "options"} <= status.keys() else None
 
 
-class RunFolder:
-    """Everything that a run writes. Use it in a `with` block, and call `restore` before the first write."""
+def check_folder(home: Path, config: Config) -> list[Change]:
+    """Refuses a folder that this run cannot start or resume in, and writes nothing. Returns the options that differ."""
+    try:
+        with reaching(home):
+            status = read_status(home)
+            if status is None:
+                _require_empty(home)
+                return []
+            steps = _store(home, config).steps()
+    except OSError as error:
+        raise UserError(f"output_dir {home} cannot be used: {error}") from None
+    changes = find_changes(status["options"], without_secrets(config.model_dump(mode="json")))
+    if status["finished"] and changes:
+        raise UserError(
+            f"The run in {home} has finished, with other options ({'; '.join(map(str, changes))}). Use another "
+            f"output_dir; to train its model further, also set model.name to {home / 'final'}."
+        )
+    if any(steps) and (refused := "; ".join(str(change) for change in changes if not change.allowed)):
+        raise UserError(
+            f"The run in {home} cannot resume with these options changed: {refused}. "
+            "Change them back, or use another output_dir."
+        )
+    return changes
 
-    def __init__(self, path: Path, config: Config) -> None:
-        self.path = path.expanduser().absolute()
-        self.final_dir = self.path / "final"
+
+def _require_empty(home: Path) -> None:
+    if not home.exists():
+        if not is_url(home) and not (above := next(parent for parent in home.parents if parent.exists())).is_dir():
+            raise NotADirectoryError(f"{above} is a file")
+        return
+    names = (path.name for path in home.iterdir())
+    foreign = sorted(name for name in names if not name.startswith((".lock", ".run.json.", "lost+found")))
+    if foreign and read_status(home) is None:  # another run may have just begun
+        raise UserError(
+            f"output_dir {home} is not a run's folder, and is not empty (it holds {foreign[0]}). "
+            "Choose a new or empty folder."
+        )
+
+
+def _store(home: Path, config: Config) -> CheckpointStore:
+    return (ObjectCheckpointStore if is_url(home) else CheckpointStore)(home / "checkpoints", config.checkpoint.keep)
+
+
+class RunFolder:
+    """Everything that a run writes. Use it in a `with` block, and call `restore` before the first write.
+
+    `home` may be in an object store. `path` is where the logs are written: `home`, or else a local copy.
+    """
+
+    def __init__(self, path: Path, config: Config, code: Codes | None = None) -> None:
+        self._mirror = Mirror(path) if is_url(path) else None
+        self.home = path if self._mirror else path.expanduser().absolute()
+        self.path = self._mirror.local if self._mirror else self.home
+        self.final_dir = self.home / "final"
         self.logs_dir = self.path / "logs"
         self.finished = False
+        self._config, self._code = config, code or {}
         options = config.model_dump(mode="json")
         self.options: dict[str, Any] = without_secrets(options)
-        self._masking = masking_secrets(options, self.logs_dir)
+        self._masking, self._redact = masking_secrets(options, self.logs_dir), Redactor(options)
         self._logs = RunLogs(self.path)
-        self._checkpoints = CheckpointStore(self.path / "checkpoints", config.checkpoint.keep)
+        self._checkpoints = _store(self.home, config)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(self._masking)
+            stack.enter_context(self._mirror or nullcontext())
             stack.callback(self._logs.close)
             try:
-                self._open(stack)
+                with reaching(self.home):
+                    self._open(stack)
             except OSError as error:
-                raise UserError(f"output_dir {self.path} cannot be used: {error}") from None
+                raise UserError(f"output_dir {self.home} cannot be used: {error}") from None
             self._cleanup = stack.pop_all()
         return self
 
@@ -71,22 +125,29 @@ class RunFolder:
     def restore(self) -> Checkpoint | None:
         """Return the newest whole checkpoint, and wind the logs back to it, or to nothing if there is none."""
         self._require_unfinished()
-        checkpoint = self._checkpoints.newest()
+        with reaching(self.home):
+            checkpoint = self._checkpoints.newest()
         if checkpoint:
             self._logs.rewind(checkpoint.step, checkpoint.log_sizes)
         else:
             self._logs.rewind(-1, {})
         return checkpoint
 
-    def saving(self, step: int, state: dict[str, Any], groups: Groups = ()) -> AbstractContextManager[Draft]:
+    @contextmanager
+    def saving(self, step: int, state: dict[str, Any], groups: Groups = ()) -> Iterator[Draft]:
         """Yield a folder for the learners' state. The checkpoint holds the logs as they are now."""
         self._require_unfinished()
-        return self._checkpoints.saving(step, state, groups, self._logs.sync())
+        with self._checkpoints.saving(step, state, groups, self._logs.sync()) as draft:
+            yield draft
+            self._push()
+
+    def checkpoint_of(self, step: int) -> Path:
+        return self._checkpoints.folder_of(step)
 
     def publishing(self, name: str) -> AbstractContextManager[Path]:
         """Yield a folder that becomes `final`, `best` or `snapshots/step-N` if the block succeeds."""
         self._require_unfinished()
-        return writing_folder(self.path / name)
+        return nullcontext(self.home / name) if self._mirror else writing_folder(self.path / name)
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         self._require_unfinished()
@@ -122,58 +183,46 @@ class RunFolder:
     def finish(self) -> None:
         self._require_unfinished()
         self._logs.sync()
+        self._push()
         self._write_status(finished=True)
+        self._push()
         self.finished = True
 
     def _open(self, stack: ExitStack) -> None:
-        status = read_status(self.path)
+        status = read_status(self.home)
         if status is None:
-            self._claim()
-        if not (status and status["finished"]):
+            _require_empty(self.home)
+        if not self._mirror and not (status and status["finished"]):
+            self.path.mkdir(parents=True, exist_ok=True)
             self._lock(stack)
-            status = read_status(self.path)  # another run may have ended just before the lock was taken
-        changes = find_changes(status["options"], self.options) if status else []
-        listed = "; ".join(map(str, changes))
-
-        if status and status["finished"]:
-            if changes:
-                raise UserError(
-                    f"The run in {self.path} has finished, with other options ({listed}). Use another output_dir; "
-                    f"to train its model further, also set model.name to {self.final_dir}."
-                )
-            self.finished = True
+            status = read_status(self.home)  # another run may have ended just before the lock was taken
+        self.finished = bool(status and status["finished"])
+        if not self.finished:
+            for parent in (self.path, *(self.path / name for name in ("checkpoints", "snapshots", "eval"))):
+                recover(parent)
+        changes = check_folder(self.home, self._config)
+        if not self.finished:
+            if self._checkpoints.steps() == [0] and not all(change.allowed for change in changes):
+                remove_folder(self._checkpoints.path)  # nothing was trained, so any option may still change
+            if not self._checkpoints.steps():
+                self._keep_earlier_attempt()
+        if self._mirror:
+            self._mirror.pull(_MIRRORED)
+        if self.finished:
             return
-
-        for parent in (self.path, self._checkpoints.path, self.path / "snapshots", self.path / "eval"):
-            recover(parent)
-        if self._checkpoints.steps() == [0] and not all(
-            change.allowed for change in changes
-        ):  # nothing was trained, so any option may still change
-            remove_folder(self._checkpoints.path)
-        if not self._checkpoints.steps():
-            self._keep_earlier_attempt()
-        elif refused := "; ".join(str(change) for change in changes if not change.allowed):
-            raise UserError(
-                f"The run in {self.path} cannot resume with these options changed: {refused}. "
-                "Change them back, or use another output_dir."
-            )
         if changes:
-            logger.info(f"Options changed since this run last started: {listed}")
+            logger.info(f"Options changed since this run last started: {'; '.join(map(str, changes))}")
         self._write_status(finished=False)
+        record_code(self.path, self._code, self._redact, step=next(iter(self._checkpoints.steps()), None))
         write_file(
             self.path / "config.yaml", yaml.safe_dump(self.options, sort_keys=False, allow_unicode=True).encode()
         )
         self.logs_dir.mkdir(exist_ok=True)
+        self._push()
 
-    def _claim(self) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        names = (path.name for path in self.path.iterdir())
-        foreign = sorted(name for name in names if not name.startswith((".lock", ".run.json.", "lost+found")))
-        if foreign and read_status(self.path) is None:  # another run may have just begun
-            raise UserError(
-                f"output_dir {self.path} is not a run's folder, and is not empty (it holds {foreign[0]}). "
-                "Choose a new or empty folder."
-            )
+    def _push(self) -> None:
+        if self._mirror:
+            self._mirror.push()
 
     def _lock(self, stack: ExitStack) -> None:
         file = stack.enter_context((self.path / ".lock").open("a"))
@@ -188,16 +237,17 @@ class RunFolder:
 
     def _keep_earlier_attempt(self) -> None:
         """With no checkpoint the run starts again. What it had trained is moved out of the way, not deleted."""
-        last_step = max((row["step"] for row in self.history()), default=0)
+        last_step = max((row["step"] for row in read_rows(self.home / "metrics.jsonl")), default=0)
         if last_step == 0:
             return
-        folders = (self.path / "attempts" / str(number) for number in itertools.count(1))
+        folders = (self.home / "attempts" / str(number) for number in itertools.count(1))
         attempt = next(folder for folder in folders if not folder.exists())
-        attempt.mkdir(parents=True)
-        shutil.copy(self.path / "run.json", attempt)
-        for name in ("config.yaml", *_RESULTS):
-            if (self.path / name).exists():
-                (self.path / name).rename(attempt / name)
+        if not self._mirror:
+            attempt.mkdir(parents=True)
+        (attempt / "run.json").write_bytes((self.home / "run.json").read_bytes())
+        for name in ("config.yaml", CODE_FILE, *_RESULTS):
+            if (self.home / name).exists():
+                move(self.home / name, attempt / name)
         logger.warning(
             f"The last attempt reached step {last_step} but left no checkpoint, so training starts again. "
             f"Its logs are now in {attempt}."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import mmap
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -35,11 +36,15 @@ class RunLogs:
         self._event_file(step).write_metrics(step, metrics)
 
     def amend_metrics(self, step: int, metrics: Metrics) -> None:
-        path = self._path / "metrics.jsonl"
-        *earlier, last = path.read_bytes().splitlines(keepends=True)
-        row = json.loads(last)
-        assert row["step"] == step, "only the last step can be amended"
-        write_file(path, b"".join(earlier) + encode_rows([row | metrics]))
+        """Only the last row is written again: callbacks may amend every step of a long run."""
+        with (self._path / "metrics.jsonl").open("r+b", buffering=0) as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                start = content.rfind(b"\n", 0, len(content) - 1) + 1
+                row = json.loads(content[start:])
+            assert row["step"] == step, "only the last step can be amended"
+            file.seek(start)
+            file.write(encode_rows([row | metrics]))
+            file.truncate()
         self._event_file(step + 1).write_metrics(step, metrics)
 
     def write_samples(self, step: int, groups: Iterable[ScoredGroup]) -> None:
@@ -114,6 +119,7 @@ def _group_row(step: int, group: ScoredGroup) -> Row:
             "length": len(completion.token_ids),
             "finish_reason": completion.finish_reason,
             "details": {name: values[index] for name, values in group.details.items()},
+            **({"notes": group.notes[index]} if group.notes and group.notes[index] else {}),
         }
         for index, completion in enumerate(group.completions)
     ]

@@ -12,14 +12,15 @@ MAY_CHANGE = {
     "cluster": "*",
     "data": "eval_path max_row_chars",
     "eval": "*",
+    "hub": "*",
     "learner": "*",
     "log": "*",
     "lora": "export",
     "loss": "clip_low clip_high dual_clip cispo_cap importance_cap mask_truncated entropy_coeff kl_coeff kl_target",
     "model": "trust_remote_code",
-    "optim": "lr schedule warmup_ratio max_grad_norm",
+    "optim": "lr schedule min_lr_ratio warmup_ratio max_grad_norm",
     "reward": "timeout max_memory_gb max_failures num_actors num_workers use_gpu batch_size trust_remote_code retries "
-    "request_timeout max_concurrent spread url api_key_env judge_url judge_api_key_env",
+    "request_timeout max_concurrent max_requests spread url api_key_env judge_url judge_api_key_env",
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
     "max_rounds max_groups_per_engine",

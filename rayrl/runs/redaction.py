@@ -53,6 +53,8 @@ class Redactor:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         found = {secret for secret in _find_secrets([options, os.environ]) if len(secret) >= _SHORTEST}
+        named = (name for key, name in options.get("reward", {}).items() if key.endswith("api_key_env") and name)
+        found |= {key for name in named if len(key := os.environ.get(name, "").strip()) >= _SHORTEST / 2}
         self._secrets = sorted(found, key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
@@ -70,7 +72,7 @@ class Redactor:
 
 
 @contextmanager
-def masking_secrets(options: Mapping[str, Any], logs_dir: Path) -> Iterator[None]:
+def masking_secrets(options: Mapping[str, Any], logs_dir: Path | None = None) -> Iterator[None]:
     """Masks rayrl's messages and errors within the block, and at its end what libraries wrote to `logs_dir`."""
     redact = Redactor(options)
 
@@ -85,7 +87,7 @@ def masking_secrets(options: Mapping[str, Any], logs_dir: Path) -> Iterator[None
         error.args = (redact(str(error)),)
         raise
     finally:
-        for path in logs_dir.glob("*.log"):
+        for path in logs_dir.glob("*.log") if logs_dir else ():
             try:
                 redact.mask_file(path)
             except OSError as error:

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import Counter
 
 from rayrl.config.sampling import SamplingConfig
-from rayrl.records import Verdict
 
 _MARGIN = 2.5  # standard deviations between the groups expected to be kept and the room for them
 _MAX_OVERSAMPLING = 16
@@ -26,7 +25,7 @@ class KeepRate:
     def value(self) -> float:
         return self.kept / self.seen
 
-    def record(self, verdict: Verdict, kept: bool) -> None:
+    def record(self, verdict: str, kept: bool) -> None:
         self.kept = self.kept * self._decay + kept
         self.seen = self.seen * self._decay + 1
         if not kept:
@@ -60,7 +59,11 @@ class KeepRate:
 
     def diagnosis(self) -> str:
         dropped = self.dropped
+        if dropped["filtered"] > dropped["failed"]:
+            total = self.num_kept + dropped.total()
+            return f"The filter keeps almost nothing: it dropped {dropped['filtered']} of the last {total} groups."
         advice = {
+            "filtered": "Check the filter",
             "all_wrong": "Check that reward.functions accepts this model's answers and that sampling.max_new_tokens "
             "leaves room for them; else use easier prompts or a larger sampling.group_size",
             "all_right": "Check that reward.functions can tell answers apart; else use harder prompts or a higher "

@@ -145,7 +145,7 @@ class SamplingPolicy:
         """A launch has been scored. Raises RunError, leaving a state that can be saved, if almost nothing is kept."""
         group = self._running[key]
         assert summary.oldest_version >= group.version, "an engine generated with weights it should have replaced"
-        if self._config.probe_size and not group.probed and summary.verdict == "mixed":
+        if self._config.probe_size and not group.probed and summary.is_worth_training:
             group.probed = True
             self._num_probed += 1
             self._continuations.append(group)
@@ -351,14 +351,16 @@ class SamplingPolicy:
         self._num_probed -= group.probed
 
     def _keeps(self, group: _Group) -> bool:
-        verdict = group.summary and group.summary.verdict
-        return verdict == "mixed" or (verdict != "failed" and self._config.mode == "off")
+        summary = group.summary
+        assert summary is not None
+        keeps_flat = self._config.mode == "off" and summary.keep is None and summary.verdict != "failed"
+        return summary.is_worth_training or keeps_flat
 
     def _judge(self, group: _Group) -> None:
         assert group.summary is not None
         verdict, prompt = group.summary.verdict, group.prompt
         kept = self._keeps(group)
-        self._keep_rate.record(verdict, kept)
+        self._keep_rate.record("filtered" if group.summary.keep is False else verdict, kept)
         if kept:
             self._flat_passes.pop(prompt.id, None)
             self._waiting[group.key] = group

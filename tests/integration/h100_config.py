@@ -17,6 +17,7 @@ MAX_TOKENS = 1000
 
 def pretend_to_have_an_h100():
     """vLLM's own CUDA platform, with only what it reads from the card replaced."""
+    import torch
     import vllm.platforms
 
     sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("no kernels")
@@ -35,6 +36,8 @@ def pretend_to_have_an_h100():
     import vllm.config.vllm
 
     vllm.config.vllm.HAS_TRITON = True
+    for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+        setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)  # newer versions ask their kernels
 
 
 def served(model):
@@ -59,11 +62,12 @@ def ours(model, transport, lora_rank=0):
     from rayrl.actors.engines.base import EngineSpec
     from rayrl.actors.engines.vllm_engine import VllmEngine
     from rayrl.device import GPU
+    from rayrl.models.chat import Chat
 
     config = load_config(None, {"model.name": model, "rollout.dtype": "bfloat16"})
     spec = EngineSpec(config.model, config.rollout, GPU, MAX_TOKENS, lora_rank, transport)
     with patch.object(AsyncLLM, "__init__", side_effect=Built) as start, suppress(Built):
-        VllmEngine(spec, AutoConfig.from_pretrained(model), [2])
+        VllmEngine(spec, AutoConfig.from_pretrained(model), Chat.of(config.model, config.data))
     return start.call_args.kwargs["vllm_config"]
 
 

@@ -81,14 +81,22 @@ def test_a_hub_split_takes_a_slice(hub, split, rows):
     assert [(prompt.source, prompt.answer) for prompt in prompts] == [("sums", ANSWERS[row]) for row in rows]
 
 
-def test_a_slice_that_cannot_apply_is_refused(hub, tmp_path):
-    with pytest.raises(UserError, match="a stream cannot be sliced"):
-        load(path="someone/sums:main:extra[:2]", streaming=True)
+def test_streams_and_saved_sets_take_slices(hub, tmp_path):
     datasets.DatasetDict({"train": datasets.Dataset.from_list(ROWS)}).save_to_disk(tmp_path / "saved")
-    (tmp_path / "a.jsonl").write_text(json.dumps(ROWS[0]))
-    for path in (f"{tmp_path}/saved:train[:2]", f"{tmp_path}/a.jsonl[:2]", "builtin:arithmetic:train[:2]"):
-        with pytest.raises(UserError, match="only a split of a hub id takes a slice"):
-            load(path=path)
+    for options in (
+        {"path": "someone/sums:main:extra[:2]", "streaming": True},
+        {"path": f"{tmp_path}/saved:train[:2]"},
+    ):
+        assert [prompt.answer for prompt in load(shuffle=False, **options).train] == ANSWERS[:2]
+    with pytest.raises(UserError, match="a stream's length is unknown"):
+        load(path="someone/sums:main:extra[-2:]", streaming=True)
+
+
+def test_a_float32_gold_in_a_dataset_is_the_number_that_was_written():
+    features = datasets.Features({"prompt": datasets.Value("string"), "answer": datasets.Value("float32")})
+    rows = datasets.Dataset.from_list([{"prompt": "Q", "answer": 0.1}], features)
+    for dataset in (rows, rows.to_iterable_dataset()):
+        assert next(load(dataset=dataset).train).answer == 0.1
 
 
 def test_verl_parquet(tmp_path):

@@ -16,7 +16,7 @@ from rayrl.config.objective import objective_of
 from rayrl.device import CPU
 from rayrl.errors import UserError
 from rayrl.learners.forward import passes
-from rayrl.learners.learner import Learner
+from rayrl.learners.learner import Abandoned, Learner
 from rayrl.records import StepSettings
 from tests import reference
 from tests.integration.learner_cases import (
@@ -260,10 +260,22 @@ def _mean_loss(batch, config):
 
 def test_mistakes_in_users_functions(one, tiny_llama):
     groups = [{"prompt": [1], "completions": [completion([8], 1), completion([9], 0)]}]
-    with pytest.raises(UserError, match=r"shape \(2, 1\), but it returned shape \(\)"):
+    with pytest.raises(Abandoned, match=r"shape \(2, 1\), but it returned shape \(\)") as abandoned:
         one.run(train_step, make_config(tiny_llama, "dapo", {}), groups, loss=_mean_loss)
+    assert isinstance(abandoned.value.args[0], UserError)
     with pytest.raises(UserError, match="dpo has no advantages"):
         one.run(train_step, make_config(tiny_llama, "dpo", {}), groups, advantage=_signs)
+
+
+def _fails_on_the_second_rank(batch, config):
+    return batch.logprobs + 0 / (torch.distributed.get_rank() - 1)
+
+
+def test_a_loss_that_fails_on_one_rank_ends_the_step_on_all(pools, tiny_llama):
+    groups = [{"prompt": [1, n], "completions": [completion([8], 1), completion([9], 0)]} for n in (7, 8)]
+    config = make_config(tiny_llama, "dapo", {"learner.zero_stage": 3})
+    with pytest.raises(Abandoned, match="ZeroDivisionError"):
+        pools[2].run(train_step, config, groups, loss=_fails_on_the_second_rank)
 
 
 def _nan_loss(batch, config):

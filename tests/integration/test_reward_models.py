@@ -8,8 +8,9 @@ from transformers import AutoModelForSequenceClassification
 
 from rayrl.actors.reward.scorer import Batcher
 from rayrl.errors import UserError
-from rayrl.rewards.calling import Group, Score
+from rayrl.rewards.calling import Group
 from rayrl.rewards.questions import in_both_orders
+from rayrl.rewards.results import Score
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.unit.rewards.scoring import group, summaries
 

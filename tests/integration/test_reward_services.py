@@ -168,3 +168,18 @@ def test_a_pair_without_a_verdict_is_a_tie_unless_most_are(server, caplog):
         assert summary.details["judge/unreadable_share"] == pytest.approx(1 / 3)
     assert most.scores == (None, None)
     assert caplog.text.count("counts as a tie") == 1 and "The reply has no text" in caplog.text
+
+
+def test_a_judge_keeps_to_its_limit_of_requests(server):
+    busy, peaks = [], []
+
+    def respond(body):
+        busy.append(None)
+        peaks.append(len(busy))
+        time.sleep(0.03)
+        busy.pop()
+        return 200, {"choices": [{"message": {"content": "A"}}]}
+
+    server.respond, options = respond, {"judge_url": server.url, "judge_model": "m", "num_workers": 2}
+    found = summaries([group(*"abc")] * 3, pairwise="endpoint", max_requests=4, **options)
+    assert (len(peaks), max(peaks)) == (18, 4) and all(summary.scores == (0.5,) * 3 for summary in found)

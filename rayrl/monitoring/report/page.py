@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +22,10 @@ _MAX_CHARACTERS = 3000  # of a prompt or completion
 
 def write_report(run_dirs: Sequence[Path]) -> Path:
     """Write `report.html`, about all these runs, into the first of them."""
+    if url := next((path for path in run_dirs if re.match(r"\w[\w+.-]+:/", str(path))), None):
+        raise UserError(
+            f"{url} is not on this machine. A run there has its own report.html; to compare runs, copy them."
+        )
     paths = list(dict.fromkeys(Path(os.path.abspath(path.expanduser())) for path in run_dirs))
     if not paths:
         raise UserError("A report needs the folder of at least one run.")

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,11 @@ _LEARNING: list[tuple[str, Unit, str]] = [
 # Metrics with a user's name between a prefix and a suffix.
 _BY_NAME: list[tuple[str, Unit, str, str]] = [
     ("Accuracy by evaluation set", "share", "eval/", "/accuracy"),
+    ("Evaluation by function", "number", "eval/by_function/", ""),
     ("Reward by data source", "number", "reward/by_source/", ""),
     ("Reward by function", "number", "reward/by_function/", ""),
 ]
+_AS_SCORE = {"Evaluation accuracy": "Evaluation score", "Accuracy by evaluation set": "Score by evaluation set"}
 _HEALTH: list[tuple[str, Unit, dict[str, str]]] = [
     ("Loss", "number", {"train/loss": ""}),
     ("Entropy", "number", {"policy/entropy": ""}),
@@ -68,11 +71,13 @@ def question(sample: Row) -> str:
 
 def figures(run: Run) -> Iterator[tuple[str, str]]:
     """The headline numbers of a run."""
-    for title, unit, metric in _LEARNING:
+    for title, unit, metric in _as_scores_unless_accuracies(_LEARNING, [run]):
         if len(values := run.values(metric)):
             span = 1 if metric.startswith("eval/") else max(1, len(values) // 10)  # single steps are noisy
             ends = [values[:span].mean(), values[-span:].mean()][: len(values)]
             yield title, " → ".join(format_value(float(f"{end:.3g}"), unit) for end in ends)
+    if len(unscored := run.values("eval/num_unscored")) and unscored.any():
+        yield "Unscored in evaluation", " → ".join(f"{count:,.0f}" for count in unscored[[0, -1]][: len(unscored)])
     yield "Steps", format_value(run.values("step").max(initial=0), "step")
     if len(elapsed := run.values("time/elapsed")):
         yield "Wall time", format_value(elapsed[-1], "seconds")
@@ -83,12 +88,13 @@ def figures(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def learning_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
-    for title, unit, metric in _LEARNING:
+    for title, unit, metric in _as_scores_unless_accuracies(_LEARNING, runs):
         yield make_chart(title, _overlay(runs, {metric: ""}), unit)
         yield make_chart(title, _overlay(runs, {metric: ""}, "time/elapsed"), unit, "seconds")
-    for title, unit, prefix, suffix in _BY_NAME:
+    for title, unit, prefix, suffix in _as_scores_unless_accuracies(_BY_NAME, runs):
         for run in runs:
             named = [name.removeprefix(prefix) for name in run.columns if name.startswith(prefix)]
+            named = [name for name in named if "by_function/" not in name]
             labels = [name.removesuffix(suffix) for name in named if name.endswith(suffix)][: 2 * _NUM_COLORS]
             series = [
                 Series(
@@ -149,6 +155,19 @@ def option_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
     names = dict.fromkeys(name for run in runs for name in run.options)
     rows = {name: [json.dumps(run.options.get(name), ensure_ascii=False) for run in runs] for name in names}
     return {name: values for name, values in rows.items() if len(runs) == 1 or len(set(values)) > 1}
+
+
+def _as_scores_unless_accuracies(entries: Sequence[Any], runs: Sequence[Run]) -> Sequence[Any]:
+    def is_accuracy(run: Run) -> bool:
+        scores, flags = run.values("eval/accuracy"), (name for name in run.columns if name.endswith("/is_percentage"))
+        return bool(((scores >= 0) & (scores <= 1)).all()) and all(run.values(name).all() for name in flags)
+
+    if all(map(is_accuracy, runs)):
+        return entries
+    return [
+        (_AS_SCORE[title], "number", *rest) if title in _AS_SCORE else (title, unit, *rest)
+        for title, unit, *rest in entries
+    ]
 
 
 def _overlay(runs: Sequence[Run], metrics: dict[str, str], x: str = "step") -> list[Series]:

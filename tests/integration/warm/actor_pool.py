@@ -53,11 +53,11 @@ def _fork_vllm_from_a_server(actor):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"])
 
-    async def create_engine(spec, tokenizer):
+    async def create_engine(spec, chat):
         if spec.rollout.engine != "vllm":
-            return await create(spec, tokenizer)
+            return await create(spec, chat)
         with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
-            return await create(spec, tokenizer)
+            return await create(spec, chat)
 
     rollout._create_engine = create_engine
 

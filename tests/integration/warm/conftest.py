@@ -1,14 +1,17 @@
+import os
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 
 from rayrl.cluster.connect import connect
+from tests.integration.object_store import s3_environment
 from tests.integration.warm.actor_pool import reusing_actors
 
 
 @pytest.fixture(scope="package", autouse=True)
 def warm_cluster():
-    with connect(), reusing_actors():
+    with patch.dict(os.environ, s3_environment()), connect(), reusing_actors():
         yield
 
 

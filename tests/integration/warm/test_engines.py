@@ -68,6 +68,13 @@ def test_every_eos_finishes_a_completion_and_is_trained_on(stack):
         assert one.finish_reason == "stop" or len(one.token_ids) == 100
 
 
+def test_a_stop_string_may_be_a_special_token(stack):
+    group = stack.sample(num_completions=16, max_new_tokens=200, temperature=2.0, stop=("<|user|>",))
+    stopped = [one for one in group.completions if 4 in one.token_ids]
+    assert stopped and all(one.token_ids.tolist().index(4) == len(one.token_ids) - 1 for one in stopped)
+    assert all(one.finish_reason == "stop" and one.text.endswith("<|user|>") for one in stopped)
+
+
 def test_a_stop_string_ends_a_completion(stack):
     completions = stack.sample(num_completions=16, max_new_tokens=200, temperature=2.0, stop=("e", "t")).completions
     stopped = [one for one in completions if one.finish_reason == "stop" and one.token_ids[-1] not in (2, SECOND_EOS)]

@@ -47,4 +47,5 @@ def test_one_dropped_sync_stops_a_run_in_bfloat16_at_a_real_learning_rate(lora_r
     monkeypatch.setattr(LearnerGroup, "send_weights", drop_the_sync_of_step_3)
     with pytest.raises(rayrl.RunError, match=r"rollout-0 has wrong weights: after the sync to version 3, .* checksums"):
         rayrl.train(rayrl.load_config("task.yaml", {"model.dtype": "bfloat16"}))
-    assert [row["step"] for row in read_jsonl(run / "metrics.jsonl")] == [0, 1, 2]
+    assert [row["step"] for row in read_jsonl(run / "metrics.jsonl")] == [0, 1, 2, 3]
+    assert "step-3" in os.listdir(run / "checkpoints")

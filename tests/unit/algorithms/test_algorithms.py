@@ -116,6 +116,9 @@ def test_a_very_wrong_pair_has_a_finite_loss():
         ({"warmup_ratio": 1, "schedule": "cosine"}, [0.25, 0.5, 0.75, 1]),
         ({"schedule": "cosine"}, [1, 0.85355, 0.5, 0.14645]),
         ({"warmup_ratio": 0.5, "schedule": "cosine"}, [0.5, 1, 1, 0.5]),
+        ({"schedule": "linear"}, [1, 0.75, 0.5, 0.25]),
+        ({"schedule": "linear", "min_lr_ratio": 0.2}, [1, 0.8, 0.6, 0.4]),
+        ({"warmup_ratio": 0.5, "schedule": "cosine", "min_lr_ratio": 0.2}, [0.5, 1, 1, 0.6]),
     ],
 )
 def test_learning_rate(options, expected):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayrl import RunError, UserError, load_config
-from rayrl.algorithms.plan import make_units, plan_step
+from rayrl.algorithms.plan import asks_for_group, make_units, plan_step
 from rayrl.config.objective import objective_of
 from rayrl.learners.sample import Sample
 from rayrl.records import Completion, Outline, Prompt, ScoredGroup, deal
@@ -116,3 +116,9 @@ def test_ranks_are_balanced_by_tokens_and_groups_stay_whole_where_they_can():
     assert [len(share.advantages) for share in shares] == [1, 6]
     shares = plan_step([outline([1, 0] * 4, prompt_length=500)] * 16, objective("dapo"), 2)
     assert [len({group for group, _ in share.advantages}) for share in shares] == [8, 8]
+
+
+def test_only_a_second_parameter_asks_for_the_group():
+    asking = [lambda rewards, group: 0, lambda rewards, *, group=None: 0]
+    others = [lambda group: 0, lambda rewards, group=8: 0, np.sign, None]
+    assert [asks_for_group(function) for function in asking + others] == [True] * 2 + [False] * 4

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from rayrl import api
 from rayrl.cli.main import main
 from rayrl.config.options import all_options
 from rayrl.errors import RunError, UserError
+from tests.tiny import save_tiny_model
 
 
 @pytest.fixture
@@ -147,3 +149,60 @@ def test_check_shows_what_sft_trains_on(rayrl, rows, tiny_llama):
     words = ("check", "--algo", "sft", "--model.name", tiny_llama, "--data.path", path)
     assert "Trained on:\n  | world</s>" in rayrl(*words).out
     assert rayrl(*words, "--data.max_tokens", 2).code == 2
+
+
+def test_check_highlights_the_trained_tokens(rayrl, rows, tiny_llama):
+    path = rows({"messages": [{"role": role, "content": "x"} for role in ("user", "assistant") * 2]})
+    out = rayrl("check", "--algo", "sft", "--model.name", tiny_llama, "--data.path", path).out
+    assert "  | <s><|user|>x</s><|assistant|>⟦x</s>⟧<|user|>x</s><|assistant|>⟦x</s>⟧\n" in out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--data.path rows.jsonl empty.jsonl", "empty.jsonl has no usable row"),
+        ("--data.path late.jsonl", "line 2501: not valid JSON"),
+        ("--data.weights 1 2", "2 values for 1"),
+        ("--lora.rank 8 --lora.target_modules c_attn", "c_attn is not among"),
+        ("--log.wandb_project p", "pip install wandb"),
+        ("--hub.repo me/mine", "needs a login"),
+        ("--eval.max_new_tokens 999", "eval.max_new_tokens is 1511"),
+        ("--rollout.engine_kwargs.dtype half", "rayrl sets it"),
+        ("--output_dir .", "is not a run's folder"),
+        ("--output_dir rows.jsonl/run", "cannot be used"),
+        ("--output_dir nosuch://bucket/run", "cannot be opened"),
+        ("--model.name small", "beyond the model's embedding"),
+    ],
+)
+def test_check_refuses_what_train_refuses(rayrl, rows, tiny_llama, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    monkeypatch.setattr("rayrl.check.preflight.find_spec", lambda name: None)
+    monkeypatch.setattr("rayrl.check.preflight.check_environment", lambda engine: None)
+    monkeypatch.setattr(api, "connect", None)  # it must not come to that
+    Path("empty.jsonl").write_text('{"prompt": ""}')
+    Path("late.jsonl").write_text('{"prompt": "a"}\n' * 2500 + "{oops")
+    shutil.copytree(tiny_llama, "small")
+    Path("small/config.json").write_text(Path("small/config.json").read_text().replace(": 320", ": 8"))
+    given = ("--model.name", tiny_llama, "--data.path", rows({"prompt": "a", "answer": 1}), *words.split())
+    checked, trained = (rayrl(command, *given) for command in ("check", "train"))
+    assert checked.code == trained.code == 2
+    assert message in checked.err.splitlines()[-1] == trained.err.splitlines()[-1]
+
+
+def test_check_accepts_all_linear_and_warns_of_longrope(rayrl, rows, tmp_path):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [8.0] * 32, "original_max_position_embeddings": 64}
+    model = save_tiny_model(tmp_path / "model", rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
+    words = ("check", "--algo", "sft", "--model.name", model, "--data.path", rows({"prompt": "a", "response": "b"}))
+    done = rayrl(*words, "--lora.rank", 8, "--lora.target_modules", "all-linear")
+    assert done.code == 0 and "longrope RoPE" in done.err
+    assert "RoPE" not in rayrl(*words, "--data.max_tokens", 64).err
+
+
+def test_a_key_that_an_option_names_is_masked(rayrl, rows, tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADER", "made-up")
+    (tmp_path / "r.py").write_text("import os\ndef reward(completion):\n    assert False, os.environ['GRADER']")
+    words = ("check", "--model.name", tiny_llama, "--data.path", rows({"prompt": "a", "answer": 1}))
+    words += ("--rollout.engine", "transformers")
+    done = rayrl(*words, "--reward.functions", f"{tmp_path}/r.py:reward", "--reward.api_key_env", "GRADER")
+    assert "AssertionError: ***" in done.err and "made-up" not in done.err

@@ -143,3 +143,20 @@ def test_an_unknown_recipe_lists_the_known():
 
 def test_every_option_has_help():
     assert [key for key, option in all_options().items() if not option.help] == []
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nalgo: " + "[" * 2000 + "]" * 2000, "line 2: it is nested over 50 deep"),
+        (BOMB, "over 20,000 values"),
+        ("#" * 2**20 + "\n", "larger than 1 MiB"),
+    ],
+    ids=["depth", "aliases", "size"],
+)
+def test_the_limits_of_a_config(file, text, message):
+    with pytest.raises(UserError, match=message):
+        load_config(file(text))

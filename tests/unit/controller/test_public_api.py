@@ -25,7 +25,7 @@ def test_signatures():
     def parameters(function):
         return " ".join(inspect.signature(function).parameters)
 
-    assert parameters(rayrl.train) == "config rewards dataset eval_dataset judge advantage loss callbacks"
+    assert parameters(rayrl.train) == "config rewards dataset eval_dataset judge advantage loss callbacks filter"
     assert parameters(rayrl.evaluate) == "config rewards eval_dataset"
     assert parameters(rayrl.load_config) == "name_or_path overrides"
     fields = [field.name for field in dataclasses.fields(rayrl.TrainResult)]

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from rayrl.data import cursor as cursor_module
 from rayrl.data import feed as feed_module
 from rayrl.data import json_codec
 from rayrl.errors import UserError
@@ -63,7 +64,8 @@ def test_an_endless_stream_is_read_only_one_buffer_ahead(load):
 
 
 def test_an_endless_stream_of_unusable_rows_is_an_error(load, monkeypatch):
-    monkeypatch.setattr(feed_module, "_MAX_FRUITLESS_ROWS", 20)
+    for module in (feed_module, cursor_module):
+        monkeypatch.setattr(module, "MAX_FRUITLESS_ROWS", 20)
     with pytest.raises(UserError, match="no usable row: skipped 20 rows"):
         load(endless, max_prompt_tokens=1)
     with pytest.raises(UserError, match="too few different prompts"):
@@ -156,7 +158,7 @@ def test_a_resume_at_any_row_gives_what_an_unbroken_feed_does(load, options):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize(("old", "new"), [('"answer": 0', '"answer": 9'), ("q5", "q55")])
+@pytest.mark.parametrize(("old", "new"), [('"answer": 0', '"answer": 9'), ("q1", "q11")])
 def test_a_changed_file_is_refused_and_a_moved_one_is_not(load, tmp_path, streaming, old, new):
     options = {"streaming": streaming, "shuffle": False}
     feed = load(path=write(tmp_path / "a.jsonl", 6), **options).train
@@ -182,3 +184,53 @@ def test_objects_that_json_cannot_hold_come_back_from_their_rows(load, as_stream
     state = {"queue": [(prompt, 0) for prompt in feed]}
     saved = json_codec.decode(through_json(json_codec.encode(state)))
     assert saved != state and feed.restore(saved) == state
+
+
+def test_objects_come_back_in_the_one_pass_that_finds_the_position(load):
+    passes = []
+
+    def generate():
+        passes.append(None)
+        return ({"prompt": f"q{i}", "tool": object()} for i in range(50))
+
+    feed, resumed = (load(generate, shuffle_buffer=4).train for _ in range(2))
+    saved = json_codec.decode(json_codec.encode(take(feed, 32)))
+    passes.clear()
+    resumed.load_state_dict(feed.state_dict(), saved)
+    assert [type(prompt.columns["tool"]) for prompt in resumed.restore(saved)] == [object] * 32 and len(passes) == 1
+
+
+@pytest.mark.parametrize(("streaming", "drawn"), [(False, 0), (True, 2), (True, 7)])
+def test_an_edit_in_any_column_of_a_drawn_row_is_refused(load, tmp_path, streaming, drawn):
+    path = tmp_path / "a.jsonl"
+    path.write_text("".join(json.dumps({"prompt": "q", "tests": [f"t{i}"]}) + "\n" for i in range(6)))
+    options = {"path": path, "streaming": streaming, "shuffle": False, "num_epochs": 2}
+    take(feed := load(**options).train, drawn)
+    path.write_text(path.read_text().replace("t1", "x1"))
+    with pytest.raises(UserError, match="does not give the rows"):
+        load(**options).train.load_state_dict(feed.state_dict())
+
+
+@pytest.mark.parametrize("buffer", [1, 4, 100])
+def test_a_stream_may_grow_between_resumes_and_no_row_is_lost(load, tmp_path, caplog, buffer):
+    state, seen = None, []
+    for size, count in ((8, 6), (12, 4), (16, None)):
+        feed = load(path=write(tmp_path / "a.jsonl", size), streaming=True, shuffle_buffer=buffer).train
+        if state:
+            feed.load_state_dict(state)
+        seen += take(feed, count)
+        state = through_json(feed.state_dict())
+    assert sorted(prompt.answer for prompt in seen) == list(range(16))
+    assert caplog.text.count("has changed in size") == 2
+
+
+def test_repeats_and_overlap_are_reported(load, caplog):
+    held_out = [{"prompt": " Q1"}, {"prompt": "new"}, {"prompt": "new"}]
+    load(rows(3), eval_dataset=held_out)
+    assert (
+        "1 of 3 rows repeat an earlier prompt" in caplog.text
+        and "1 of 3 prompts are also in the training" in caplog.text
+    )
+    caplog.clear()
+    take(load(stream(3), eval_dataset=held_out[:2], num_epochs=2).train)
+    assert ["dataset, row 2 is trained on, and is also in" in message for message in caplog.messages] == [True]

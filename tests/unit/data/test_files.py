@@ -4,6 +4,7 @@ import json
 import lzma
 import zipfile
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayrl.config.data import DataConfig
-from rayrl.data import files, read_rows
+from rayrl.data import files, json_files, read_rows
 from rayrl.errors import UserError
 
 ROWS = [{"prompt": 'Größe, "in" 厘米?\nSay it', "answer": "007"}, {"prompt": "Half; as a decimal", "answer": "0.50"}]
@@ -101,7 +102,8 @@ BROKEN = {
     "empty.jsonl": ("\n", "has no rows"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot be read"),
     "bad.parquet": (GOOD, "cannot be read"),
-    "a.xlsx": (b"PK", "save it as CSV"),
+    "a.xlsx": (b"PK", "cannot be read"),
+    "a.ods": (b"PK", "save it as .xlsx or CSV"),
 }
 
 
@@ -131,7 +133,7 @@ def test_json_reads_the_same_wherever_a_chunk_ends(tmp_path_factory, rows, chunk
     path = tmp_path_factory.getbasetemp() / "chunks.json"
     path.write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_CHUNK_CHARS", chunk)
+        patch.setattr(json_files, "_CHUNK_CHARS", chunk)
         found = list(files.read_file(path, DataConfig()))
     assert found == [(f"{path}, line {2 + 3 * i if indent else 1}", row) for i, row in enumerate(rows)]
 
@@ -159,3 +161,104 @@ def test_builtin_arithmetic_is_right_and_its_splits_are_disjoint():
     assert (len(train), len(test), len({row["prompt"] for row in train + test})) == (8000, 300, 8300)
     for row in train + test:
         assert eval(row["prompt"].removeprefix("What is ").removesuffix("?")) == int(row["answer"]) >= 0
+
+
+@pytest.mark.parametrize(
+    ("names", "train", "test"),
+    [
+        (["training", "test"], ["training"], ["test"]),
+        (["data", "testing"], ["data"], ["testing"]),
+        (["trainSet", "train2", "eval"], ["train2", "trainSet"], ["eval"]),
+        (["gsm8ktrain", "gsm8ktest"], ["gsm8ktrain"], ["gsm8ktest"]),
+        (["train", "held_out"], ["train"], ["held_out"]),
+        (["train", "testmini"], ["train"], ["testmini"]),
+        (["train_test/train", "train_test/test"], ["train_test/train"], ["train_test/test"]),
+        (["contest", "latest"], ["contest", "latest"], ["contest", "latest"]),
+    ],
+)
+def test_split_names(tmp_path, load, names, train, test):
+    (tmp_path / "train_test").mkdir()
+    for name in names:
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+    data = load(path=tmp_path, eval_path=f"e={tmp_path}", shuffle=False)
+    assert ([p.content for p in data.train], [p.content for p in data.eval_sets["e"]]) == (train, test)
+
+
+@pytest.mark.parametrize(
+    ("ending", "rows"),
+    [(":test[:1]", [0]), (":test[-2:]", [8, 9]), ("/test.jsonl[20%:40%]", [2, 3]), ("/te*[9:]", [9])],
+)
+def test_slices(tmp_path, ending, rows):
+    for name in ("train", "test"):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps({"prompt": f"{name}{i}"}) for i in range(10)))
+    assert [row["prompt"] for row in read(f"{tmp_path}{ending}")] == [f"test{i}" for i in rows]
+
+
+def test_arrow_files_and_their_narrow_floats(tmp_path):
+    nested = pyarrow.struct([("ground_truth", pyarrow.list_(pyarrow.float32()))])
+    schema = pyarrow.schema([("prompt", pyarrow.string()), ("reward_model", nested), ("wide", pyarrow.float64())])
+    table = pyarrow.Table.from_pylist(
+        [{"prompt": "Q", "reward_model": {"ground_truth": [0.1]}, "wide": 2**-20}], schema
+    )
+    pyarrow.parquet.write_table(table, tmp_path / "a.pq")
+    for name, create in (("a.arrow", pyarrow.ipc.new_stream), ("a.feather", pyarrow.ipc.new_file)):
+        with create(tmp_path / name, schema) as writer:
+            writer.write(table)
+    assert [(row["answer"], row["wide"]) for row in read(tmp_path)] == [([0.1], 2**-20)] * 3
+    with pytest.raises(UserError, match="holds Parquet or Arrow data"):
+        read(tmp_path / "a.bin", (tmp_path / "a.pq").read_bytes())
+
+
+def test_a_workbook_reads_as_its_csv_does(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Data")
+    for row in [["Our sums"], [], ["Prompt", "Answer"], *(list(row.values()) for row in ROWS), ["Q", 7]]:
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [*ROWS, {"prompt": "Q", "answer": "7"}]
+    book.copy_worksheet(sheet)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="several sheets"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_quotes_that_enclose_no_cell_of_a_tsv_are_text(tmp_path):
+    prompts = ['"Hi" has?', '"Open', "Plain", 'Says "a"', '"Long', 'is 5"']
+    text = "prompt\tanswer\n" + "".join(f"{prompt}\t1\n" for prompt in prompts) + '"Two\nlines"\t1\n'
+    assert [row["prompt"] for row in read(tmp_path / "a.tsv", text)] == [*prompts, "Two\nlines"]
+
+
+@pytest.mark.parametrize(
+    "text", ["Hot?,cold\nOutput?,input\nUp?,down", "Opposite of output?,input\nUp?,down", "cat,a\nquery,b\nc,d"]
+)
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path, text):
+    with pytest.raises(UserError, match="no header"):
+        read(tmp_path / "a.csv", text)
+
+
+@pytest.mark.parametrize("text", ["No.,input,gold\n1,Q,A", "query,Correct?\nQ,A"])
+def test_an_odd_header_is_one_all_the_same(tmp_path, text):
+    assert [row["prompt"] for row in read(tmp_path / "a.csv", text)] == ["Q"]
+
+
+def test_rows_that_look_like_no_data_are_announced(tmp_path, caplog):
+    assert len(read(tmp_path / "a.csv", "prompt,answer\n,cm\nQ,1\nTotal,1")) == 3
+    assert "line 2 would be skipped" in caplog.text and "line 4 looks like a row of totals" in caplog.text
+
+
+def test_a_file_that_is_one_object_may_be_longer_than_a_row(tmp_path):
+    rows = [{"prompt": "x" * 99, "answer": 1}] * 900
+    by_column = {name: {str(i): row[name] for i, row in enumerate(rows)} for name in rows[0]}
+    for whole in ({"about": "sums", "data": rows}, by_column):
+        assert read(tmp_path / "a.json", json.dumps(whole), max_row_chars=2000) == rows
+
+
+@pytest.mark.parametrize("depth", [201, 2000, 1_000_000])
+def test_the_limit_on_nesting(tmp_path, depth):
+    def text(depth):
+        return GOOD + '{"prompt": "a", "deep": ' + "[" * depth + "]" * depth + "}"
+
+    assert len(read(tmp_path / "a.jsonl", text(199))) == 2
+    with pytest.raises(UserError, match=r"line 2: .*nested over 200 deep"):
+        read(tmp_path / "a.jsonl", text(depth))

@@ -23,7 +23,7 @@ class Counting:
     def state_dict(self):
         return {"at": self.at}
 
-    def load_state_dict(self, state):
+    def load_state_dict(self, state, saved):
         self.threads.add(threading.current_thread())
         self.at = state["at"]
 

@@ -47,6 +47,14 @@ def test_every_assistant_turn_and_nothing_else_is_trained(load, tokenizer, body,
     assert whole in (None, tokenizer.decode(completion.token_ids))
 
 
+def test_a_tokenizer_that_gives_no_offsets_has_the_same_mask(load, tokenizer, monkeypatch):
+    masks = []
+    for is_fast in (True, False):
+        monkeypatch.setattr(type(tokenizer), "is_fast", is_fast)
+        masks.append(next(load([{"messages": TURNS}], "sft").train).completions[0].mask.tolist())
+    assert masks[0] == masks[1] == [True] * 2 + [False] * 4 + [True] * 2
+
+
 def test_a_token_across_the_end_of_the_prompt_belongs_to_the_responses(load, tokenizer):
     (group,) = load([{"prompt": "xhe", "chosen": "llo", "rejected": "y"}], "preference", chat_template="plain").train
     assert tokenizer.convert_ids_to_tokens(list(group.prompt.token_ids)) == ["<s>", "x"]
@@ -88,7 +96,7 @@ def test_a_prompt_that_ends_in_an_assistant_turn_is_continued(load):
     [
         ({"prompt_template": "Solve {promt}"}, "data.prompt_template has no"),
         ({"chat_template": "missing.jinja"}, "neither a file"),
-        ({"chat_template": "{{ raise_exception('no users') }}"}, "row 1: the chat template failed: no users"),
+        ({"chat_template": "{{ raise_exception('no users') }}"}, "because the chat template failed: no users"),
     ],
 )
 def test_wrong_templates(load, options, message):

@@ -4,9 +4,6 @@ import re
 import sys
 from contextlib import contextmanager
 
-import pytest
-
-from rayrl.errors import UserError
 from rayrl.monitoring import Monitor
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.gauges import gauge_of
@@ -105,9 +102,3 @@ def test_the_dashboard_queries_only_what_is_exported():
     exported = {gauge_of(metric)[0] for metric in ["step", "eval/accuracy", *STEP_METRICS]}
     queried = [re.search(r"\(ray_(\w+)\{", query)[1] for query in dashboard_queries()]
     assert len(queried) > 15 and set(queried) <= exported
-
-
-def test_a_missing_wandb_names_the_fix(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match="pip install wandb"), watching(tmp_path, log={"wandb_project": "p"}):
-        pass

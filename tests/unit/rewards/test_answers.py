@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayrl.rewards import answers, math_answer
+from rayrl.rewards import equality, math_answer
 
 RIGHT_NUMBERS = [
     ("#### 42\nI hope that helps with all 3 parts.", "42"),
@@ -77,7 +77,7 @@ LISTS = [
     [(*case, 1) for case in RIGHT_NUMBERS] + [(*case, 0) for case in WRONG_NUMBERS] + [(c, "42", 0) for c in LISTS],
 )
 def test_plain_numbers_are_judged_without_math_verify(completion, gold, expected, monkeypatch):
-    monkeypatch.setattr(answers, "_math_verify", None)
+    monkeypatch.setattr(equality, "_math_verify", None)
     assert math_answer(completion=completion, answer=gold) == expected
 
 
@@ -146,3 +146,83 @@ def test_scores_every_gold_of_math500(public_data):
     golds = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
     assert len(golds) == 250
     assert [gold for gold in golds if not math_answer(f"So it is $\\boxed{{{gold}}}$.", gold)] == []
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold", "expected"),
+    [
+        (r"<think>3?</think> <answer>(3, \frac{\pi}{2})</answer>", r"\left( 3, \frac{\pi}{2} \right)", 1),
+        ("<answer>\n  x + 1\n</answer> That took 3 steps.", "1 + x", 1),
+        ("<answer>First 3.\nThen we get 7.</answer>", "7", 1),
+        (r"<answer>The answer is $\frac12$.</answer>", "0.5", 1),
+        ("I reply in <answer></answer> tags: <answer>7</answer>", "<answer>7</answer>", 1),
+        ("<answer>**42**</answer>", "42", 1),
+        ("<answer>The value of $x$ is $5$</answer>", "5", 1),
+        ("<answer>In 3 days she earns 42 dollars.</answer>", "42", 1),
+        ("<answer>5√2</answer>", r"5\sqrt2", 1),
+        ("It goes in <answer>...</answer>. <answer>42</answer>", "42", 1),
+        (r"Use <answer> and </answer> tags. So \boxed{x}", "x", 1),
+        ("<answer>In 3 days she earns 42 dollars.</answer>", "3", 0),
+        ("<answer>5π square units</answer>", "5", 0),
+        (r"\boxed{7} <answer>8</answer>", "7", 0),
+        ("<answer>7</answer><answer>8</answer>", "8", 0),
+        ("<answer>7 or 8</answer>", "7", 0),
+        (r"<think>It may be \boxed{12}, but", "12", 0),
+        ("<think>a</think> 12 <think>or is it", "12", 0),
+    ],
+)
+def test_tags(completion, gold, expected):
+    assert math_answer(completion, gold) == expected
+
+
+DIFFERENT = [
+    (r"\frac{1}{2^{99}}", r"\frac{1}{2^{100}}"),
+    (r"2^{-1009}", r"2^{-1010}"),
+    (r"\frac{1}{2004!}", r"\frac{1}{2006!}"),
+    (r"\frac{3}{10^{8}}", "0.00000004"),
+    (r"(1, 10^{-9})", "(1, 0.000000002)"),
+    (r"\frac{x}{7^{30}}", r"\frac{x}{7^{31}}"),
+    (r"12\text{ feet}", "12 inches"),
+    (r"3\text{ cm}^2", r"3\text{ cm}^3"),
+    (r"7\text{ a.m.}", r"7\text{ p.m.}"),
+    ("5", r"5\text{ million}"),
+    ("42_{7}", "42_8"),
+    ("a - A", "A - a"),
+    ("2R", "2r"),
+    ("3", "3m"),
+    ("2", "2ab"),
+    ("6s", "6h"),
+    ("listen", "silent"),
+    ("2024-01-05", "2024-02-04"),
+    (r"25^\circ\text{C}", r"25^\circ\text{F}"),
+    (r"30^\circ", r"30 \text{ radians}"),
+    (r"11,\! 111,\! 100", "100, 11, 111"),
+]
+SAME = [
+    (r"\frac{1}{2^{99}}", "2^{-99}"),
+    (r"\frac{1}{3}", "0.333333"),
+    (r"\frac{1}{5000000}", r"2 \times 10^{-7}"),
+    (r"12\text{ feet}", "12 ft"),
+    (r"3\text{ cm}^2", r"3\text{ square centimeters}"),
+    ("3", "3 m"),
+    ("3", "3cm"),
+    (r"11,\! 111,\! 100", "11111100"),
+    (r"5\text{ hours}", r"5\text{ hours a day}"),
+    (r"5\text{ m/s}^2", r"5 \text{ meters per second squared}"),
+    (r"30^\circ", r"30 \text{ degrees}"),
+    ("xy", "yx"),
+    ("42_{7}", "42_7"),
+    ("a - A", "-A + a"),
+    (r"\text{(B)}", "b"),
+    ("4t", r"t \cdot 4"),
+]
+
+
+@pytest.mark.parametrize(("gold", "given"), DIFFERENT + SAME)
+def test_values_units_bases_cases_and_variables(gold, given):
+    assert math_answer(rf"\boxed{{{given}}}", gold) == ((gold, given) in SAME)
+
+
+def test_every_gold_of_math500_in_tags(public_data):
+    golds = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
+    assert [gold for gold in golds if not math_answer(f"<think>1</think><answer>{gold}</answer>", gold)] == []

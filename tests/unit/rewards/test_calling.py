@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from rayrl.rewards import rules
-from rayrl.rewards.calling import Caller, Group, Score, find_style
+from rayrl.rewards.calling import Caller, Group, find_style
+from rayrl.rewards.results import Score
 
 CHAT = [{"role": "user", "content": "Q"}]
 COLUMNS = {"answer": "so #### 4", "pair": (1, None), "data_source": "gsm8k", "extra_info": {"k": 1}}
@@ -72,7 +73,7 @@ def test_verl():
         assert (data_source, extra_info) == ("gsm8k", {"k": 1})
         return {"score": solution_str == ground_truth, "acc": np.True_, "pred": solution_str}
 
-    assert call(compute_score) == [Score(1, {"acc": 1}), Score(0, {"acc": 1})]
+    assert call(compute_score) == [Score(1, {"acc": 1}, notes={"pred": "4"}), Score(0, {"acc": 1}, notes={"pred": "5"})]
 
 
 def test_base_rl():

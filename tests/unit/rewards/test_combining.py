@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from rayrl.rewards.calling import Failure, Score
 from rayrl.rewards.combining import combine
 from rayrl.rewards.plan import Reward
+from rayrl.rewards.results import Failure, Score
 from tests.unit.rewards.scoring import MAX_NEW_TOKENS, group
 
 LOST = Failure("timeout", "")

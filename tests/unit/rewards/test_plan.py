@@ -15,11 +15,10 @@ from rayrl.rewards import prepare_rewards
     [
         ({"functions": "math_anwser"}, "Did you mean math_answer"),
         ({"functions": "missing.py:f"}, "missing.py does not exist"),
-        ({"functions": "mine.py:scor"}, "no function `scor`. It defines: score, unclear, stateful, extra"),
+        ({"functions": "mine.py:scor"}, "no function `scor`. It defines: score, unclear, extra"),
         ({"functions": "broken.py:f"}, r"(?s)broken.py\", line 1.*ZeroDivisionError"),
         ({"functions": "no_such_module:f"}, "No module named 'no_such_module'"),
         ({"functions": "mine.py:unclear"}, r"unclear takes \(text, gold\)"),
-        ({"functions": "mine.py:stateful"}, "needs `trainer_state`"),
         ({"functions": "mine.py:extra"}, "needs `tokenizer`"),
         ({"functions": ()}, "Nothing scores"),
         ({"shaping": "math_answer"}, "Nothing scores"),
@@ -35,7 +34,7 @@ from rayrl.rewards import prepare_rewards
     ],
 )
 def test_mistakes_are_refused_early(options, message, tmp_path, monkeypatch):
-    signatures = ["score(completion)", "unclear(text, gold)", "stateful(completions, trainer_state)"]
+    signatures = ["score(completion)", "unclear(text, gold)"]
     signatures.append("extra(queries, prompts, labels, tokenizer)")
     (tmp_path / "mine.py").write_text("".join(f"def {signature}: ...\n" for signature in signatures))
     (tmp_path / "broken.py").write_text("1 / 0")

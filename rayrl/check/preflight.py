@@ -1,0 +1,118 @@
+"""All that is checked, and read, before an actor starts. `rayrl check` and `rayrl train` both run just this."""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from rayrl.algorithms.objective import Objective
+from rayrl.config import Config
+from rayrl.config.cluster import SET_BY_RAYRL
+from rayrl.config.objective import objective_of
+from rayrl.data import Data, open_data
+from rayrl.errors import UserError
+from rayrl.models.layers import blank_model, linear_layers, target_layers
+from rayrl.models.source import load_shape, load_tokenizer
+from rayrl.rewards import RewardPlan, prepare_rewards
+from rayrl.runs.hub import check_login
+
+from .installation import check_environment
+from .resolve import chosen_engine
+
+logger = logging.getLogger("rayrl")
+
+MAX_VLLM_LORA_RANK = 512
+
+
+@dataclass(frozen=True)
+class Prepared:
+    objective: Objective
+    rewards: RewardPlan | None  # if the run generates
+    data: Data
+    reopen_data: Callable[[], Data]
+    vocab_size: int | None
+
+
+def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **given: Any) -> Prepared:
+    """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
+    objective = objective_of(config, given.get("advantage"), given.get("loss"))
+    generates = objective.algorithm.online or not trains
+    if given.get("filter") and not generates:
+        raise UserError(f"algo {config.algo} samples no groups, so it cannot take a filter.")
+    check_environment(chosen_engine(config) if generates and starts_here else None)
+    if trains:
+        _check_outputs(config)
+    functions = (given.get(name) for name in ("rewards", "judge", "filter"))
+    rewards = prepare_rewards(config.reward, *functions) if generates else None
+    tokenizer, shape = load_tokenizer(config.model), load_shape(config.model).get_text_config()
+    _check_model(config, shape, generates, trains)
+
+    vocab_size = getattr(shape, "vocab_size", None)
+    read = functools.partial(
+        open_data,
+        config.data,
+        "prompt" if generates else objective.algorithm.data,
+        tokenizer,
+        seed=config.seed,
+        num_epochs=config.num_epochs,
+        dataset=given.get("dataset"),
+        eval_dataset=given.get("eval_dataset"),
+        max_eval_prompts=config.eval.max_prompts,
+        vocab_size=vocab_size,
+    )
+    data = read()
+    if trains:
+        _check_data(config, data)
+    return Prepared(objective, rewards, data, read, vocab_size)
+
+
+def _check_outputs(config: Config) -> None:
+    if config.log.wandb_project and not find_spec("wandb"):
+        raise UserError("log.wandb_project needs Weights & Biases: pip install wandb")
+    check_login(config.hub)
+
+
+def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> None:
+    name, length = config.model.name, config.longest_rollout if generates else config.data.max_tokens
+    positions = getattr(shape, "max_position_embeddings", None) or length
+    if generates and length > positions:
+        longest = "eval" if (config.eval.max_new_tokens or 0) > config.sampling.max_new_tokens else "sampling"
+        raise UserError(
+            f"data.max_prompt_tokens + {longest}.max_new_tokens is {length}, "
+            f"but {name} reads at most {positions} tokens."
+        )
+    if length > positions:
+        logger.warning(f"data.max_tokens is {length}, but {name} reads at most {positions}: longer rows will not work.")
+    if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):
+        raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
+    rope = getattr(shape, "rope_parameters", None) or {}
+    switch = (
+        rope.get("original_max_position_embeddings", positions) if rope.get("rope_type") == "longrope" else positions
+    )
+    if rope.get("rope_type") in ("longrope", "dynamic") and length > switch:
+        logger.warning(
+            f"{name} has {rope['rope_type']} RoPE, which transformers scales by the longest sequence in a batch. "
+            f"Beside one of over {switch} tokens, shorter ones get other log-probs than alone. Keep sequences "
+            "within that, or set learner.micro_batch_tokens to 1 so that each is computed by itself."
+        )
+    if not trains:
+        return
+    if getattr(load_shape(config.model), "quantization_config", None):
+        raise UserError(
+            f"model.name: cannot train {name}: its weights are quantised. "
+            "Use the unquantised model, with lora.quantize to save memory."
+        )
+    if generates and chosen_engine(config) == "vllm" and config.lora.rank > MAX_VLLM_LORA_RANK:
+        raise UserError(f"lora.rank is {config.lora.rank}, but vLLM serves adapters up to rank {MAX_VLLM_LORA_RANK}.")
+    if config.lora.rank and config.lora.target_modules:
+        target_layers(linear_layers(blank_model(config.model)), config.lora)
+
+
+def _check_data(config: Config, data: Data) -> None:
+    has_length = data.train is None or not data.train.has_stream
+    if not (has_length or config.max_steps) and (config.optim.warmup_ratio or config.optim.schedule != "constant"):
+        raise UserError("A stream's length is unknown, so optim.schedule and optim.warmup_ratio need max_steps.")
+    if not data.eval_sets and (config.eval.every or config.eval.keep_best):
+        raise UserError("eval.every and eval.keep_best need something to evaluate on: set data.eval_path.")

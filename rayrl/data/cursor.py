@@ -1,0 +1,180 @@
+"""One source's rows, less those held out, and a position in them that a checkpoint can keep."""
+
+import functools
+import itertools
+import json
+import logging
+import random
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rayrl.config.data import DataConfig
+from rayrl.errors import UserError
+from rayrl.seeds import derive_fraction, derive_seed
+
+from .shapes import Example
+from .sources import Source
+
+logger = logging.getLogger("rayrl")
+
+MAX_FRUITLESS_ROWS = 10_000  # an endless stream that gives nothing in this many rows never will
+
+
+class Cursor:
+    """The order of a pass depends only on the seed and the rows. So the position is two numbers, and a resume
+    rebuilds a stream's shuffle buffer by reading the pass again up to there."""
+
+    def __init__(self, source: Source, config: DataConfig, seed: int) -> None:
+        self.source, self._config, self._seed = source, config, seed
+        self._table = None if source.is_stream else list(source.examples())
+        self.num_source_rows = None if self._table is None else len(self._table)
+        self._cutoff = config.holdout
+        if self._table and config.holdout:
+            draws = sorted(map(_holdout_draw, self._table))
+            self._cutoff = draws[min(max(1, round(config.holdout * len(draws))), len(draws) - 1)]
+        self.size = None if self._table is None else sum(1 for _ in self.examples())
+        self.wanted: dict[int, Example | None] = {}  # by number: rows to keep when they are next read
+        # The number and checksum of the first rows, which must not change: a table's all, a stream's once drawn.
+        self._fixed = [len(self._table or ()), functools.reduce(_checksum, self._table or [], 0)]
+        self.start(epoch=0)
+
+    def examples(self, held_out: bool = False) -> Iterator[Example]:
+        return self._one_side(self._all_examples(), held_out)
+
+    def start(self, epoch: int) -> None:
+        self.epoch, self.num_drawn, self._drawn_checksum = epoch, 0, 0
+        self._rng = random.Random(derive_seed(self._seed, epoch))
+        self._buffer: list[Example] = []
+        self._read = [0, 0]  # the number and checksum of a stream's rows that this pass has read
+        self._ends: dict[
+            int, int
+        ] = {}  # after so many rows the stream ended, for so many draws; it may since have grown
+        self._rows = self._one_side(self._counted(), held_out=False)
+
+    def draw(self) -> Example | None:
+        """None at the end of the pass."""
+        buffer = self._buffer
+        capacity = (self.size or self._config.shuffle_buffer) if self._config.shuffle else 1
+        while len(buffer) < capacity and self.num_drawn >= self._ends.get(self.num_drawn + len(buffer), 0):
+            if (example := next(self._rows, None)) is None:
+                self._ends[self.num_drawn + len(buffer)] = self.num_drawn + 1
+                break
+            buffer.append(example)
+        if not buffer:
+            self._fixed = self._read if self._table is None else self._fixed
+            return None
+        index = self._rng.randrange(len(buffer))
+        buffer[index], buffer[-1] = buffer[-1], buffer[index]
+        self.num_drawn += 1
+        if self._table is None:
+            self._drawn_checksum = _checksum(self._drawn_checksum, buffer[-1])
+        return buffer.pop()
+
+    def fetch_wanted(self) -> None:
+        """Reads the source once more if some of the wanted rows have not come by."""
+        if missing := [number for number, example in self.wanted.items() if example is None]:
+            for _ in itertools.islice(self._counted(count=False), max(missing) + 1):
+                pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "num_drawn": self.num_drawn,
+            "num_bytes": self.source.num_bytes,
+            "fixed": list(self._fixed),
+            "drawn": self._drawn_checksum,
+            "ends": [list(pair) for pair in self._ends.items()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        source = self.source
+        self.start(state["epoch"])
+        self._ends = dict(state.get("ends", ()))
+        drawn = itertools.islice(iter(self.draw, None), state["num_drawn"])
+        if "fingerprint" in state:
+            is_same = self._fits_format_1(state["fingerprint"], drawn)
+        else:
+            is_same = self._fits(state, drawn)
+        if is_same and self.num_drawn == state["num_drawn"]:
+            return
+        if not source.is_user_code:
+            raise UserError(
+                f"{source.label} does not give the rows that it gave before the checkpoint. "
+                "Restore the data and its options, or use a new output_dir."
+            )
+        logger.warning("%s gives other rows than before the checkpoint; seed it to resume exactly.", source.label)
+
+    def _fits(self, state: dict[str, Any], drawn: Iterator[Example]) -> bool:
+        source, fixed = self.source, self._fixed
+        for _ in drawn:
+            pass
+        if source.is_stream:
+            self._fixed = fixed = state["fixed"]
+            if fixed[0] and not source.is_user_code:  # an earlier pass drew them all
+                fixed = [fixed[0], functools.reduce(_checksum, itertools.islice(source.examples(), fixed[0]), 0)]
+        is_same = fixed == state["fixed"] and self._drawn_checksum == state["drawn"]
+        if is_same and source.is_stream and source.num_bytes != state["num_bytes"]:
+            logger.warning(
+                "%s has changed in size since the checkpoint, but not in the rows drawn so far.", source.label
+            )
+        return is_same
+
+    def _fits_format_1(self, fingerprint: list[int], drawn: Iterator[Example]) -> bool:
+        """That format has the size, and checksums of how rows were understood, which later versions may do better."""
+        found = [functools.reduce(_format_1_checksum, rows, 0) for rows in (self._table or [], drawn)]
+        if found != fingerprint[1:] and not self.source.is_user_code and self.source.num_bytes == fingerprint[0] > 0:
+            logger.warning(
+                "%s reads differently than at the checkpoint, though its size is the same. Either it was edited, or "
+                "this version of rayrl understands its rows otherwise: see `rayrl data`.",
+                self.source.label,
+            )
+            return True
+        return found == fingerprint[1:]
+
+    def _all_examples(self) -> Iterable[Example]:
+        return self.source.examples() if self._table is None else self._table
+
+    def _counted(self, count: bool = True) -> Iterator[Example]:
+        for example in self._all_examples():
+            if example.number in self.wanted:
+                self.wanted[example.number] = example
+            if count and self._table is None:
+                self._read = [self._read[0] + 1, _checksum(self._read[1], example)]
+            yield example
+
+    def _one_side(self, examples: Iterable[Example], held_out: bool) -> Iterator[Example]:
+        num_fruitless = 0
+        for example in examples:
+            if held_out == (self._cutoff > 0 and _holdout_draw(example) < self._cutoff):
+                num_fruitless = 0
+                yield example
+            elif self.source.may_be_endless and (num_fruitless := num_fruitless + 1) > MAX_FRUITLESS_ROWS * 10:
+                raise UserError(f"{self.source.label} has too few different prompts to split by data.holdout.")
+
+
+def _holdout_draw(example: Example) -> float:
+    """In [0, 1). It depends on the prompt alone: a repeated prompt falls on one side, for every seed and algorithm."""
+    return derive_fraction("holdout", str(example.prompt or example.responses))
+
+
+def _checksum(previous: int, example: Example) -> int:
+    return zlib.crc32(json.dumps(example.columns, default=_stable, skipkeys=True).encode(), previous)
+
+
+def _stable(value: Any) -> Any:
+    """Other objects count by their type alone: they may print their address, which differs from run to run."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(item, default=_stable) for item in value)
+    if isinstance(value, bytes):
+        return zlib.crc32(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if type(value).__module__ in ("datetime", "decimal", "fractions") else type(value).__name__
+
+
+def _format_1_checksum(previous: int, example: Example) -> int:
+    answer = example.answer if isinstance(example.answer, str | int | float) else None
+    return zlib.crc32(repr((example.prompt, answer, example.responses)).encode(), previous)

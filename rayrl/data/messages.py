@@ -1,0 +1,109 @@
+"""Turns and tool lists as people store them, in the one form that chat templates read."""
+
+import ast
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rayrl.errors import UserError
+from rayrl.records import Messages
+
+MAX_TURNS = 10_000
+
+_ROLES = {
+    **dict.fromkeys(("gpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
+    "human": "user",
+}
+_CALLING_ROLES = ("function_call", "tool_call")  # their text is the call, as JSON
+_THOUGHTS = ("thinking", "reasoning")  # types of a message's parts
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_AS_TEXT = [
+    re.compile(r"""\A\[\s*\{\s*["']"""),
+    re.compile(r"""["'](role|from)["']\s*:"""),
+    re.compile(r"""["'](content|value|tool_calls)["']\s*:"""),
+]
+
+
+@functools.lru_cache(maxsize=1024)
+def plain_name(name: Any) -> str:
+    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+
+
+def looks_like_messages(text: str) -> bool:
+    return all(pattern.search(text) for pattern in _AS_TEXT)
+
+
+def parsed(value: Any, what: str) -> Any:
+    """A list or dict that is stored as text: as JSON or, as pandas writes it to a CSV, as Python."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    try:
+        try:
+            return json.loads(value) if value.strip() else None
+        except ValueError:
+            return ast.literal_eval(value.strip().replace("}\n {", "}, {"))  # a NumPy array has no commas
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise UserError(f"{what} are broken: {value!r:.100} is neither JSON nor a Python literal.") from None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others in its column, as None."""
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False) -> Messages:
+    """`role` and `content` for every turn, also from ShareGPT's `from` and `value`."""
+    messages: Messages = []
+    for item in items:
+        if len(messages) == MAX_TURNS:
+            raise UserError(f"{where}: a conversation may have at most {MAX_TURNS:,} turns.")
+        pairs = (without_nulls(item) if from_arrow else item).items() if isinstance(item, Mapping) else ()
+        turn = {plain_name(key): value for key, value in pairs if value is not None}
+        role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", None))
+        if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+            parts = [(str(part.get("type") or "text"), part.get("text", part.get("thinking"))) for part in content]
+            if other := [kind for kind, text in parts if not isinstance(text, str)]:
+                raise UserError(f"{where}: a message has a part of the type {other[0]!r}, and rayrl reads only text.")
+            content = "".join(text for kind, text in parts if kind not in _THOUGHTS)
+            if thought := "".join(text for kind, text in parts if kind in _THOUGHTS):
+                turn |= {"reasoning_content": thought, "thinking": thought}  # templates read one or the other
+        if plain_name(role) in _CALLING_ROLES:
+            role, content, turn["tool_calls"] = "assistant", "", turn.get("tool_calls") or content
+        calls = parsed(turn.pop("tool_calls", None), f"{where}: the tool calls") or turn.pop("function_call", None)
+        if calls:
+            turn["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
+        if content is None and (calls or _ROLES.get(plain_name(role), plain_name(role)) == "assistant"):
+            content = ""
+        if not isinstance(role, str) or not isinstance(content, str | int | float):
+            raise UserError(f"{where}: a message needs a role and text as its content, unlike {item!r:.100}.")
+        messages.append({"role": _ROLES.get(plain_name(role), plain_name(role)), "content": str(content), **turn})
+    return messages
+
+
+def _call(call: Any, where: str) -> Mapping[str, Any]:
+    call = parsed(call, f"{where}: the tool calls")
+    if not isinstance(call, Mapping):
+        raise UserError(f"{where}: a tool call needs a name and arguments, unlike {call!r:.100}.")
+    is_nested = isinstance(call.get("function"), Mapping)
+    function = call["function"] if is_nested else {"name": call.get("name")}
+    given = function if is_nested else call
+    arguments: Any = next((given[key] for key in _ARGUMENT_KEYS if given.get(key)), {})
+    # A flat call keeps its keys too: templates read either spelling.
+    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
+
+
+def read_tools(value: Any, where: str) -> list[Any]:
+    """Empty for a column of that name that holds no schemas, such as a list of names."""
+
+    def read(item: Any) -> Any:
+        is_schema = not isinstance(item, str) or re.match(r"""\s*(\[\s*"?)?\{""", item)
+        return parsed(item, f"{where}: the tools") if is_schema else None
+
+    found = read(value)
+    tools = [read(tool) for tool in found] if isinstance(found, list | tuple) else [found]
+    return tools if all(isinstance(tool, Mapping) or callable(tool) for tool in tools) else []

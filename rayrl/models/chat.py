@@ -1,0 +1,166 @@
+"""The one place that decides a run's chat template and stop tokens. Data, engines and export all ask it."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rayrl.config.data import DataConfig
+from rayrl.config.model import ModelConfig
+from rayrl.errors import Unusable, UserError
+from rayrl.records import Messages
+
+from .source import declared_stop_ids, load_tokenizer
+from .turn_ends import TurnEnds
+
+Spans = list[tuple[int, int]]  # of characters
+
+# For conversations, when the model has no chat template.
+PLAIN_CHAT = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+)
+_GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_TAG_NAME = re.compile("think|thought|reason|answer|solution|box|tool_call", re.IGNORECASE)
+
+
+class Chat:
+    """`declared_stops` are the model's own EOS ids, which matter only to `stop_ids` and `decode`."""
+
+    def __init__(self, tokenizer: Any, config: DataConfig, declared_stops: Sequence[int] = ()) -> None:
+        self.tokenizer, self._config, self._declared_stops = tokenizer, config, declared_stops
+        self.has_template = config.chat_template != "plain" and bool(config.chat_template or tokenizer.chat_template)
+        self._own_template = _read_template(config.chat_template) if self.has_template else PLAIN_CHAT
+        self.special_ids = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.wrote_plain_chat = False
+
+    @classmethod
+    def of(cls, model: ModelConfig, data: DataConfig) -> "Chat":
+        return cls(load_tokenizer(model), data, declared_stop_ids(model))
+
+    @property
+    def template_option(self) -> str | None:
+        """The `data.chat_template` that gives this template on a node with none of the user's files."""
+        return self._own_template if self.has_template or self.wrote_plain_chat else self._config.chat_template
+
+    @cached_property
+    def ends(self) -> TurnEnds:
+        def attempt(messages: Messages, tools: Any) -> str:
+            try:
+                return self._apply(messages, {"tools": tools})[0]
+            except Unusable:
+                return ""
+
+        return TurnEnds(attempt, list(self.special_ids), self.tokenizer.eos_token)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The model's own, and those at which the template's turns end."""
+        closers = (self.ends.reply.last, self.ends.call.last) if self.has_template else ()
+        ids = [*self._declared_stops, self.tokenizer.eos_token_id, *map(self.special_ids.get, closers)]
+        return [id for id in dict.fromkeys(ids) if id is not None]
+
+    def render(self, messages: Messages, arguments: Mapping[str, Any], is_open: bool = False) -> str:
+        """`arguments` are the row's own. `is_open` ends the text where the assistant goes on. Raises Unusable."""
+        continues = is_open and messages[-1]["role"] == "assistant"
+        ending = {"add_generation_prompt": is_open and not continues, "continue_final_message": continues}
+        self.wrote_plain_chat = not self.has_template
+        return self._apply(self._fitted(messages), {**arguments, **ending})[0]
+
+    def generation_spans(self, messages: Messages, arguments: Mapping[str, Any]) -> Spans | None:
+        """What the template marks with `{% generation %}`; None if it has no such markers."""
+        if not _GENERATION.search(self._template(arguments.get("tools"))):
+            return None
+        return self._apply(self._fitted(messages), {**arguments, "return_assistant_tokens_mask": True})[1]
+
+    def decode(self, token_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """A completion as rewards read it. Of special tokens it keeps tags such as <think>, and those in `stop`."""
+        hidden = self._hidden_ids - self.special_ids_in(stop)
+        return self.tokenizer.decode([id for id in token_ids if id not in hidden])
+
+    def special_ids_in(self, texts: Sequence[str]) -> set[int]:
+        return {id for text in texts for token, id in self.special_ids.items() if token in text}
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """With the template of the run, in which `data.chat_template_kwargs` become the defaults."""
+        defaults = "".join(
+            f"{{%- set {name} = {name} if {name} is defined else {_as_jinja(value)} %}}\n"
+            for name, value in self._config.chat_template_kwargs.items()
+            if name.isidentifier()
+        )
+        own = template = self.tokenizer.chat_template
+        if not self.has_template:
+            template = None
+        elif isinstance(template := self._own_template or own, dict):
+            template = {name: defaults + text for name, text in template.items()}
+        else:
+            template = defaults + template
+        self.tokenizer.chat_template = template
+        try:
+            self.tokenizer.save_pretrained(folder)
+        except Exception as error:  # tokenizers reports a full disk as a bare Exception
+            raise OSError(f"cannot save the tokenizer: {error}") from error
+        finally:
+            self.tokenizer.chat_template = own
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        def is_tag(token: str) -> bool:
+            partners = token[:1] + "/" + token[1:], token[:1] + token[1:].removeprefix("/")
+            return bool(_TAG_NAME.search(token)) or any(p != token and p in self.special_ids for p in partners)
+
+        framing = {*self.stop_ids, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
+        return {id for token, id in self.special_ids.items() if id in framing or not is_tag(token)}
+
+    def _template(self, tools: Any) -> str:
+        return self._own_template or self.tokenizer.get_chat_template(None, tools)
+
+    def _apply(self, messages: Messages, arguments: Mapping[str, Any]) -> tuple[str, Spans]:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        arguments = {**self.tokenizer.special_tokens_map, **self._config.chat_template_kwargs, **arguments}
+        try:
+            template = self._template(arguments.get("tools"))
+            (text,), spans = render_jinja_template([messages], chat_template=template, **arguments)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Unusable(f"the chat template failed: {error}") from None
+        return text, spans[0] if spans else []
+
+    def _fitted(self, messages: Messages) -> Messages:
+        """With the arguments of tool calls in the form that the template writes as JSON, once."""
+
+        def fitted(call: Any) -> Any:
+            if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
+                return {**call, "function": fitted(call["function"])}
+            if not isinstance(call, Mapping) or "arguments" not in call:
+                return call
+            given = call["arguments"]
+            if self.ends.takes_json_text:
+                return {**call, "arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+            return {**call, "arguments": call_arguments(call)}
+
+        return [{**m, "tool_calls": list(map(fitted, m["tool_calls"]))} if m.get("tool_calls") else m for m in messages]
+
+
+def call_arguments(call: Mapping[str, Any]) -> Any:
+    """OpenAI's form has them as JSON text."""
+    given = call.get("arguments") or {}
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        raise Unusable("the arguments of a tool call are not valid JSON") from None
+
+
+def _as_jinja(value: Any) -> str:
+    return repr(json.loads(json.dumps(value, default=str)))  # Jinja reads Python's literals
+
+
+def _read_template(option: str | None) -> str | None:
+    if option is None or "{{" in option or "{%" in option:
+        return option
+    if not os.path.isfile(option):
+        raise UserError(f"data.chat_template is {option!r}, which is neither a file, Jinja text nor `plain`.")
+    return Path(option).read_text("utf-8-sig")

@@ -1,0 +1,108 @@
+"""The trained tokens under every chat template that the installed TRL ships, read in place."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from rayrl.config.data import DataConfig
+from rayrl.data import open_data
+from rayrl.errors import UserError
+from rayrl.models.chat import Chat
+from tests.tiny import tiny_tokenizer
+
+TRL = find_spec("trl")
+FILES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
+TOKEN = re.compile(r"<\|?[\w▁]+\|>|<\|\w+>|<｜[\w▁]+｜>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?SPECIAL_\d+>")
+
+CALL = {"id": "abcde1234", "type": "function", "function": {"name": "tides", "arguments": {"harbour": "NORTH"}}}
+SCHEMA = {"type": "object", "properties": {"harbour": {"type": "string", "description": "Which"}}, "required": []}
+TOOLS = [{"type": "function", "function": {"name": "tides", "description": "GIVEN tides", "parameters": SCHEMA}}]
+
+
+def turn(role, content="", **fields):
+    return {"role": role, "content": content, **fields}
+
+
+# Whatever says GIVEN is the model's input, and whatever says OWN or NORTH is its output.
+CHAT = [turn("user", "GIVEN a"), turn("assistant", "OWN one"), turn("user", "GIVEN b"), turn("assistant", "OWN two")]
+RESULT = turn("tool", "GIVEN result", name="tides", tool_call_id=CALL["id"])
+ROWS = {
+    "chat": {"messages": CHAT},
+    "system": {"messages": [turn("system", "GIVEN rules"), *CHAT]},
+    "later system": {"messages": [*CHAT[:2], turn("system", "GIVEN rules"), *CHAT[2:]]},
+    "tools": {"messages": [CHAT[0], turn("assistant", tool_calls=[CALL]), RESULT, *CHAT[1:]], "tools": TOOLS},
+    "call": {"messages": [CHAT[0], turn("assistant", tool_calls=[CALL])], "tools": TOOLS},
+}
+
+
+def tokenizer_for(file):
+    tokenizer, template = tiny_tokenizer(), file.read_text()
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(TOKEN.findall(template)))})
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def trained_pieces(tokenizer, row):
+    config = DataConfig(max_prompt_tokens=9999, max_tokens=9999)
+    (group,) = open_data(config, "sft", tokenizer, seed=0, num_epochs=1, dataset=[row]).train
+    (completion,) = group.completions
+    pieces = "".join(chr(id + 1) if on else "\0" for id, on in zip(completion.token_ids, completion.mask, strict=True))
+    return [[ord(char) - 1 for char in piece] for piece in pieces.split("\0") if piece]
+
+
+REFUSALS = "failed|moves a turn|does not mark|leaves out (a tool call|a `(tool|system)` turn|the user's turn)"
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_mask_is_right_or_the_row_is_refused_with_the_reason(file):
+    tokenizer = tokenizer_for(file)
+    stops, markers = Chat(tokenizer, DataConfig()).stop_ids, "endgeneration" in tokenizer.chat_template
+    for name, row in ROWS.items():
+        try:
+            pieces = trained_pieces(tokenizer, row)
+        except UserError as error:
+            assert re.search(f"because the chat template ({REFUSALS})", str(error)), name
+            takes_only_parts = file.stem.startswith(("idefics", "llava", "smolvlm"))
+            assert takes_only_parts or name != "chat"
+            assert name not in ("tools", "call") or not file.stem.startswith(("qwen3", "gptoss", "glm", "gemma4"))
+            continue
+        replies = [message["content"] or "NORTH" for message in row["messages"] if message["role"] == "assistant"]
+        texts = [tokenizer.decode(piece) for piece in pieces]
+        assert len(texts) == len(replies), name
+        for text, reply in zip(texts, replies, strict=True):
+            assert reply in text and "GIVEN" not in text, name
+            assert TOKEN.search(text.rstrip()[-30:]) or text.rstrip().endswith(("</s>", "</assistant>")), name
+        # Generation stops where the last turn was trained to end, and not before.
+        stopped = next(i for i, id in enumerate(pieces[-1]) if id in stops)
+        assert tokenizer.decode(pieces[-1][stopped + 1 :]).strip() == "", name
+        if markers:
+            options = {"tools": row.get("tools"), "return_assistant_tokens_mask": True, "return_dict": True}
+            try:
+                theirs = tokenizer.apply_chat_template(row["messages"], **options)
+            except TypeError:  # it wants the arguments as text, which rayrl sees to
+                continue
+            marked = [id for id, on in zip(theirs["input_ids"], theirs["assistant_masks"], strict=True) if on]
+            ours = [id for piece in pieces for id in piece]
+            found, wanted = (tokenizer.decode([id for id in ids if id not in stops]).rstrip() for ids in (ours, marked))
+            assert found == wanted, name
+
+
+EXACT = {
+    "qwen2_5": [
+        '<tool_call>\n{"name": "tides", "arguments": {"harbour": "NORTH"}}\n</tool_call><|im_end|>',
+        "<|im_end|>",
+    ],
+    "gptoss": [' to=functions.tides<|channel|>commentary json<|message|>{"harbour": "NORTH"}<|call|>', "<|return|>"],
+    "gemma4": ['<|tool_call>call:tides{harbour:<|"|>NORTH<|"|>}<tool_call|><|tool_response>', "<turn|>"],
+    "glm4moe": ["</arg_value>\n</tool_call><|observation|>", "<|user|>"],
+    "inkling": ['{"harbour":"NORTH"}}<|end_message|><|content_model_end_sampling|>', "<|content_model_end_sampling|>"],
+}
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if file.stem in EXACT], ids=lambda file: file.stem)
+def test_the_tokens_that_end_a_call_and_a_reply(file):
+    tokenizer = tokenizer_for(file)
+    call, _, reply = map(tokenizer.decode, trained_pieces(tokenizer, ROWS["tools"]))
+    assert call.endswith(EXACT[file.stem][0]) and reply.endswith(EXACT[file.stem][1])
