@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -12,9 +13,12 @@ from tests.integration.commands import assert_whole_run, read_jsonl
 STEP, NUM_ROWS = 5, 24
 
 
-def test_a_run_of_format_1_resumes(tmp_path, monkeypatch):
-    """It is DAPO with adaptive KL, stopped with groups waiting and in flight."""
-    shutil.copytree(Path(__file__).parents[1] / "format-1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_resumes(version, tmp_path, monkeypatch):
+    """It is DAPO with adaptive KL, stopped with groups waiting. Every version's has the task and model of the first."""
+    stored = Path(__file__).parents[1]
+    shutil.copytree(stored / "format-1", tmp_path, ignore=shutil.ignore_patterns("run"), dirs_exist_ok=True)
+    shutil.copytree(stored / f"format-{version}/run", tmp_path / "run")
     monkeypatch.chdir(tmp_path)
     run = tmp_path / "run"
     (run / "run.json").write_text((run / "run.json").read_text().replace("/FOLDER", str(tmp_path)))

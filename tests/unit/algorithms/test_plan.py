@@ -35,6 +35,13 @@ def test_a_completion_without_a_reward_is_left_out():
     assert found == pytest.approx({(0, 0): 1 / 3, (0, 1): -2 / 3, (0, 3): 1 / 3})
 
 
+@pytest.mark.parametrize(("algo", "denominator"), [("grpo", 4), ("dapo", 12), ("dr_grpo", 4 * 512)])
+def test_a_flat_group_is_not_computed_but_counts_in_the_denominator(algo, denominator):
+    (share,) = plan_step([outline([1, 0]), outline([1, 1])], objective(algo), 1)
+    ((update,),) = share.passes
+    assert (keys_of(update), update.denominator) == ([(0, 0), (0, 1)], denominator)
+
+
 def test_a_masked_truncated_completion_still_sets_the_baseline():
     assert advantages("dr_grpo", outline([1, 0], truncated=[1]), mask_truncated=True) == {(0, 0): 0.5}
 
