@@ -20,7 +20,8 @@ def pretend_to_have_an_h100():
     import torch
     import vllm.platforms
 
-    sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("no kernels")
+    for kernels in ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C"):
+        sys.modules[kernels] = types.ModuleType("no kernels")
     from vllm.platforms.cuda import CudaPlatformBase
     from vllm.platforms.interface import DeviceCapability
 
@@ -84,7 +85,7 @@ def fields(config, prefix=""):
 
 def differences(model):
     def described(config):
-        return fields(config) | {"use_v2_model_runner": str(config.use_v2_model_runner)}
+        return fields(config) | {"use_v2_model_runner": str(getattr(config, "use_v2_model_runner", "the only one"))}
 
     # What differs between two runs of `vllm serve` is a process's own name for something.
     theirs, again = described(served(model)), described(served(model))
