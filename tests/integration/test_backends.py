@@ -393,7 +393,8 @@ def own_memory():
     return info.rss - info.shared
 
 
-def check_loading_memory(model, share):
+def check_loading_memory(model, has_experts):
+    share = 0.1 + has_experts / dist.get_world_size()  # no file backs stacked experts, so each rank keeps its part
     load_model = partial(LoadedModel, ModelConfig(name=str(model), dtype="float32"), LoraConfig(), 0, sharded=True)
     load_model(torch.device("cpu"))  # imports
     before = own_memory()
@@ -401,12 +402,10 @@ def check_loading_memory(model, share):
     assert own_memory() - before < share * sum(parameter.nbytes for parameter in loaded.model.parameters())
 
 
-@pytest.mark.parametrize(
-    ("family", "size", "share"), [("llama", "intermediate_size", 0.1), ("qwen3_moe", "moe_intermediate_size", 0.6)]
-)
-def test_a_rank_does_not_hold_the_whole_model_before_sharding(ranks, family, size, share, tmp_path):
+@pytest.mark.parametrize(("family", "size"), [("llama", "intermediate_size"), ("qwen3_moe", "moe_intermediate_size")])
+def test_a_rank_does_not_hold_the_whole_model_before_sharding(ranks, family, size, tmp_path):
     tiny_model(family, **{size: 8192}).to(torch.float32).save_pretrained(tmp_path)
-    ranks(check_loading_memory, tmp_path, share)
+    ranks(check_loading_memory, tmp_path, "moe" in family)
 
 
 def check_sockets(model):
