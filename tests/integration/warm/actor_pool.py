@@ -7,6 +7,7 @@ import gc
 import logging
 import multiprocessing
 import sys
+import warnings
 from collections import defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -23,10 +24,14 @@ def reusing_actors():
 
     def launch(actor_class, options, *args, **kwargs):
         kind = actor_class.__ray_metadata__.class_name
-        if idle[kind]:
-            handle = idle[kind].pop(0)
-            ray.get(handle.__ray_call__.remote(lambda actor: actor.__init__(*args, **kwargs)))
-        else:  # outside the run's placement group, with which it would end
+        handle = idle[kind].pop(0) if idle[kind] else None
+        if handle is not None:
+            try:
+                ray.get(handle.__ray_call__.remote(lambda actor: actor.__init__(*args, **kwargs)))
+            except ray.exceptions.ActorDiedError as error:
+                warnings.warn(f"A {kind}'s process died between two runs, and is replaced: {error}", stacklevel=1)
+                handle = None
+        if handle is None:  # outside the run's placement group, with which it would end
             own = options | {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
             handle = real_launch(actor_class, own, *args, **kwargs)
             if kind == "RolloutActor":
