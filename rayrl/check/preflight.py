@@ -46,10 +46,10 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         _check_outputs(config)
     functions = (given.get(name) for name in ("rewards", "judge", "filter"))
     rewards = prepare_rewards(config.reward, *functions) if generates else None
-    tokenizer, shape = load_tokenizer(config.model), load_shape(config.model).get_text_config()
+    tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
     _check_model(config, shape, generates, trains)
 
-    vocab_size = getattr(shape, "vocab_size", None)
+    vocab_size = getattr(shape.get_text_config(), "vocab_size", None)
     read = functools.partial(
         open_data,
         config.data,
@@ -76,7 +76,8 @@ def _check_outputs(config: Config) -> None:
 
 def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> None:
     name, length = config.model.name, config.longest_rollout if generates else config.data.max_tokens
-    positions = getattr(shape, "max_position_embeddings", None) or length
+    text_shape = shape.get_text_config()
+    positions = getattr(text_shape, "max_position_embeddings", None) or length
     if generates and length > positions:
         longest = "eval" if (config.eval.max_new_tokens or 0) > config.sampling.max_new_tokens else "sampling"
         raise UserError(
@@ -87,7 +88,7 @@ def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> N
         logger.warning(f"data.max_tokens is {length}, but {name} reads at most {positions}: longer rows will not work.")
     if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):
         raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
-    rope = getattr(shape, "rope_parameters", None) or {}
+    rope = getattr(text_shape, "rope_parameters", None) or {}
     switch = (
         rope.get("original_max_position_embeddings", positions) if rope.get("rope_type") == "longrope" else positions
     )
@@ -99,7 +100,7 @@ def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> N
         )
     if not trains:
         return
-    if getattr(load_shape(config.model), "quantization_config", None):
+    if getattr(shape, "quantization_config", None):
         raise UserError(
             f"model.name: cannot train {name}: its weights are quantised. "
             "Use the unquantised model, with lora.quantize to save memory."

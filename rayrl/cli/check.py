@@ -21,6 +21,7 @@ from rayrl.data import Survey, survey
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
+from rayrl.models.source import declared_stop_ids
 from rayrl.records import Prompt
 from rayrl.runs.folder import check_folder
 from rayrl.runs.redaction import masking_secrets
@@ -68,7 +69,8 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
             examples = examples or found.examples
     yield from _describe_example(examples[0], tokenizer)
     if plan:
-        stops = tokenizer.convert_ids_to_tokens(Chat.of(config.model, config.data).stop_ids)
+        chat = Chat(tokenizer, config.data, declared_stop_ids(config.model))
+        stops = tokenizer.convert_ids_to_tokens(chat.stop_ids)
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
         yield from try_rewards(plan, config.reward, examples, tokenizer, config.sampling.max_new_tokens)
 

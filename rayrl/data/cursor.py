@@ -47,9 +47,8 @@ class Cursor:
         self._rng = random.Random(derive_seed(self._seed, epoch))
         self._buffer: list[Example] = []
         self._read = [0, 0]  # the number and checksum of a stream's rows that this pass has read
-        self._ends: dict[
-            int, int
-        ] = {}  # after so many rows the stream ended, for so many draws; it may since have grown
+        # After so many rows the stream ended, for so many draws. It may since have grown.
+        self._ends: dict[int, int] = {}
         self._rows = self._one_side(self._counted(), held_out=False)
 
     def draw(self) -> Example | None:

@@ -174,17 +174,10 @@ class Run:
             raise RunError(f"The run has stopped, but step {self.step} could not be saved. {self._lost()}")
 
     def _lost(self) -> str:
-        first = self._saved_step + 1
-        lost = (
-            f"Steps {first} to {self.step} are"
-            if first < self.step
-            else f"Step {first} is"
-            if first == self.step
-            else "No step is"
-        )
-        return f"{lost} lost; the same command " + (
-            f"resumes from step {self._saved_step}." if self._saved_step else "starts again."
-        )
+        saved, last = self._saved_step, self.step
+        lost = {0: "No step is", 1: f"Step {last} is"}.get(last - saved, f"Steps {saved + 1} to {last} are")
+        then = f"resumes from step {saved}" if saved else "starts again"
+        return f"{lost} lost; the same command {then}."
 
     def _reached_end(self) -> bool:
         return self._state.ended_early or self.step >= (self.config.max_steps or float("inf"))

@@ -91,7 +91,7 @@ class Chat:
             for name, value in self._config.chat_template_kwargs.items()
             if name.isidentifier()
         )
-        own = template = self.tokenizer.chat_template
+        own = self.tokenizer.chat_template
         if not self.has_template:
             template = None
         elif isinstance(template := self._own_template or own, dict):

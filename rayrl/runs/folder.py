@@ -201,11 +201,12 @@ class RunFolder:
             for parent in (self.path, *(self.path / name for name in ("checkpoints", "snapshots", "eval"))):
                 recover(parent)
         changes = check_folder(self.home, self._config)
-        if not self.finished:
-            if self._checkpoints.steps() == [0] and not all(change.allowed for change in changes):
-                remove_folder(self._checkpoints.path)  # nothing was trained, so any option may still change
-            if not self._checkpoints.steps():
-                self._keep_earlier_attempt()
+        steps = [] if self.finished else self._checkpoints.steps()
+        if steps == [0] and not all(change.allowed for change in changes):
+            remove_folder(self._checkpoints.path)  # nothing was trained, so any option may still change
+            steps = []
+        if not (self.finished or steps):
+            self._keep_earlier_attempt()
         if self._mirror:
             self._mirror.pull(_MIRRORED)
         if self.finished:
@@ -213,7 +214,7 @@ class RunFolder:
         if changes:
             logger.info(f"Options changed since this run last started: {'; '.join(map(str, changes))}")
         self._write_status(finished=False)
-        record_code(self.path, self._code, self._redact, step=next(iter(self._checkpoints.steps()), None))
+        record_code(self.path, self._code, self._redact, step=steps[0] if steps else None)
         write_file(
             self.path / "config.yaml", yaml.safe_dump(self.options, sort_keys=False, allow_unicode=True).encode()
         )

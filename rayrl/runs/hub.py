@@ -7,6 +7,7 @@ from typing import Any
 
 from rayrl.config.run import HubConfig
 from rayrl.errors import RunError, UserError
+from rayrl.models.source import ADAPTER_CONFIG
 from rayrl.storage import is_url
 
 logger = logging.getLogger("rayrl")
@@ -40,7 +41,7 @@ def push(final_dir: Path, repo: str) -> None:
                 remote.fs.get(f"{remote.path}/", local, recursive=True)
             folder = local if is_url(final_dir) else final_dir
             # Weights of an earlier push under other names would be loaded in place of these.
-            stale = ["*.safetensors", "model.safetensors.index.json", "adapter_config.json", "config.json"]
+            stale = ["*.safetensors", "model.safetensors.index.json", ADAPTER_CONFIG, "config.json"]
             HfApi().upload_folder(
                 repo_id=repo, folder_path=folder, commit_message="Trained with rayrl", delete_patterns=stale
             )
