@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rayrl.agents.plan import AgentPlan
 from rayrl.cluster import progress
 from rayrl.cluster.actor_process import ActorProcess, Report
 from rayrl.cluster.gpus import check_gpus, local_gpus
@@ -16,11 +17,13 @@ from rayrl.models.source import load_shape
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
 from .engines.base import Engine, EngineSpec, Generation
+from .episodes.runner import Episodes
 
 
 class RolloutActor:
-    def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None) -> None:
-        self._name, self._spec = name, spec
+    def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None, agent: AgentPlan | None = None) -> None:
+        self._name, self._spec, self._agent = name, spec, agent
+        self._episodes: Episodes | None = None
         self._process = ActorProcess(name, logs_dir)
         self._version = 0
         self._paused = False
@@ -40,21 +43,26 @@ class RolloutActor:
             check_gpus(local_gpus(f"The node {self._process.address}"), {"rollout.dtype": self._spec.rollout.dtype})
         self._chat = Chat.of(self._spec.model, self._spec.data)
         self._engine = await _create_engine(self._spec, self._chat)
+        if self._agent:
+            self._episodes = Episodes(self._agent, self._chat, self._sample, lambda: self._version)
+            await self._episodes.start()
 
     async def ping(self) -> Report:
         if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
             progress.advance()
         else:
             await self._engine.ping()
+        if self._episodes and self._episodes.is_in_users_code:  # which has its own deadlines too
+            progress.advance()
         return self._process.report()
 
     async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
         """Two Ray objects, so that the controller can wait for the group without fetching it."""
-        first_version = self._version
-        generations = await self._engine.generate(request)
-        completions = tuple(self._completion(generation, request.stop, first_version) for generation in generations)
-        raw_texts = tuple(self._text(generation, request.stop, special_tokens=True) for generation in generations)
-        return None, RolloutGroup(request.prompt, completions, raw_texts)
+        return None, await (self._episodes.run(request) if self._episodes else self._sample(request))
+
+    async def end_episodes(self) -> None:
+        if self._episodes:
+            await self._episodes.close()
 
     async def pause(self, sleep: bool = False) -> None:
         if not self._paused:
@@ -105,6 +113,13 @@ class RolloutActor:
         """The tensors and adapter files that some worker has not loaded with these checksums."""
         held = [own | self._adapter_checksums for own in self._weight_checksums]
         return [name for name, value in checksums.items() if any(own.get(name) != value for own in held)]
+
+    async def _sample(self, request: RolloutRequest) -> RolloutGroup:
+        first_version = self._version
+        generations = await self._engine.generate(request)
+        completions = tuple(self._completion(generation, request.stop, first_version) for generation in generations)
+        raw_texts = tuple(self._text(generation, request.stop, special_tokens=True) for generation in generations)
+        return RolloutGroup(request.prompt, completions, raw_texts)
 
     def _text(self, generation: Generation, stop: tuple[str, ...], *, special_tokens: bool) -> str:
         """Up to the end of the first stop string, which may lie within a token."""

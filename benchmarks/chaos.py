@@ -1,4 +1,4 @@
-"""Injects 30 seeded faults into real runs of a tiny model, and checks that each run ends whole.
+"""Injects 34 seeded faults into real runs of a tiny model, and checks that each run ends whole.
 
     unshare --mount --map-root-user python -m benchmarks.chaos
 
@@ -32,15 +32,36 @@ FAULTS: list[Fault] = [
     *itertools.product(("rollout actor", "reward actor", "learner"), ("killed", "frozen"), PHASES),
     ("vLLM process", "killed", "generating"),
     ("vLLM process", "frozen", "broadcasting"),
+    *itertools.product(("episode worker", "episode workers' parent"), ("killed", "frozen"), ["generating"]),
     ("disk", "full", "saving"),
     *(("controller", "killed", phase) for phase in ("generating", "broadcasting", "saving")),
 ]
 ROWS_PER_FAULT = 32
+ENVIRONMENT = """
+import os
+import time
+from pathlib import Path
+
+
+class Echo:
+    def reset(self):
+        self.turns = 0
+
+    def step(self, action):
+        self.turns += 1
+        try:  # if a victim is wanted, one episode becomes it
+            Path({folder!r}, "wanted").rename(Path({folder!r}, f"victim-{{os.getpid()}}"))
+            time.sleep(3)
+        except FileNotFoundError:
+            pass
+        return action, 0.0, self.turns == 3
+"""
 
 
 def survive(faults: list[Fault], folder: Path, model: str, num_actors: int, patience: float = 20) -> dict[str, Any]:
     """One run that meets these faults in turn. Like a job scheduler, it repeats the command until the run ends."""
     num_rows = ROWS_PER_FAULT * (len(faults) + 1)
+    has_episodes = any(what.startswith("episode") for what, _, _ in faults)
     write_task(
         folder,
         model,
@@ -50,7 +71,9 @@ def survive(faults: list[Fault], folder: Path, model: str, num_actors: int, pati
         learner={"num_actors": num_actors},
         checkpoint={"every": 2, "keep": 1},
         cluster={"colocate": False, "health_timeout": patience, "sync_timeout": patience + 3},
+        agent={"environment": "echo.py:Echo", "timeout": patience, "max_tokens": 200} if has_episodes else {},
     )
+    (folder / "echo.py").write_text(ENVIRONMENT.format(folder=str(folder)))
     disk, plan = folder / "disk", folder / "faults.json"
     disk.mkdir()
     plan.write_text(json.dumps(faults))
@@ -70,6 +93,8 @@ def survive(faults: list[Fault], folder: Path, model: str, num_actors: int, pati
         assert_whole_run(disk / "run", num_rows)
         steps = read_jsonl(disk / "run" / "metrics.jsonl")[1:]
         assert max(step["policy/logprob_gap"] for step in steps) < 1e-3
+        lost = [row for row in read_jsonl(disk / "run" / "groups.jsonl") for score in row["scores"] if score is None]
+        assert len(lost) <= sum(what == "episode worker" for what, _, _ in faults), "a fault cost over one episode"
     return {"num_steps": len(steps), "num_commands": len(commands), "output": output}
 
 
@@ -100,7 +125,10 @@ class Saboteur:
             if method == "train" and not self._armed:
                 await self._arm()
             if self._armed and PHASES[self._armed[0][2]] == method:
-                asyncio.get_running_loop().call_later(random.uniform(0, 0.01), self._strike, *self._armed)
+                if self._armed[0][0] == "episode worker":
+                    self._hunt = asyncio.create_task(self._strike_an_episode(self._armed[0]))
+                else:
+                    asyncio.get_running_loop().call_later(random.uniform(0, 0.01), self._strike, *self._armed)
                 self._armed, self._quiet_steps = None, 0
             return await original(role, *args, **kwargs)
 
@@ -121,9 +149,19 @@ class Saboteur:
         if what not in ("controller", "disk"):
             handle = random.choice(handles.get(what) or [one.handle for one in engines])
             pid = await handle.__ray_call__.remote(lambda _: os.getpid())
+        if what == "episode workers' parent":
+            pid = await handle.__ray_call__.remote(_leave_only_the_parent)
         if what == "vLLM process":
             (pid,) = (child.pid for child in psutil.Process(pid).children() if "EngineCor" in child.name())
         self._armed = tuple(faults[0]), pid
+
+    async def _strike_an_episode(self, fault: Fault) -> None:
+        Path("wanted").touch()
+        while not (victims := list(Path().glob("victim-*"))):
+            self._quiet_steps = 0
+            await asyncio.sleep(0.05)
+        victims[0].unlink()
+        self._strike(fault, int(victims[0].name.partition("-")[2]))
 
     def _strike(self, fault: Fault, pid: int) -> None:
         self._plan.write_text(json.dumps(json.loads(self._plan.read_text())[1:]))
@@ -134,6 +172,14 @@ class Saboteur:
                     ballast.write(bytes(1 << 20))
         else:
             os.kill(pid, signal.SIGKILL if fault[1] == "killed" else signal.SIGSTOP)
+
+
+def _leave_only_the_parent(actor: Any) -> int:
+    """On a rollout actor. With its idle workers gone, the parent is needed for the next episode."""
+    pool = actor._episodes._pool
+    for worker in list(pool._idle):
+        os.kill(worker.process.pid, signal.SIGKILL)
+    return pool._parents[-1].pid
 
 
 def main() -> None:

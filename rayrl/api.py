@@ -61,23 +61,29 @@ def train(
     loss: Function | None = None,
     callbacks: Sequence[Callback] = (),
     filter: Function | None = None,
+    tools: Sequence[Function | str] | None = None,
+    environment: Any = None,
+    agent: Function | str | None = None,
 ) -> TrainResult:
     """Trains `config.model.name`, or resumes the run in `config.output_dir`.
 
-    `rewards`, `dataset`, `eval_dataset` and `judge` take the place of the config's; `advantage` and `loss` take the
-    place of the algorithm's, and `filter` that of the test for flat groups. Each callback gets every step's number and
-    metrics, and may return True to end the run.
+    `rewards`, `dataset`, `eval_dataset`, `judge`, `tools`, `environment` and `agent` take the place of the config's;
+    `advantage` and `loss` take the place of the algorithm's, and `filter` that of the test for flat groups. Each
+    callback gets every step's number and metrics, and may return True to end the run.
     """
     started = time.monotonic()
     functions: dict[str, Any] = {"advantage": advantage, "loss": loss, "filter": filter}
     with console_logging(), masking_secrets(config.model_dump(mode="json")):
         config = resolve_paths(config)
         check_callbacks(callbacks)
-        ready = prepare(config, rewards=rewards, judge=judge, dataset=dataset, eval_dataset=eval_dataset, **functions)
+        given = {"rewards": rewards, "judge": judge, "tools": tools, "environment": environment, "agent": agent}
+        ready = prepare(config, dataset=dataset, eval_dataset=eval_dataset, **given | functions)
+        config = ready.config
         if ready.data.train is None:
-            raise UserError("There is nothing to train on: set data.path.")
+            hint = ", or max_steps if the environment or agent makes up its own tasks" if ready.agent else ""
+            raise UserError(f"There is nothing to train on: set data.path{hint}.")
         code = {f"the custom {name}": code_of(function) for name, function in functions.items() if function is not None}
-        code |= ready.rewards.code if ready.rewards else {}
+        code |= (ready.rewards.code if ready.rewards else {}) | (ready.agent.code if ready.agent else {})
         repo = hub.create_repo(config.hub) if config.hub.repo else None
 
         with RunFolder(path_of(config.output_dir), config, code) as folder:
@@ -91,12 +97,22 @@ def train(
         return result
 
 
-def evaluate(config: Config, *, rewards: Rewards | None = None, eval_dataset: Any = None) -> Metrics:
+def evaluate(
+    config: Config,
+    *,
+    rewards: Rewards | None = None,
+    eval_dataset: Any = None,
+    tools: Sequence[Function | str] | None = None,
+    environment: Any = None,
+    agent: Function | str | None = None,
+) -> Metrics:
     """Scores `config.model.name`. Its answers go to a new folder in `<output_dir>-eval`, so no run is touched."""
     options = config.model_dump(mode="json")
     with console_logging(), masking_secrets(options), ExitStack() as stack:
         config = resolve_paths(config)
-        ready = prepare(config, trains=False, rewards=rewards, eval_dataset=eval_dataset)
+        given: dict[str, Any] = {"tools": tools, "environment": environment, "agent": agent}
+        ready = prepare(config, trains=False, rewards=rewards, eval_dataset=eval_dataset, **given)
+        config = ready.config
         if not ready.data.eval_sets:
             raise UserError("There is nothing to evaluate on: set data.eval_path.")
         home = (
@@ -107,7 +123,9 @@ def evaluate(config: Config, *, rewards: Rewards | None = None, eval_dataset: An
         folder.mkdir(parents=True, exist_ok=True)
         with connect(config.cluster.dashboard), masking_secrets(options, folder):
             config, placement = _place(config, ready, train=False)
-            metrics = StopRequest().run(evaluate_model(config, placement, UserCode(ready.rewards), ready.data, folder))
+            metrics = StopRequest().run(
+                evaluate_model(config, placement, UserCode(ready.rewards, agent=ready.agent), ready.data, folder)
+            )
         logger.info("The answers are in %s.", home / "eval")
         return metrics
 
@@ -117,7 +135,7 @@ def _train(
 ) -> tuple[str, str] | None:
     with connect(config.cluster.dashboard):
         config, placement = _place(config, ready, train=True)
-        stop, code = StopRequest(), UserCode(ready.rewards, ready.objective)
+        stop, code = StopRequest(), UserCode(ready.rewards, ready.objective, ready.agent)
         training = Training(config, placement, code, ready.data, ready.reopen_data, folder, callbacks, stop, started)
         try:
             sample = stop.run(training.run())

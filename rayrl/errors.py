@@ -13,5 +13,9 @@ class Refused(Exception):
     """An engine cannot take this one request, and goes on with the others."""
 
 
+class LimitReached(Exception):
+    """An episode may make no further model call. Its argument is the limit: `max_turns` or `max_tokens`."""
+
+
 class Unusable(Exception):
     """A row of data is skipped. The message completes "Skipped because ..."."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +28,33 @@ class Prompt:
     answer: Any = None
     source: str = "train"
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, unchanged
+    messages: Messages | None = None  # what an episode begins with: `content`, with the system prompt and the like
+    template_arguments: Mapping[str, Any] | None = None  # the row's own, for an episode's later turns
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What a completion of several model calls has beside its tokens."""
+
+    ending: str  # `done`, the limit that it reached, or the kind of its failure
+    failed: bool = False
+    messages: Messages = field(default_factory=list)  # those of its last call, with the reply
+    num_opening: int = 0  # of the messages, those that the first call had
+    turn_lengths: tuple[int, ...] = ()  # the tokens that each call sampled
+    turn_rewards: tuple[float, ...] = ()  # what an environment gave for each call; it may end sooner
+    num_tokens: int = 0  # as `agent.max_tokens` counts them
+    num_tool_calls: int = 0
+    num_tool_errors: int = 0
+
+    @property
+    def metrics(self) -> Metrics:
+        return {
+            "turns": len(self.turn_lengths),
+            "tool_calls": self.num_tool_calls,
+            "tool_errors": self.num_tool_errors,
+            "failed_share": self.failed,
+            **{f"{limit}_share": self.ending == limit for limit in ("max_turns", "max_tokens")},
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +68,23 @@ class Completion:
     finish_reason: Literal["stop", "length"] = "stop"
     first_version: int = 0  # no token was written by an older policy
     last_version: int = 0  # nor by a newer one
+    # Where an episode's history was rewritten, (offset, kept): the tokens from `offset` on follow only the first
+    # `kept` of the sequence so far, which begins as the prompt.
+    forks: tuple[tuple[int, int], ...] = ()
+    episode: Episode | None = None
+
+    @property
+    def length(self) -> int:
+        """Without an episode's observations."""
+        return sum(self.episode.turn_lengths) if self.episode else len(self.token_ids)
+
+    def without_text(self) -> "Completion":
+        return replace(self, text="", episode=self.episode and replace(self.episode, messages=[]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As bytes: Ray would give each small array a buffer of its own, which costs far more than the copy."""
-        arrays = [(array.tobytes(), array.dtype.str) for array in (self.token_ids, self.logprobs, self.mask)]
-        return _unpickle_completion, (arrays, self.text, self.finish_reason, self.first_version, self.last_version)
+        token_ids, logprobs, mask, *rest = vars(self).values()
+        return _unpickle_completion, ([(each.tobytes(), each.dtype.str) for each in (token_ids, logprobs, mask)], *rest)
 
 
 def _unpickle_completion(arrays: list[tuple[bytes, str]], *rest: Any) -> Completion:
@@ -81,6 +121,8 @@ class RolloutGroup:
     prompt: Prompt
     completions: tuple[Completion, ...]
     raw_texts: tuple[str, ...] = ()  # each completion's text with its special tokens, if an engine wrote them
+    results: tuple[Mapping[str, Any], ...] = ()  # by reward, those that were found within each episode
+    extra_info: tuple[Mapping[str, Any], ...] = ()  # what each episode's tools left for verl's rewards
 
 
 @dataclass(frozen=True)
@@ -140,6 +182,7 @@ class GroupSummary:
     details: Mapping[str, float] = field(default_factory=dict)  # means over the group, by reward or metric name
     failures: Mapping[str, int] = field(default_factory=dict)  # lost scores, by kind: timeout, crash, error, ...
     keep: bool | None = None  # what the user's filter says, if there is one
+    episodes: Mapping[str, float] = field(default_factory=dict)  # the means of their metrics
 
     @property
     def is_worth_training(self) -> bool:
@@ -159,11 +202,22 @@ class StepSettings:
 Tokens = dict[Key, tuple[NDArray[np.int32], Completion, Mapping[str, Any] | None]]
 
 
+def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+def episode_metrics(completions: Iterable[Completion]) -> Metrics:
+    rows = [completion.episode.metrics for completion in completions if completion.episode]
+    return {name: fmean(row[name] for row in rows) for name in rows[0]} if rows else {}
+
+
 def deal(groups: Mapping[int, ScoredGroup], wanted: Iterable[Iterable[Key]], with_rows: bool = False) -> list[Tokens]:
     """For each rank, those of its keys that lie in these groups."""
     prompts = {number: np.array(group.prompt.token_ids, np.int32) for number, group in groups.items()}
     rows = {number: group.prompt.columns for number, group in groups.items() if with_rows}
     return [
-        {(g, i): (prompts[g], replace(groups[g].completions[i], text=""), rows.get(g)) for g, i in keys if g in groups}
+        {(g, i): (prompts[g], groups[g].completions[i].without_text(), rows.get(g)) for g, i in keys if g in groups}
         for keys in wanted
     ]

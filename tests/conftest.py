@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from tests.integration.rank_pool import RankPool
 from tests.tiny import save_tiny_model
+from tests.tiny_agent import save_tiny_agent
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test needs a download, and libraries should report to nobody
 # Two test processes share the cores. Spinning threads would stall both, and Ray's actors would be starved.
@@ -16,7 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Tests that share costly fixtures run in the same process. Long ones come first, so that both processes end together.
-SHARING = {"test_gradients": "ranks", "test_backends": "ranks"}
+SHARING = {"test_gradients": "ranks", "test_backends": "ranks", "test_episode_gradients": "ranks"}
 LONGEST = ["warm", "test_faults", "ranks", "test_job", "test_placement"]
 LESSONS = [
     "test_attention",
@@ -61,6 +62,12 @@ def rank_pool(tmp_path_factory):
 def tiny_llama(tmp_path_factory):
     """The folder of a tiny Llama with tied embeddings."""
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_agent(tmp_path_factory):
+    """The folder of a tiny model that calls a tool."""
+    return save_tiny_agent(tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture(scope="session")

@@ -33,12 +33,16 @@ FAMILIES = {
 }
 
 
-def tiny_tokenizer():
-    """Byte-level, so it reads any text. It adds BOS (1), ends on EOS (2) and has one token for `hello`."""
+def tiny_tokenizer(words=()):
+    """Byte-level, so it reads any text. It adds BOS (1), ends on EOS (2) and has one token for `hello`.
+
+    Each of `words` is a token that a model can sample, and that tokenising its text never gives.
+    """
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair in MERGES)]
+    tokens += words
     tokens += [f"<unused{i}>" for i in range(VOCAB_SIZE - len(tokens))]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -14,7 +14,8 @@ from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import ONE_AT_A_TIME, Group
 from rayrl.rewards.combining import combine
-from rayrl.rewards.plan import Reward, RewardPlan
+from rayrl.rewards.groups import group_of, joined
+from rayrl.rewards.plan import EPISODE, Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result, Score, failed
 
 from .pool import Call, WorkerPool
@@ -40,7 +41,7 @@ class Scorer:
         self._filter: Callable[[ScoredGroup], object] | None = None
         self._requests = Allowance(config.requests_per_actor)
         num_workers = config.num_workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
-        self._pool = WorkerPool(plan, num_workers, config.max_memory_gb, config.max_concurrent)
+        self._pool = WorkerPool(plan.where(in_episode=False), num_workers, config.max_memory_gb, config.max_concurrent)
         self._models: dict[Reward, Batcher] = {}
         self._failed_groups: Counter[str] = Counter()  # in a row, by function
         self._failed_completions: Counter[str] = Counter()
@@ -49,10 +50,10 @@ class Scorer:
     async def start(self) -> None:
         try:
             if self._plan.filter:
-                shipping.extend_path(self._plan.import_paths)
+                self._plan.prepare_imports()
                 self._filter = shipping.load(self._plan.filter, self._plan.home)
             await self._pool.start()
-            for reward in self._plan.rewards:
+            for reward in self._plan.where(in_episode=False).rewards:
                 if reward.source is None:
                     self._models[reward] = await asyncio.to_thread(self._load_model, reward)
         except BaseException:
@@ -61,42 +62,27 @@ class Scorer:
 
     async def score(self, *parts: RolloutGroup, evaluation: bool = False) -> tuple[GroupSummary, ScoredGroup]:
         """`parts` are completions of one prompt, joined in order. Evaluation has no length penalties and no judge."""
-        prompt, completions = parts[0].prompt, tuple(each for part in parts for each in part.completions)
-        group = Group(
-            prompt=prompt.content,
-            prompt_text=prompt.text,
-            answer=prompt.answer,
-            source=prompt.source,
-            columns=prompt.columns,
-            completions=[completion.text for completion in completions],
-            token_ids=[completion.token_ids.tolist() for completion in completions],
-            truncated=[completion.finish_reason == "length" for completion in completions],
-            max_new_tokens=self._eval_max_new_tokens if evaluation else self._max_new_tokens,
-            raw_completions=[text for part in parts for text in part.raw_texts],
-            step=max(completion.last_version for completion in completions),
-            epoch=prompt.epoch,
-            max_steps=self._max_steps,
-        )
+        rollout = joined(parts)
+        prompt = rollout.prompt
         rewards = [each for each in self._plan.in_use(evaluation) if prompt.source in (each.sources or [prompt.source])]
         if all(reward.shaping for reward in rewards):
             self._warn_once(
                 prompt.source, "source", f"reward.sources leaves no reward for the rows of {prompt.source}."
             )
-        outcomes = await self._run_functions(group, [reward for reward in rewards if reward.source is not None])
-        outcomes |= {reward: await self._models[reward].score(group) for reward in rewards if reward.source is None}
-        for reward, results in outcomes.items():
-            self._watch_failures(reward.name, results, f"row {prompt.id} of {prompt.source}")
         summary, scored = combine(
-            RolloutGroup(prompt, completions),
-            outcomes,
+            rollout,
+            await self._outcomes(rollout, rewards, self._eval_max_new_tokens if evaluation else self._max_new_tokens),
             max_new_tokens=self._max_new_tokens,
             overlong_buffer=0 if evaluation else self._config.overlong_buffer,
             missing_eos_penalty=0.0 if evaluation else self._config.missing_eos_penalty,
         )
-        if summary.verdict == "failed" and not summary.failures and prompt.answer is None:
+        if summary.verdict == "failed" and not (summary.failures or rollout.results) and prompt.answer is None:
             self._warn_once(
                 "", "no answer", f"No reward applies to row {prompt.id} of {prompt.source}: it has no answer."
             )
+        if summary.verdict == "failed" and not summary.failures and rollout.results:
+            message = f"Episodes of row {prompt.id} of {prompt.source} got no score, from their own code or a reward."
+            self._warn_once("", "no score", f"{message} An agent that meets a limit must catch the error to give one.")
         if self._filter and not evaluation and summary.verdict != "failed":
             try:
                 summary = replace(summary, keep=bool(await asyncio.to_thread(self._filter, scored.only_scored())))
@@ -109,6 +95,29 @@ class Scorer:
     async def close(self) -> None:
         self._pool.close()
         self._models.clear()
+
+    async def _outcomes(self, rollout: RolloutGroup, rewards: list[Reward], limit: int) -> dict[Reward, list[Result]]:
+        """No function sees an episode that failed."""
+        row = f"row {rollout.prompt.id} of {rollout.prompt.source}"
+        own = rollout.results or ({},) * len(rollout.completions)
+        lost = [results.get(EPISODE) for results in own]
+        if rollout.results:
+            self._watch_failures("The episode", [failure or Score(None) for failure in lost], row)
+        places = [place for place, failure in enumerate(lost) if failure is None]
+        found = {
+            r: [own[place].get(r.name, Score(None)) for place in places] for r in rewards if r.in_episode or not places
+        }
+        if others := [reward for reward in rewards if reward not in found]:
+            group = group_of(rollout, places, limit, self._max_steps)
+            found |= await self._run_functions(group, [reward for reward in others if reward.source is not None])
+            found |= {reward: await self._models[reward].score(group) for reward in others if reward.source is None}
+        outcomes = {}
+        for reward, results in found.items():
+            if results:
+                self._watch_failures(f"The reward {reward.name}", results, row)
+            by_place = dict(zip(places, results, strict=True))
+            outcomes[reward] = [failure or by_place[place] for place, failure in enumerate(lost)]
+        return outcomes
 
     def _load_model(self, reward: Reward) -> "Batcher":
         from rayrl.rewards.models import ModelJudge, RewardModel
@@ -146,10 +155,10 @@ class Scorer:
     def _watch_failures(self, name: str, results: list[Result], row: str) -> None:
         for result in results:
             if isinstance(result, Score) and result.notice:
-                self._warn_once(name, "notice", f"The reward {name}, on {row}: {result.notice}")
+                self._warn_once(name, "notice", f"{name}, on {row}: {result.notice}")
         failures = [result for result in results if isinstance(result, Failure)]
         for failure in failures:
-            message = f"The reward {name} failed on {row} ({failure.kind}). Such scores are left out and counted."
+            message = f"{name} failed on {row} ({failure.kind}). Such scores are left out and counted."
             self._warn_once(name, failure.kind, f"{message}\n{failure.detail}")
         if len(failures) < len(results):
             self._failed_groups[name] = self._failed_completions[name] = 0
@@ -159,7 +168,7 @@ class Scorer:
         count = self._failed_completions[name]
         if count >= self._config.max_failures and self._failed_groups[name] >= MIN_FAILED_GROUPS:
             raise RunError(
-                f"The reward {name} failed on {count} completions in a row, last on {row} ({failures[-1].kind}).\n"
+                f"{name} failed on {count} completions in a row, last on {row} ({failures[-1].kind}).\n"
                 f"{failures[-1].detail}"
             )
 

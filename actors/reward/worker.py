@@ -28,9 +28,9 @@ def receive(stream: BinaryIO) -> Any:
     return pickle.loads(stream.read(size)) if size else None
 
 
-def load_callers(plan: RewardPlan) -> dict[str, Caller]:
-    shipping.extend_path(plan.import_paths)
-    runner = asyncio.Runner()  # one loop for the worker's life, since async clients stay bound to theirs
+def load_callers(plan: RewardPlan, runner: asyncio.Runner) -> dict[str, Caller]:
+    """`runner` is for the worker's whole life, since async clients stay bound to their loop."""
+    plan.prepare_imports()
     callers = {}
     for reward in plan.rewards:
         if reward.source is not None:
@@ -70,7 +70,7 @@ def serve(connection: socket.socket) -> None:
     stream = connection.makefile("rb")
     try:
         plan, concurrent = receive(stream)
-        callers = load_callers(plan)
+        callers = load_callers(plan, asyncio.Runner())
     except UserError as error:
         send(error)
         return

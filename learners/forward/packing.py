@@ -14,7 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..sample import Sample
+from rayrl.records import common_prefix
+
+from ..sample import Sample, Strand
 
 Indices = NDArray[np.int64]
 Unit = tuple[Sample, ...]  # stays in one micro-batch
@@ -28,19 +30,19 @@ class Tree:
     token_ids: Indices  # [N], of each node
     positions: Indices  # [N], the node's depth
     ends: Indices  # [N], node j is read by the nodes j <= i < ends[j]
-    paths: list[Indices]  # for each sample, the node of each token but its last
+    paths: list[Indices]  # for each strand, the node of each token but its last
     branches: list[Indices]  # the paths that add nodes, in the order in which they do
 
 
-def build_tree(samples: Sequence[Sample]) -> Tree:
+def build_tree(strands: Sequence[Strand]) -> Tree:
     paths: dict[int, Indices] = {}
     token_ids, positions, branches = [], [], []
-    ends = np.zeros(sum(len(sample.token_ids) for sample in samples), np.int64)
+    ends = np.zeros(sum(len(strand.token_ids) for strand in strands), np.int64)
     size, previous, path = 0, np.empty(0, np.int32), np.empty(0, np.int64)
-    # In sorted order, no earlier sample shares more with a sample than the one just before it.
-    for i in sorted(range(len(samples)), key=lambda i: _inputs(samples[i]).tobytes()):
-        inputs = _inputs(samples[i])
-        shared = _common_prefix(previous, inputs)
+    # In sorted order, no earlier strand shares more with a strand than the one just before it.
+    for i in sorted(range(len(strands)), key=lambda i: strands[i].token_ids[:-1].tobytes()):
+        inputs = strands[i].token_ids[:-1]
+        shared = common_prefix(previous, inputs)
         added = len(inputs) - shared
         paths[i] = path = np.concatenate([path[:shared], np.arange(size, size + added)])
         size, previous = size + added, inputs
@@ -49,7 +51,7 @@ def build_tree(samples: Sequence[Sample]) -> Tree:
             token_ids.append(inputs[shared:])
             positions.append(np.arange(shared, len(inputs)))
             branches.append(path)
-    in_order = [paths[i] for i in range(len(samples))]
+    in_order = [paths[i] for i in range(len(strands))]
     return Tree(np.concatenate(token_ids, dtype=np.int64), np.concatenate(positions), ends[:size], in_order, branches)
 
 
@@ -69,44 +71,39 @@ def _prepare_filling(units: Sequence[Unit], packed: bool) -> Callable[[int], lis
 
     A unit over the limit gets a micro-batch to itself. Unless `packed`, padding counts and nothing is shared.
     """
-    units = sorted(units, key=lambda unit: _inputs(unit[0]).tobytes())
-    lengths = [[len(_inputs(sample)) for sample in unit] for unit in units]
-    alone = [_added_tokens(unit, np.empty(0, np.int32)) for unit in units]
-    following = [_added_tokens(unit, _inputs(units[i - 1][0])) for i, unit in enumerate(units)]
+    units = sorted(units, key=lambda unit: _inputs(unit)[0].tobytes())
+    inputs = list(map(_inputs, units))
+    alone = [_added_tokens(own, np.empty(0, np.int32)) for own in inputs]
+    following = [_added_tokens(own, inputs[i - 1][0]) for i, own in enumerate(inputs)]
 
     def fill(limit: int) -> list[tuple[int, list[Sample]]]:
         parts: list[tuple[int, list[Sample]]] = []
-        longest = 0
+        longest = num_rows = 0
         for i, unit in enumerate(units):
+            own_longest = max(map(len, inputs[i]))
             if parts:
                 tokens, samples = parts[-1]
-                longest = max(longest, *lengths[i])
-                tokens = tokens + following[i] if packed else longest * (len(samples) + len(unit))
+                longest, num_rows = max(longest, own_longest), num_rows + len(inputs[i])
+                tokens = tokens + following[i] if packed else longest * num_rows
                 if tokens <= limit:
                     samples += unit
                     parts[-1] = (tokens, samples)
                     continue
-            longest = max(lengths[i])
-            parts.append((alone[i] if packed else longest * len(unit), list(unit)))
+            longest, num_rows = own_longest, len(inputs[i])
+            parts.append((alone[i] if packed else longest * num_rows, list(unit)))
         return parts
 
     return fill
 
 
-def _inputs(sample: Sample) -> NDArray[np.int32]:
-    return sample.token_ids[:-1]
+def _inputs(unit: Unit) -> list[NDArray[np.int32]]:
+    return [strand.token_ids[:-1] for sample in unit for strand in sample.strands]
 
 
-def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
-
-
-def _added_tokens(unit: Unit, previous: NDArray[np.int32]) -> int:
+def _added_tokens(unit: Sequence[NDArray[np.int32]], previous: NDArray[np.int32]) -> int:
     """At least the nodes that `unit` adds to a tree that holds `previous`."""
     total = 0
-    for inputs in map(_inputs, unit):
-        total += max(len(inputs) - _common_prefix(previous, inputs), len(inputs) // MAX_SHARING)
+    for inputs in unit:
+        total += max(len(inputs) - common_prefix(previous, inputs), len(inputs) // MAX_SHARING)
         previous = inputs
     return total

@@ -32,31 +32,32 @@ class TokenLogprobs(NamedTuple):
 
 
 class MicroBatch:
-    """The model's inputs for some samples: one prefix tree if `packed`, else a padded row each."""
+    """The model's inputs for some samples: one prefix tree if `packed`, else a padded row for each strand."""
 
     def __init__(self, samples: Sequence[Sample], device: torch.device, packed: bool) -> None:
         self.samples = samples
+        strands = [strand for sample in samples for strand in sample.strands]
         self.attention: TreeAttention | None = None
         if packed:
-            tree = build_tree(samples)
+            tree = build_tree(strands)
             self.attention = TreeAttention(tree, device)
             inputs, paths = {"input_ids": tree.token_ids[None], "position_ids": tree.positions[None]}, tree.paths
         else:
-            lengths = np.array([len(sample.token_ids) - 1 for sample in samples])
+            lengths = np.array([len(strand.token_ids) - 1 for strand in strands])
             real = np.arange(lengths.max()) < lengths[:, None]
             token_ids = np.zeros(real.shape, np.int64)
-            token_ids[real] = np.concatenate([sample.token_ids[:-1] for sample in samples])
+            token_ids[real] = np.concatenate([strand.token_ids[:-1] for strand in strands])
             inputs = {"input_ids": token_ids, "attention_mask": real.astype(np.int64)}
             paths = list(np.arange(real.size).reshape(real.shape))
         self.inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
 
         # Each trained token is a target, predicted at the node before it. The head wants them sorted by node.
-        nodes = np.concatenate([path[sample.trained - 1] for sample, path in zip(samples, paths, strict=True)])
-        targets = np.concatenate([sample.token_ids[sample.trained] for sample in samples], dtype=np.int64)
+        nodes = np.concatenate([path[strand.trained - 1] for strand, path in zip(strands, paths, strict=True)])
+        targets = np.concatenate([strand.token_ids[strand.trained] for strand in strands], dtype=np.int64)
         order = np.argsort(nodes, kind="stable")
         self.nodes, self.rows = np.unique(nodes[order], return_inverse=True)
         self.targets = torch.as_tensor(targets[order], device=device)
-        counts = torch.tensor([len(sample.trained) for sample in samples])
+        counts = torch.tensor([sample.num_trained for sample in samples])
         self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
         self._unsort = torch.as_tensor(np.argsort(order), device=device)
 
@@ -74,7 +75,7 @@ class MicroBatch:
 
     def rows_of(self, values: Tensor) -> list[np.ndarray]:
         """[B, T] to one array per sample."""
-        ends = np.cumsum([len(sample.trained) for sample in self.samples])
+        ends = np.cumsum([sample.num_trained for sample in self.samples])
         return np.split(values.detach()[self.mask].cpu().numpy(), ends[:-1])
 
     def unsort(self, values: Tensor) -> Tensor:

@@ -3,10 +3,13 @@
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
+from rayrl.agents import stand_ins
+from rayrl.agents.plan import AgentPlan, prepare_agent
+from rayrl.algorithms import ALGORITHMS
 from rayrl.algorithms.objective import Objective
 from rayrl.config import Config
 from rayrl.config.cluster import SET_BY_RAYRL
@@ -18,6 +21,7 @@ from rayrl.models.source import load_shape, load_tokenizer
 from rayrl.rewards import RewardPlan, prepare_rewards
 from rayrl.runs.hub import check_login
 
+from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
 from .installation import check_environment
 from .resolve import chosen_engine
 
@@ -28,6 +32,8 @@ MAX_VLLM_LORA_RANK = 512
 
 @dataclass(frozen=True)
 class Prepared:
+    config: Config  # with what episodes settle
+    agent: AgentPlan | None  # if completions are episodes
     objective: Objective
     rewards: RewardPlan | None  # if the run generates
     data: Data
@@ -37,35 +43,44 @@ class Prepared:
 
 def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **given: Any) -> Prepared:
     """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
-    objective = objective_of(config, given.get("advantage"), given.get("loss"))
-    generates = objective.algorithm.online or not trains
+    generates = ALGORITHMS[config.algo].online or not trains
     if given.get("filter") and not generates:
         raise UserError(f"algo {config.algo} samples no groups, so it cannot take a filter.")
     check_environment(chosen_engine(config) if generates and starts_here else None)
     if trains:
         _check_outputs(config)
+    agent = prepare_agent(config, *(given.get(name) for name in ("tools", "environment", "agent")))
+    if agent and not generates:
+        raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
+    config = with_episodes(config, agent)
+    objective = objective_of(config, given.get("advantage"), given.get("loss"))
     functions = (given.get(name) for name in ("rewards", "judge", "filter"))
-    rewards = prepare_rewards(config.reward, *functions) if generates else None
+    own = {"own_score": agent.own_score, "has_environments": agent.form == "trl"} if agent else {}
+    rewards = prepare_rewards(config.reward, *functions, **own) if generates else None  # type: ignore[arg-type]
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
     _check_model(config, shape, generates, trains)
+    if agent and rewards:
+        rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
+        agent = ready_to_run(agent, config, rewards, tokenizer)
 
     vocab_size = getattr(shape.get_text_config(), "vocab_size", None)
     read = functools.partial(
         open_data,
         config.data,
-        "prompt" if generates else objective.algorithm.data,
+        kind_of_rows(agent) if generates else objective.algorithm.data,
         tokenizer,
         seed=config.seed,
         num_epochs=config.num_epochs,
-        dataset=given.get("dataset"),
+        dataset=rows_for(config, agent, given.get("dataset")) if trains else None,
         eval_dataset=given.get("eval_dataset"),
         max_eval_prompts=config.eval.max_prompts,
         vocab_size=vocab_size,
+        for_episodes=agent is not None,
     )
     data = read()
     if trains:
         _check_data(config, data)
-    return Prepared(objective, rewards, data, read, vocab_size)
+    return Prepared(config, agent, objective, rewards, data, read, vocab_size)
 
 
 def _check_outputs(config: Config) -> None:
@@ -80,10 +95,8 @@ def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> N
     positions = getattr(text_shape, "max_position_embeddings", None) or length
     if generates and length > positions:
         longest = "eval" if (config.eval.max_new_tokens or 0) > config.sampling.max_new_tokens else "sampling"
-        raise UserError(
-            f"data.max_prompt_tokens + {longest}.max_new_tokens is {length}, "
-            f"but {name} reads at most {positions} tokens."
-        )
+        limit = "agent.max_tokens" if config.agent.max_tokens else f"{longest}.max_new_tokens"
+        raise UserError(f"data.max_prompt_tokens + {limit} is {length}, but {name} reads at most {positions} tokens.")
     if length > positions:
         logger.warning(f"data.max_tokens is {length}, but {name} reads at most {positions}: longer rows will not work.")
     if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):

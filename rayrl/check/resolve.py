@@ -28,7 +28,7 @@ def resolve_paths(config: Config) -> Config:
         logger.info("This job's output goes to %s.", output_dir)
     model = root / Path(config.model.name).expanduser()
     name = str(model) if config.model.name and model.is_dir() else config.model.name
-    return _with(config, model={"name": name}).model_copy(update={"output_dir": str(output_dir)})
+    return with_options(config, model={"name": name}).model_copy(update={"output_dir": str(output_dir)})
 
 
 def chosen_engine(config: Config) -> str:
@@ -61,7 +61,7 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
             raise UserError("rollout.tensor_parallel and rollout.engine_kwargs need the vllm engine.")
     learner = config.learner
     shards_nothing = placement.num_learners == 1 and not (learner.offload_optimizer or learner.deepspeed_config)
-    return _with(
+    return with_options(
         config,
         model={"dtype": dtype},
         rollout={"engine": engine, "dtype": dtype if rollout.dtype == "auto" else rollout.dtype},
@@ -72,6 +72,6 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
     )
 
 
-def _with(config: Config, **sections: dict[str, Any]) -> Config:
+def with_options(config: Config, **sections: dict[str, Any]) -> Config:
     changed = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
     return config.model_copy(update=changed)

@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from rayrl.check.episode_trial import try_episode
+from rayrl.check.episodes import kind_of_rows
 from rayrl.check.memory import GIB, describe_memory, measure_model
 from rayrl.check.preflight import prepare
 from rayrl.check.resolve import chosen_engine, resolve_hardware, resolve_paths
@@ -46,9 +48,11 @@ def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Itera
 def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder: bool) -> Iterator[str]:
     gpu_bytes = read_flag("gpu_memory", PositiveFloat, gpu_memory) * GIB if gpu_memory else local_gpu_bytes()
     resources = _cluster_of(read_flag("gpus", NonNegativeInt, gpus)) if gpus else available_resources()
-    if not config.data.path and not config.data.eval_path:
+    has_own_tasks = config.max_steps and (config.agent.environment or config.agent.function)
+    if not (config.data.path or config.data.eval_path or has_own_tasks):
         raise UserError("There is no data to check: give data.path.")
     ready = prepare(config, starts_here=not gpus)
+    config, agent = ready.config, ready.agent
     try:
         check_folder(path_of(config.output_dir), config)
     except UserError as error:
@@ -58,21 +62,27 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     plan, tokenizer = ready.rewards, ready.data.chat.tokenizer
 
     yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
-    if not config.data.path:
+    if ready.data.train is None:
         yield "With no data.path, this is for `rayrl eval` only."
     examples: list[Any] = []
     for label, other in [("Training", "eval_path"), ("Evaluation", "path")]:
         data = config.data.model_copy(update={other: ()})
         if data.path or data.eval_path:
-            found = survey(data, ready.objective.algorithm.data, tokenizer, ROWS_PER_SOURCE, ready.vocab_size)
+            kind = kind_of_rows(agent) if agent else ready.objective.algorithm.data
+            found = survey(data, kind, tokenizer, ROWS_PER_SOURCE, ready.vocab_size, agent is not None)
             yield from _describe_survey(label, found)
             examples = examples or found.examples
-    yield from _describe_example(examples[0], tokenizer)
+    examples = examples or [next(ready.data.train or iter(()))]
+    if not agent:
+        yield from _describe_example(examples[0], tokenizer)
     if plan:
         chat = Chat(tokenizer, config.data, declared_stop_ids(config.model))
         stops = tokenizer.convert_ids_to_tokens(chat.stop_ids)
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
-        yield from try_rewards(plan, config.reward, examples, tokenizer, config.sampling.max_new_tokens)
+        if agent:
+            yield from try_episode(agent, chat, examples[0])
+        if (others := plan.where(in_episode=False)).rewards:
+            yield from try_rewards(others, config.reward, examples, tokenizer, config.longest_completion)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
     yield f"\n{placement.describe()}"

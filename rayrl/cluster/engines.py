@@ -56,6 +56,10 @@ class EngineFleet:
         for actor in self._actors:
             actor.stop()
 
+    async def end_episodes(self) -> None:
+        """Lets the environments of those that still run close."""
+        await self._each(self._actors, lambda handle: handle.end_episodes.remote())
+
     async def generate(self, engine: int, request: RolloutRequest) -> Ref:
         """Raises ActorLost or Refused."""
         if not self.available[engine]:

@@ -26,6 +26,12 @@ _NAMES = {
     "reward.weights": "reward_weights",
     "reward.model": "reward_model_name_or_path reward_pretrain reward_model.model.path",
     "reward.overlong_buffer": "overlong_buffer_len overlong_buffer.len overlong_buffer_cfg.len",
+    "agent.tools": "tools tool_config_path function_tool_path",
+    "agent.environment": "environment_factory agent_func_path",
+    "agent.function": "rollout_func agent_loop_config_path",
+    "agent.max_turns": "max_tool_calling_iterations max_assistant_turns max_user_turns",
+    "agent.max_observation_tokens": "max_tool_response_length",
+    "agent.tool_parser": "multi_turn.format tool_call_parser",
     "sampling.mode": "filter_groups.enable dynamic_filtering dynamic_filtering_enable",
     "sampling.prompts_per_step": "generation_batch_size per_device_train_batch_size data.train_batch_size "
     "rollout_batch_size rollout.batch_size",

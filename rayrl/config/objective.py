@@ -21,4 +21,4 @@ def objective_of(
     if loss is not None:  # a tie is no pair, whatever the loss
         algorithm = replace(algorithm, loss=loss, scales_with_advantage=algorithm.pairwise, reads_rows=True)
     sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)
-    return Objective(algorithm, config.loss, sampling.max_new_tokens, sampled if algorithm.online else Distribution())
+    return Objective(algorithm, config.loss, config.longest_completion, sampled if algorithm.online else Distribution())

@@ -10,6 +10,7 @@ from rayrl.algorithms.options import LossConfig
 from rayrl.errors import UserError
 from rayrl.section import Section
 
+from .agent import AgentConfig
 from .cluster import ClusterConfig, RolloutConfig
 from .data import DataConfig
 from .deepspeed_file import apply_deepspeed_file
@@ -36,6 +37,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     reward: RewardConfig = RewardConfig()
+    agent: AgentConfig = AgentConfig()
     sampling: SamplingConfig = SamplingConfig()
     rollout: RolloutConfig = RolloutConfig()
     learner: LearnerConfig = LearnerConfig()
@@ -54,9 +56,15 @@ class Config(Section):
         return self.max_epochs or (None if self.max_steps else 1)
 
     @property
+    def longest_completion(self) -> int:
+        """In training. The checks before a run set `agent.max_tokens` if it has episodes, and clear it if not."""
+        return self.agent.max_tokens or self.sampling.max_new_tokens
+
+    @property
     def longest_rollout(self) -> int:
         """The tokens of a prompt and its completion together."""
-        return self.data.max_prompt_tokens + max(self.sampling.max_new_tokens, self.eval.max_new_tokens or 0)
+        one_call = max(self.sampling.max_new_tokens, self.eval.max_new_tokens or 0)
+        return self.data.max_prompt_tokens + (self.agent.max_tokens or one_call)
 
     @property
     def longest_sequence(self) -> int:
@@ -86,10 +94,11 @@ class Config(Section):
             raise UserError(
                 "`deterministic` needs `sampling.max_staleness` 0: which groups a stale step gets depends on timing."
             )
-        if self.reward.overlong_buffer > self.sampling.max_new_tokens:
+        if self.reward.overlong_buffer > self.longest_completion:
+            limit = "agent.max_tokens" if self.agent.max_tokens else "sampling.max_new_tokens"
             raise UserError(
                 f"`reward.overlong_buffer` ({self.reward.overlong_buffer}) cannot exceed "
-                f"`sampling.max_new_tokens` ({self.sampling.max_new_tokens})."
+                f"`{limit}` ({self.longest_completion})."
             )
         return self
 

@@ -56,9 +56,16 @@ def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str
             raise no_usable_row(source, skipped)
 
 
-def survey(config: DataConfig, kind: Kind, tokenizer: Any, limit: int, vocab_size: int | None = None) -> Survey:
+def survey(
+    config: DataConfig,
+    kind: Kind,
+    tokenizer: Any,
+    limit: int,
+    vocab_size: int | None = None,
+    for_episodes: bool = False,
+) -> Survey:
     """Tokenises the first `limit` rows of each training source or, if there is none, of each evaluation set."""
-    renderer = Renderer(config, Chat(tokenizer, config), vocab_size)
+    renderer = Renderer(config, Chat(tokenizer, config), vocab_size, for_episodes)
     examples, skipped, prompt_lengths, is_complete = [], [], [], True
     response_lengths: list[int] = []
     for source in find_sources(config.path or config.eval_path, None, config, kind, "train" if config.path else "test"):

@@ -39,10 +39,11 @@ def open_data(
     eval_dataset: Any = None,
     max_eval_prompts: int | None = None,
     vocab_size: int | None = None,
+    for_episodes: bool = False,
 ) -> Data:
     """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever."""
     chat = Chat(tokenizer, config)
-    renderer = Renderer(config, chat, vocab_size)
+    renderer = Renderer(config, chat, vocab_size, for_episodes)
     sources = find_sources(config.path, dataset, config, kind, "train")
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
@@ -60,7 +61,7 @@ def open_data(
             raise UserError(f"Two evaluation sets are named {name!r}. Name their sources with NAME=PATH.")
         found[name] = _eval_set(source, examples, renderer, max_eval_prompts)
 
-    overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()})
+    overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()}, kind == "task")
     overlap.report(example for cursor in cursors if not cursor.source.is_stream for example in cursor.examples())
     if feed and any(source.is_stream for source in sources):
         feed.on_draw = overlap.watch

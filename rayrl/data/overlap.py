@@ -9,10 +9,12 @@ logger = logging.getLogger("rayrl")
 
 
 class Overlap:
-    """Prompts are the same if they are but for letter case, white space and the system message."""
+    """Prompts are the same if they are but for letter case, white space and the system message. The tasks of an
+    environment or agent, which reads the other columns too, are the same only as `whole_rows`."""
 
-    def __init__(self, sets: Mapping[str, Sequence[Example]]) -> None:
-        self._sets = {name: [_key(example) for example in examples] for name, examples in sets.items()}
+    def __init__(self, sets: Mapping[str, Sequence[Example]], whole_rows: bool = False) -> None:
+        self._key = (lambda example: hash(repr(example.columns))) if whole_rows else _key
+        self._sets = {name: [self._key(example) for example in examples] for name, examples in sets.items()}
         self._unmet = {name: set(keys) for name, keys in self._sets.items()}
         for name, keys in self._sets.items():
             if repeats := len(keys) - len(self._unmet[name]):
@@ -24,7 +26,7 @@ class Overlap:
     def report(self, training: Iterable[Example]) -> None:
         """For rows that are all at hand."""
         known = set().union(*self._sets.values())
-        trained = known.intersection(map(_key, training)) if known else set()
+        trained = known.intersection(map(self._key, training)) if known else set()
         for name, keys in self._sets.items():
             if count := sum(key in trained for key in keys):
                 del self._unmet[name]
@@ -35,7 +37,7 @@ class Overlap:
 
     def watch(self, drawn: Example) -> None:
         """For a stream's rows, as they come."""
-        key = _key(drawn) if self._unmet else None
+        key = self._key(drawn) if self._unmet else None
         for name in [name for name, keys in self._unmet.items() if key in keys]:
             del self._unmet[name]
             logger.warning(

@@ -4,6 +4,7 @@ import functools
 import logging
 import re
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +24,13 @@ Record = Prompt | ScoredGroup
 
 
 class Renderer:
-    """`vocab_size` is the number of rows in the model's embedding."""
+    """`vocab_size` is the number of rows in the model's embedding. `for_episodes` keeps each prompt's messages."""
 
-    def __init__(self, config: DataConfig, chat: Chat, vocab_size: int | None = None) -> None:
+    def __init__(
+        self, config: DataConfig, chat: Chat, vocab_size: int | None = None, for_episodes: bool = False
+    ) -> None:
         self._config, self._chat, self._tokenizer, self._vocab_size = config, chat, chat.tokenizer, vocab_size
-        self._adds_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        self._for_episodes = for_episodes
         self._specials = tuple(chat.special_ids)
         self._announced: set[str] = set()
 
@@ -37,6 +40,12 @@ class Renderer:
             raise Unusable(example.problem)
         if not example.is_raw and not (example.prompt.strip() if isinstance(example.prompt, str) else example.prompt):
             raise Unusable("the prompt is empty")
+        source = str(example.columns.get("data_source") or source)
+        if self._for_episodes and not example.prompt:  # the environment or agent brings it
+            system = example.system or self._config.system_prompt
+            opening = [{"role": "system", "content": system}] if system else []
+            arguments = example.template_arguments
+            return Prompt(id, epoch, (), "", "", example.answer, source, example.columns, opening, arguments)
         content = self._apply_options(example)
         if example.responses:
             text, token_ids, completions = self._with_responses(content, example)
@@ -53,8 +62,11 @@ class Renderer:
             raise Unusable("the prompt is empty")
         if len(token_ids) > self._config.max_prompt_tokens:
             raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({self._config.max_prompt_tokens})")
-        source = str(example.columns.get("data_source") or source)
         prompt = Prompt(id, epoch, tuple(token_ids), text, example.prompt, example.answer, source, example.columns)
+        if self._for_episodes:
+            if isinstance(content, str):
+                raise Unusable("its prompt is already templated, and an episode needs the messages")
+            return replace(prompt, messages=content, template_arguments=example.template_arguments)
         if not example.responses:
             return prompt
         scores = (1.0, 0.0)[: len(completions)]
@@ -71,7 +83,7 @@ class Renderer:
                 if system or example.template_arguments or self._config.prompt_template:
                     self._announce(example, "such text takes no template, so no system message or `tools` either")
                 return prompt
-            if not is_chat and all(isinstance(response, str) for response in example.responses):
+            if not (is_chat or self._for_episodes) and all(isinstance(each, str) for each in example.responses):
                 if example.template_arguments:
                     self._announce(example, "with no chat template, `tools` and `chat_template_kwargs` are not used")
                 return (f"{system}\n\n" if system else "") + self._fill(prompt, example)
@@ -131,7 +143,7 @@ class Renderer:
             else:
                 first, last = num_shared(encode(text[:start]), token_ids), len(encode(text[:end]))
             mask[first:last] = True
-        if self._adds_bos and token_ids[:1] != [tokenizer.bos_token_id]:
+        if self._chat.adds_bos and token_ids[:1] != [tokenizer.bos_token_id]:
             return [tokenizer.bos_token_id, *token_ids], np.insert(mask, 0, False)
         return token_ids, mask
 

@@ -18,7 +18,7 @@ from .messages import looks_like_messages, parsed, plain_name, read_messages, re
 
 logger = logging.getLogger("rayrl")
 
-Kind = Literal["prompt", "sft", "preference"]
+Kind = Literal["prompt", "task", "sft", "preference"]  # a task is for an environment or agent, and needs no prompt
 Content = str | Messages
 
 # For each role, the first of these columns that a row fills is taken.
@@ -90,7 +90,9 @@ class ShapeReader:
         # A copy, since a generator may go on to change the row that it yielded.
         row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow))
         kind = self.kind = self.kind or row.recognise_kind()
-        fields = {"prompt": row.as_prompt, "sft": row.as_sft, "preference": row.as_preference}[kind]()
+        fields = {"prompt": row.as_prompt, "task": row.as_task, "sft": row.as_sft, "preference": row.as_preference}[
+            kind
+        ]()
         is_instructed = plain_name(row.taken.get("prompt")) == "instruction" and row.fills("instruction")
         self._has_instructions = is_instructed or (self._has_instructions and number > 0)
         takes_input = plain_name(row.taken.get("prompt")) in ("instruction", "input") and row.has("instruction")
@@ -125,7 +127,8 @@ class ShapeReader:
             if marks.is_watched(plain_name(column))
             and not (column in used or _is_blank(value) or f"{{{column}}}" in (self.config.prompt_template or ""))
         }
-        for news in marks.unseen(others, texts, turns, trains=self.kind != "prompt") if fields["prompt"] else ():
+        is_whole_input = fields["prompt"] and self.kind != "task"
+        for news in marks.unseen(others, texts, turns, trains=self.kind != "prompt") if is_whole_input else ():
             if news not in self._news:
                 self._news.add(news)
                 logger.warning("%s: %s.", row.where, news)
@@ -139,6 +142,7 @@ class ShapeReader:
             taken = ", ".join(f"{role} from {row.taken[role]!r}" for role in _COLUMNS if role in row.taken)
             if self.kind == "prompt" and "answer" not in row.taken:
                 taken += ", no answer"
+            taken = taken or "its columns go to the environment or agent"
             if self._announced:
                 logger.warning("%s differs from the rows before: %s.", row.where, taken)
             else:
@@ -193,6 +197,11 @@ class _Row:
         if isinstance(answer, str):
             answer = _final_answer(answer, is_working=column in ("solution", *_RESPONSES))
         return {"prompt": prompt, "answer": answer}
+
+    def as_task(self) -> dict[str, Any]:
+        if self._find("prompt"):
+            return self.as_prompt()
+        return {"prompt": "", "answer": self.take("answer"), "is_raw": True}
 
     def as_sft(self) -> dict[str, Any]:
         if not self._find("prompt") and not self._find("response") and self._is_only("text"):

@@ -12,12 +12,15 @@ from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 from rayrl.storage import is_url, path_of, reaching
 
-from .arithmetic import SIZES, arithmetic_rows
+from .arithmetic import arithmetic_rows
 from .arrow_files import row_reader
 from .files import DATA_SUFFIXES, OTHER_SUFFIXES, read_file, uncompressed
+from .office import office_rows
 from .shapes import Example, Kind, ShapeReader
 from .splits import SLICE, files_of_split, sliced, warn_of_mixed_splits
 from .text_files import MAX_DEPTH, Rows, too_deep, too_long
+
+BUILT_IN: dict[str, Callable[[str], list[Any]]] = {"arithmetic": arithmetic_rows, "office": office_rows}
 
 
 @dataclass
@@ -101,10 +104,11 @@ def _whole(name: str, text: str, config: DataConfig, kind: Kind | None, split: s
     base, *parts = [text] if os.path.exists(text) else re.split(r":(?![^\[]*\])", text)  # not within brackets
     if base == "builtin" and parts:
         split = parts[1] if len(parts) > 1 else split
-        if parts[0] != "arithmetic" or split not in SIZES or len(parts) > 2:
-            raise UserError(f"{text} is unknown; there are builtin:arithmetic and builtin:arithmetic:test.")
+        if parts[0] not in BUILT_IN or split not in ("train", "test") or len(parts) > 2:
+            known = ", ".join(f"builtin:{task} and builtin:{task}:test" for task in BUILT_IN)
+            raise UserError(f"{text} is unknown; there are {known}.")
         # The column options describe the user's files, not these rows.
-        return _from_object(name or parts[0], text, arithmetic_rows(split), DataConfig(), kind)
+        return _from_object(name or parts[0], text, BUILT_IN[parts[0]](split), DataConfig(), kind)
 
     path = Path(base)
     name = name or _name_of(path.absolute())

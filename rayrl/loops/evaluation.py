@@ -15,6 +15,7 @@ from rayrl.config.run import EvalConfig
 from rayrl.config.sampling import SamplingConfig
 from rayrl.errors import Refused
 from rayrl.records import Completion, Metrics, Prompt, RolloutRequest, ScoredGroup
+from rayrl.rewards.questions import as_text
 from rayrl.seeds import derive_seed
 
 from .scores import answer_metrics
@@ -51,8 +52,7 @@ class AnswerEvaluator:
             if count := results[name]["num_unscored"]:
                 total = len(groups) * self._config.samples
                 logger.warning(f"Evaluating {name}, {count:,} of {total:,} answers got no score. They count as wrong.")
-            content = groups[0].prompt.content
-            self.sample = content if isinstance(content, str) else groups[0].prompt.text, groups[0].completions[0].text
+            self.sample = _sample(groups[0])
         return _named(results)
 
     async def _answer_all(self, prompts: Sequence[Prompt]) -> list[ScoredGroup]:
@@ -107,6 +107,13 @@ class LossEvaluator:
                 weights.update(more_weights)
             results[name] = {key: sums[key] / weight for key, weight in weights.items() if weight}
         return _named(results)
+
+
+def _sample(group: ScoredGroup) -> tuple[str, str]:
+    prompt, first = group.prompt, group.completions[0]
+    if first.episode and (turns := first.episode.messages[max(0, first.episode.num_opening - 1) :]):
+        return turns[0]["content"], "\n" + as_text(turns[1:]).rstrip()
+    return prompt.content if isinstance(prompt.content, str) else prompt.text, first.text
 
 
 def _named(results: Mapping[str, Metrics]) -> Metrics:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 
-from rayrl.records import Metrics, ScoredGroup
+from rayrl.records import Metrics, ScoredGroup, episode_metrics
 
 
 def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: Mapping[str, bool]) -> Metrics:
@@ -18,8 +18,8 @@ def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: M
         for k in sorted({num_samples, *(2**i for i in range(num_samples.bit_length()))}):
             per_row[f"pass@{k}"] = [pass_at_k(len(row), sum(score >= 0.5 for score in row), k) for row in scores]
 
-    lengths = [len(completion.token_ids) for group in groups for completion in group.completions]
-    prompts = [group.prompt.token_ids for group in groups]
+    lengths = [completion.length for group in groups for completion in group.completions]
+    prompts = [group.prompt.id if group.completions[0].episode else group.prompt.token_ids for group in groups]
     is_sum = any(
         sum(value is not None for value in values) > 1
         for group in groups
@@ -31,6 +31,7 @@ def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: M
         "num_unscored": len(lengths) - len(given),
         "num_prompts": len(set(prompts)),
         "is_percentage": float(not is_sum and all(0 <= score <= 1 for score in given)),
+        **episode_metrics(completion for group in groups for completion in group.completions),
     }
     for name, values in per_row.items():
         metrics[name] = fmean(values)

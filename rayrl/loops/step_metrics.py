@@ -51,6 +51,8 @@ def outcome_metrics(outcomes: Sequence[Outcome], seconds: float) -> Metrics:
             means[f"reward/by_source/{outcome.prompt.source}"].append(fmean(rewards))
         for name, value in summary.details.items():
             means[f"reward/by_function/{name}"].append(value)
+        for name, value in summary.episodes.items():
+            means[f"agent/{name}"].append(value)
         means["sampling/keep_rate"].append(summary.is_worth_training)
         if outcome.fate == "trained":
             means["sampling/group_size"].append(len(summary.lengths))

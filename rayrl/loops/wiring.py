@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from rayrl.agents.plan import AgentPlan
 from rayrl.algorithms.objective import Objective
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.learners import LearnerGroup, LearnersLost
@@ -56,6 +57,7 @@ ENGINE_ALLOCATOR = {
 class UserCode:
     rewards: RewardPlan | None
     objective: Objective | None = None  # unless a model is only evaluated
+    agent: AgentPlan | None = None  # if completions are episodes
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,12 @@ async def start_cluster(
         else:
             yield Cluster(engines, rewards, learners)
         finally:
-            for role in (engines, rewards, learners):
-                role.stop()
+            try:
+                if code.agent:
+                    await engines.end_episodes()
+            finally:
+                for role in (engines, rewards, learners):
+                    role.stop()
 
 
 @asynccontextmanager
@@ -139,7 +145,7 @@ class ActorFactory:
             config.data,
         )
         options = self.engine_options(name, index) | {"max_concurrency": UNLIMITED}
-        return launch(_remote(RolloutActor), options, name, spec, self._logs_dir)
+        return launch(_remote(RolloutActor), options, name, spec, self._logs_dir, self._code.agent)
 
     def learner(self, name: str, rank: int) -> Handle:
         placement, objective = self._placement, self._code.objective
@@ -160,8 +166,8 @@ class ActorFactory:
             self._logs_dir,
             self._code.rewards,
             config.reward,
-            max_new_tokens=config.sampling.max_new_tokens,
-            eval_max_new_tokens=config.eval.max_new_tokens,
+            max_new_tokens=config.longest_completion,
+            eval_max_new_tokens=config.agent.max_tokens or config.eval.max_new_tokens,
             max_steps=config.max_steps,
             device="cuda" if num_gpus else "cpu",
         )

@@ -57,6 +57,10 @@ class Chat:
         return TurnEnds(attempt, list(self.special_ids), self.tokenizer.eos_token)
 
     @cached_property
+    def adds_bos(self) -> bool:
+        return self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+
+    @cached_property
     def stop_ids(self) -> list[int]:
         """The model's own, and those at which the template's turns end."""
         closers = (self.ends.reply.last, self.ends.call.last) if self.has_template else ()
@@ -78,7 +82,7 @@ class Chat:
 
     def decode(self, token_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
         """A completion as rewards read it. Of special tokens it keeps tags such as <think>, and those in `stop`."""
-        hidden = self._hidden_ids - self.special_ids_in(stop)
+        hidden = self.hidden_ids - self.special_ids_in(stop)
         return self.tokenizer.decode([id for id in token_ids if id not in hidden])
 
     def special_ids_in(self, texts: Sequence[str]) -> set[int]:
@@ -107,7 +111,9 @@ class Chat:
             self.tokenizer.chat_template = own
 
     @cached_property
-    def _hidden_ids(self) -> set[int]:
+    def hidden_ids(self) -> set[int]:
+        """The special tokens that frame turns, unlike tags such as <think>."""
+
         def is_tag(token: str) -> bool:
             partners = token[:1] + "/" + token[1:], token[:1] + token[1:].removeprefix("/")
             return bool(_TAG_NAME.search(token)) or any(p != token and p in self.special_ids for p in partners)

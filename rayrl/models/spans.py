@@ -68,7 +68,7 @@ class Conversation:
                     turns, learnt = [messages[j] for j in part], "".join(text[a:b] for a, b in own)
                     self._check_replies(turns, text[floor : own[-1][1]], learnt, is_last)
                     spans += own
-                floor, start = end, end + _common(text[end : end + len(header)], header)
+                floor, start = end, end + common_start(text[end : end + len(header)], header)
         if not spans:
             raise Unusable("the chat template's {% generation %} markers leave nothing to train on")
         return text[: spans[-1][1]], spans
@@ -125,7 +125,7 @@ class Conversation:
 
     def _header_length(self, gap: str, opening: str) -> int:
         """What the model is given, and does not write: the end of the turn before, and the start of its own."""
-        if (shared := _common(gap, opening)) == len(opening):
+        if (shared := common_start(gap, opening)) == len(opening):
             return shared
         header = self._chat.ends.header
         return max(shared, len(header) if gap.startswith(header) else 0)
@@ -136,7 +136,9 @@ class Conversation:
         closer = ending.last if is_last else ending.middle
         if closer and (at := (text.rfind if i == run[-1] else text.find)(closer, start, limit)) >= 0:
             return text, at + len(closer)
-        written = ending.tail[: _common(ending.tail, ending.between)].rstrip()  # such as </assistant>, as plain text
+        written = ending.tail[
+            : common_start(ending.tail, ending.between)
+        ].rstrip()  # such as </assistant>, as plain text
         if is_last:
             if not (closer := closer or self._chat.tokenizer.eos_token):
                 raise Unusable("the model's tokenizer has no EOS token to end responses with")
@@ -205,7 +207,7 @@ def _marked_part(marked: Spans, floor: int, end: int, ceiling: int, text: str) -
     return own
 
 
-def _common(text: str, other: str) -> int:
+def common_start(text: str, other: str) -> int:
     """The length of the common start, in whole words and tags: <think> and <tool_call> share nothing."""
     if text.startswith(other):
         return len(other)

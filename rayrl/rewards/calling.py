@@ -27,7 +27,7 @@ FIXED_PARAMETERS: dict[Style, set[str]] = {  # the styles that do not take colum
     "verl": {"data_source", "solution_str", "ground_truth", "extra_info"},
     "base_rl": {"samples"},
 }
-ON_REQUEST = {"step", "trainer_state"}  # for a function of any style that names them
+ON_REQUEST = {"step", "trainer_state", "messages"}  # for a function of any style that names them
 ONE_AT_A_TIME = ("simple", "verl")  # the styles that are called for each completion
 
 
@@ -48,15 +48,36 @@ class Group:
     step: int = 0  # those taken before its newest token was written
     epoch: int = 0
     max_steps: int | None = None
+    episodes: Sequence["Exchange"] = ()  # if the completions are episodes; their text is then the last reply
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """What reward functions may know of an episode."""
+
+    messages: list[dict[str, Any]]
+    num_opening: int  # of those, the prompt's
+    token_ids: list[int]  # from the first sampled one on, observations included
+    extra_info: Mapping[str, Any]
+    environment: Any = None  # only within the episode's own process
+
+    @property
+    def replies(self) -> str:
+        """All that the policy wrote, and nothing that a tool did."""
+        return "\n".join(each["content"] for each in self.messages[self.num_opening :] if each["role"] == "assistant")
 
 
 class Configured(partial):
     """A function with its `reward.kwargs`, which no column or other argument of the same name overrides."""
 
 
-def find_style(function: Callable[..., Any], name: str) -> Style:
+def find_style(function: Callable[..., Any], name: str, takes_environments: bool = False) -> Style:
     parameters = _parameters(function)
     styles = [style for style, telling in TELLING_PARAMETERS.items() if telling & parameters.keys()]
+    if takes_environments:
+        styles.insert(0, "trl")
+    if "messages" in parameters:
+        styles.append("simple")
     if not styles:
         raise UserError(
             f"The reward {name} takes ({', '.join(parameters)}), which does not say where the completion goes. "
@@ -90,6 +111,10 @@ def _mentions(function: Callable[..., Any], text: str) -> bool:
     for each in found:
         found += getattr(each, "co_consts", ())
     return text in found
+
+
+def wants_environments(function: Callable[..., Any]) -> bool:
+    return "environments" in _parameters(function) or _mentions(function, "environments")
 
 
 class Caller:
@@ -134,15 +159,19 @@ class Caller:
         return read_scores(results[0], count)
 
     def _arguments_for_one(self, group: Group, index: int) -> dict[str, Any]:
+        episode = group.episodes[index] if group.episodes else None
+        messages = self._if_asked(messages=messages_of(group, index)) if self._takes_messages(group) else {}
         if self._style == "verl":
-            return {
+            extra_info = group.columns.get("extra_info") or {}
+            return messages | {
                 "data_source": group.columns.get("data_source", group.source),
-                "solution_str": group.completions[index],
+                "solution_str": episode.replies if episode else group.completions[index],
                 "ground_truth": group.answer,
-                "extra_info": group.columns.get("extra_info") or {},
+                "extra_info": {**extra_info, **episode.extra_info} if episode else extra_info,
             }
         return {
             "source": group.source,
+            **messages,
             **self._if_named(raw_completion=_raw(group, [index])[0]),
             **self._if_asked(finish_reason=_finish_reason(group, index)),
             **group.columns,
@@ -158,9 +187,12 @@ class Caller:
 
     def _arguments_for_many(self, group: Group, indices: Sequence[int]) -> dict[str, Any]:
         texts, count = [group.completions[index] for index in indices], len(indices)
+        episodes = [group.episodes[index] for index in indices] if group.episodes else []
+        asks = self._takes_messages(group)
+        messages = self._if_asked(messages=[messages_of(group, index) for index in indices]) if asks else {}
         if self._style == "openrlhf":
-            return {
-                "queries": [group.prompt_text + text for text in texts],
+            return messages | {
+                "queries": [group.prompt_text + text for text in [each.replies for each in episodes] or texts],
                 "prompts": [group.prompt_text] * count,
                 "labels": [_copied(group.answer) for _ in texts],
                 **self._if_named(raw_queries=[group.prompt_text + text for text in _raw(group, indices)]),
@@ -171,18 +203,33 @@ class Caller:
                 SimpleNamespace(prompt=row.prompt, output=text, meta={"ref_answer": row.answer, **row.columns})
                 for row, text in zip(rows, texts, strict=True)
             ]
-            return {"samples": samples}
-        is_chat = not isinstance(group.prompt, str)
+            return messages | {"samples": samples}
+        is_chat = not isinstance(group.prompt, str) or (episodes and not group.prompt)
+        turns = [_copied(each.messages[each.num_opening :]) for each in episodes]
+        token_ids = [each.token_ids for each in episodes] or [group.token_ids[index] for index in indices]
         return {
+            **messages,
             **self._if_named(raw_completions=_raw(group, indices)),
             **self._if_asked(finish_reasons=[_finish_reason(group, index) for index in indices]),
             **{
                 key: [_copied(value) for _ in texts] for key, value in {"answer": group.answer, **group.columns}.items()
             },
             "prompts": [_copied(group.prompt) for _ in texts],
-            "completions": [[{"role": "assistant", "content": text}] for text in texts] if is_chat else texts,
-            "completion_ids": [list(group.token_ids[index]) for index in indices],
+            "completions": (turns or [[{"role": "assistant", "content": text}] for text in texts])
+            if is_chat
+            else texts,
+            "completion_ids": list(map(list, token_ids)),
+            **(
+                {"environments": [each.environment for each in episodes]}
+                if episodes and episodes[0].environment is not None
+                else {}
+            ),
         }
+
+    def _takes_messages(self, group: Group) -> bool:
+        """Outside episodes, `messages=None` stands for a column that some rows lack."""
+        parameter = self._parameters.get("messages")
+        return parameter is not None and (bool(group.episodes) or parameter.default is parameter.empty)
 
     def _if_named(self, **offered: Any) -> dict[str, Any]:
         """Arguments that `**kwargs` does not get."""
@@ -231,6 +278,13 @@ def _copied(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))
     return copy.copy(value) if isinstance(value, set) else value
+
+
+def messages_of(group: Group, index: int) -> list[dict[str, Any]]:
+    if group.episodes:
+        return _copied(group.episodes[index].messages)
+    prompt = [{"role": "user", "content": group.prompt}] if isinstance(group.prompt, str) else _copied(group.prompt)
+    return [*prompt, {"role": "assistant", "content": group.completions[index]}]
 
 
 def _finish_reason(group: Group, index: int) -> str:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup, Verdict
+from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup, Verdict, episode_metrics
 
 from .plan import Reward
 from .results import Failure, Result, Score
@@ -29,7 +29,7 @@ def combine(
     overlong_buffer: int,
     missing_eos_penalty: float,
 ) -> tuple[GroupSummary, ScoredGroup]:
-    lengths = tuple(len(completion.token_ids) for completion in group.completions)
+    lengths = tuple(completion.length for completion in group.completions)
     truncated = [completion.finish_reason == "length" for completion in group.completions]
     scores: list[float | None] = [None] * len(lengths)
     rewards = list(scores)
@@ -38,11 +38,12 @@ def combine(
     failures: Counter[str] = Counter()
     judged, full_marks = [], []  # of the completions that have a score
 
-    for index, length in enumerate(lengths):
+    for index, completion in enumerate(group.completions):
         own = {reward: results[index] for reward, results in outcomes.items()}
         values = {r: each.value for r, each in own.items() if isinstance(each, Score) and each.value is not None}
         penalties = {}
         if overlong_buffer:
+            length = completion.episode.num_tokens if completion.episode else lengths[index]
             penalties["overlong_penalty"] = overlong_penalty(length, max_new_tokens, overlong_buffer)
         if missing_eos_penalty:
             penalties["missing_eos_penalty"] = -missing_eos_penalty if truncated[index] else 0.0
@@ -60,7 +61,8 @@ def combine(
             failures[lost[0]] += 1
         elif scoring := [reward for reward in values if not reward.shaping]:
             scores[index] = score = sum(reward.weight * values[reward] for reward in scoring)
-            rewards[index] = sum(reward.weight * value for reward, value in values.items()) + sum(penalties.values())
+            shaping = sum(each.shaping for each in own.values() if isinstance(each, Score)) + sum(penalties.values())
+            rewards[index] = sum(reward.weight * value for reward, value in values.items()) + shaping
             judged.append(score + penalties.get("missing_eos_penalty", 0.0))
             full_marks.append(sum(max(reward.weight, 0.0) for reward in scoring))
 
@@ -82,6 +84,7 @@ def combine(
         oldest_version=min(completion.first_version for completion in group.completions),
         details={name: fmean(row) for name, row in known.items() if row},
         failures=dict(failures),
+        episodes=episode_metrics(group.completions),
     )
     by_name = {name: tuple(row) for name, row in details.items()}
     scored = ScoredGroup(group.prompt, group.completions, summary.scores, summary.rewards, by_name, tuple(notes))

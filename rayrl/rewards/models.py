@@ -9,7 +9,7 @@ from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
 from rayrl.models.source import OWN_KERNELS
 
-from .calling import Group
+from .calling import Group, messages_of
 from .questions import as_text, in_both_orders
 from .results import Result, pairs_to_judge, read_score, read_winners
 
@@ -75,20 +75,22 @@ class RewardModel(LocalModel):
         return (logits if logits.shape[1] == 1 else logits.softmax(-1))[:, self._label]
 
     def score(self, groups: list[Group]) -> list[list[Result]]:
-        rows = [self._row(group, completion) for group in groups for completion in group.completions]
+        rows = [self._row(group, index) for group in groups for index in range(len(group.completions))]
         # A decoder finds each row's last token by its pad id. Without one it takes a row at a time.
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
         values = iter(self.read(rows, 1 if pad_id is None else self.config.batch_size, pad_id or 0))
         return [[read_score(next(values)) for _ in group.completions] for group in groups]
 
-    def _row(self, group: Group, completion: str) -> list[int]:
+    def _row(self, group: Group, index: int) -> list[int]:
+        completion = group.completions[index]
         if self.config.model_input == "completion":
             return self.encode(completion, templated=False) or [self.tokenizer.eos_token_id]
         if not self.tokenizer.chat_template:
-            return self.encode(as_text(group.prompt) + completion, templated=False)
-        chat = [{"role": "user", "content": group.prompt}] if isinstance(group.prompt, str) else group.prompt
-        text = self.tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": completion}], tokenize=False)
-        return self.encode(text, templated=True)
+            before = group.episodes[index].messages[:-1] if group.episodes else group.prompt
+            return self.encode(as_text(before) + completion, templated=False)
+        return self.encode(
+            self.tokenizer.apply_chat_template(messages_of(group, index), tokenize=False), templated=True
+        )
 
 
 class ModelJudge(LocalModel):

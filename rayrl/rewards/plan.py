@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 from rayrl.errors import UserError
 
 from . import rules, shipping
-from .calling import ONE_AT_A_TIME, Style, find_style, is_async
+from .calling import ONE_AT_A_TIME, Style, find_style, is_async, wants_environments
 from .code import Code, code_of
 
 if TYPE_CHECKING:
     from rayrl.config.reward import RewardConfig
 
 BUILT_IN = ("math_answer", "exact_match", "regex_format", "length", "base_rl", "reward_model", "http")
+EPISODE = ""  # among the results that an episode brings, the key of its own failure
 PENALTIES = ("overlong_penalty", "missing_eos_penalty")
 
 
@@ -35,6 +36,7 @@ class Reward:
     shaping: bool = False
     sources: tuple[str, ...] = ()  # it applies to the rows of these alone, if any are named
     code: Code = field(default_factory=dict, compare=False)
+    in_episode: bool = False  # it is the episode's own score, which has no source, or it needs the live environment
 
     @property
     def whole_groups(self) -> bool:
@@ -52,10 +54,23 @@ class RewardPlan:
     import_paths: tuple[str, ...]
     kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by reward
     filter: bytes | None = None  # the user's, packed
+    prelude: str | None = None  # a function to call before the rewards are loaded
 
     @property
     def code(self) -> dict[str, Code]:
-        return {f"the reward {reward.name}": reward.code for reward in self.rewards}
+        return {
+            f"the reward {reward.name}": reward.code
+            for reward in self.rewards
+            if reward.source or not reward.in_episode
+        }
+
+    def prepare_imports(self) -> None:
+        shipping.extend_path(self.import_paths)
+        if self.prelude:
+            shipping.load(self.prelude, self.home)()
+
+    def where(self, *, in_episode: bool) -> RewardPlan:
+        return replace(self, rewards=tuple(reward for reward in self.rewards if reward.in_episode == in_episode))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -73,8 +88,10 @@ def prepare_rewards(
     functions: Sequence[Callable[..., Any] | str] | Callable[..., Any] | str | None = None,
     judge: Callable[..., Any] | str | None = None,
     filter: Callable[..., Any] | None = None,
+    own_score: str | None = None,
+    has_environments: bool = False,
 ) -> RewardPlan:
-    """`functions` and `judge` replace the config's."""
+    """`functions` and `judge` replace the config's. `own_score` names the score that episodes bring, if they do."""
     if functions is None:
         functions = config.functions
     elif isinstance(functions, str) or callable(functions):
@@ -83,7 +100,7 @@ def prepare_rewards(
     if config.weights and len(config.weights) != len(functions):
         raise UserError(f"reward.weights has {len(config.weights)} values for {len(functions)} reward functions.")
 
-    rewards: list[Reward] = []
+    rewards = [Reward(own_score, None, "simple", config.timeout, in_episode=True)] if own_score else []
     for function, weight in zip(functions, config.weights or [1.0] * len(functions), strict=True):
         name = base = _name(function)
         taken = {"judge", *PENALTIES, *(reward.name for reward in rewards)}
@@ -91,7 +108,8 @@ def prepare_rewards(
             name = f"{base}_{number}" if name in taken else name
         shaping = name in config.shaping or function in config.shaping
         sources = config.sources.get(name, ())
-        rewards.append(replace(_reward(function, name, config), weight=weight, shaping=shaping, sources=sources))
+        reward = _reward(function, name, config, has_environments)
+        rewards.append(replace(reward, weight=weight, shaping=shaping, sources=sources))
     names = [reward.name for reward in rewards]
     for name in config.shaping:
         if name not in names and name not in functions:
@@ -106,7 +124,7 @@ def prepare_rewards(
     if not any(reward.weight and not reward.shaping for reward in rewards):
         raise UserError("Nothing scores the completions: reward.functions needs one with a weight that is not shaping.")
 
-    holds_model = any(reward.source is None for reward in rewards)
+    holds_model = any(reward.source is None and not reward.in_episode for reward in rewards)
     wants_gpu = holds_model if config.use_gpu is None else config.use_gpu
     packed = shipping.pack(filter, "filter") if filter else None
     return RewardPlan(tuple(rewards), wants_gpu, os.getcwd(), shipping.import_paths(), config.kwargs, packed)
@@ -120,7 +138,7 @@ def _name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__).replace("<lambda>", "custom")
 
 
-def _reward(given: Any, name: str, config: RewardConfig) -> Reward:
+def _reward(given: Any, name: str, config: RewardConfig, has_environments: bool) -> Reward:
     timeout = config.timeout
     if given == "reward_model":
         _required(config, "model", "The reward `reward_model`")
@@ -136,7 +154,16 @@ def _reward(given: Any, name: str, config: RewardConfig) -> Reward:
     elif isinstance(given, str) and ":" not in given:
         given = _rule(given, config)
     function, source, code = _resolve(given, name, config)
-    return Reward(name, source, find_style(function, name), timeout, is_async(function), code=code)
+    in_episode = has_environments and wants_environments(function)
+    return Reward(
+        name,
+        source,
+        find_style(function, name, in_episode),
+        timeout,
+        is_async(function),
+        code=code,
+        in_episode=in_episode,
+    )
 
 
 def _rule(name: str, config: RewardConfig) -> Callable[..., Any]:
@@ -199,7 +226,7 @@ def _resolve(given: Any, name: str, config: RewardConfig) -> tuple[Callable[...,
         (signature.bind if is_class else signature.bind_partial)(**kwargs)
     except TypeError as error:
         raise UserError(f"reward.kwargs.{name} does not fit the reward {name}{signature}: {error}.") from None
-    callee = partial(function.__call__, None) if is_class else shipping.configured(function, kwargs)  # type: ignore[operator]
+    callee = partial(function.__call__, None) if is_class else shipping.configured(function, kwargs)
     return callee, source, code_of(function)
 
 

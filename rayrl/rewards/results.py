@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Literal
 
-FailureKind = Literal["timeout", "crash", "memory", "error", "invalid"]
+FailureKind = Literal["timeout", "crash", "memory", "error", "invalid", "episode_timeout", "refused"]
 
 SCORE_KEYS = ("reward", "rewards", "score")
 NUMBERS = (int, float, Fraction)
@@ -21,6 +21,7 @@ class Score:
     metrics: dict[str, float] = field(default_factory=dict)
     notice: str = ""  # for the user; only a function's first is shown
     notes: dict[str, str] = field(default_factory=dict)  # for the samples
+    shaping: float = 0.0  # added to what is trained on, and not to the score
 
 
 @dataclass(frozen=True)

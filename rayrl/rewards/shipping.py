@@ -28,32 +28,32 @@ class _Pickler(cloudpickle.Pickler):
         return (marshal.loads, (marshal.dumps(obj),)) if isinstance(obj, CodeType) else super().reducer_override(obj)
 
 
-def pack(function: Callable[..., Any], name: str) -> bytes:
+def pack(function: Callable[..., Any], name: str, what: str = "reward") -> bytes:
     try:
         _Pickler(packed := io.BytesIO()).dump(function)
         return packed.getvalue()
     except Exception as error:
         raise UserError(
-            f"The reward {name} cannot be sent to its workers: {error}. "
+            f"The {what} {name} cannot be sent to its workers: {error}. "
             "Put it in a file and name it as `file.py:name`, so that each worker builds what it needs."
         ) from None
 
 
-def load(source: str | bytes, home: str) -> Callable[..., Any]:
+def load(source: str | bytes, home: str, what: str = "reward") -> Any:
     """The function that was packed, or that `file.py:name` or `module:name` means. `home` is where the run began."""
     if isinstance(source, bytes):
         return pickle.loads(source)
     where, _, name = source.rpartition(":")
     try:
-        module = _import_file(where, home) if where.endswith(".py") else _import_module(where)
+        module = _import_file(where, home, what) if where.endswith(".py") else _import_module(where)
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(f"The reward {source} could not be imported:\n{failed(error).detail}") from None
+        raise UserError(f"The {what} {source} could not be imported:\n{failed(error).detail}") from None
     function: Any = module
     for key in name.split("."):
         function = getattr(function, key, None)
-    if not callable(function):
+    if not callable(function) and (what == "reward" or not isinstance(function, list | tuple | dict)):
         own = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
         raise UserError(f"{where} has no function `{name}`. It defines: {', '.join(own) or 'nothing'}.")
     return function
@@ -88,11 +88,11 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(where: str, home: str) -> ModuleType:
+def _import_file(where: str, home: str, what: str) -> ModuleType:
     given = Path(where).expanduser()
     path = (given if given.is_file() else home / given).resolve()
     if not path.is_file():
-        raise UserError(f"The reward file {where} does not exist (looked in {Path.cwd()}).")
+        raise UserError(f"The {what} file {where} does not exist (looked in {Path.cwd()}).")
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # a `math.py` must not replace `math`
     if name in sys.modules:
         return sys.modules[name]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -18,18 +19,21 @@ def write_groups(path: Path, groups: Iterable[tuple[int, ScoredGroup]]) -> None:
     with path.open("wb") as file:
         for key, group in groups:
             rest = json.dumps(json_codec.encode(replace(group, completions=())))
-            completions = [
-                vars(each) | {name: getattr(each, name).astype(dtype).tobytes() for name, dtype in ARRAYS.items()}
-                for each in group.completions
-            ]
-            msgpack.pack([key, rest, completions], file, unicode_errors="surrogatepass")
+            msgpack.pack([key, rest, list(map(_fields, group.completions))], file, unicode_errors="surrogatepass")
 
 
 def read_groups(path: Path) -> Iterator[tuple[int, ScoredGroup]]:
     with path.open("rb") as file:
         for key, rest, rows in msgpack.Unpacker(file, max_buffer_size=0, unicode_errors="surrogatepass"):
-            completions = tuple(
-                Completion(**row | {name: np.frombuffer(row[name], dtype) for name, dtype in ARRAYS.items()})
-                for row in rows
-            )
-            yield key, replace(json_codec.decode(json.loads(rest)), completions=completions)
+            yield key, replace(json_codec.decode(json.loads(rest)), completions=tuple(map(_completion, rows)))
+
+
+def _fields(completion: Completion) -> dict[str, Any]:
+    arrays = {name: getattr(completion, name).astype(dtype).tobytes() for name, dtype in ARRAYS.items()}
+    return vars(completion) | arrays | {"episode": json.dumps(json_codec.encode(completion.episode))}
+
+
+def _completion(fields: dict[str, Any]) -> Completion:
+    fields |= {name: np.frombuffer(fields[name], dtype) for name, dtype in ARRAYS.items()}
+    fields["forks"] = tuple(map(tuple, fields.get("forks", ())))
+    return Completion(**fields | {"episode": json_codec.decode(json.loads(fields.get("episode", "null")))})

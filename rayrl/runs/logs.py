@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rayrl")
 
 LOG_FILES = ("metrics.jsonl", "groups.jsonl", "samples.jsonl", "advice.jsonl")
+_OF_EPISODES = ("ending", "messages", "num_opening", "turn_rewards")
 
 
 class RunLogs:
@@ -116,9 +117,10 @@ def _group_row(step: int, group: ScoredGroup) -> Row:
             "text": completion.text,
             "score": group.scores[index],
             "reward": group.rewards[index],
-            "length": len(completion.token_ids),
+            "length": completion.length,
             "finish_reason": completion.finish_reason,
             "details": {name: values[index] for name, values in group.details.items()},
+            **{name: getattr(completion.episode, name) for name in _OF_EPISODES if completion.episode},
             **({"notes": group.notes[index]} if group.notes and group.notes[index] else {}),
         }
         for index, completion in enumerate(group.completions)

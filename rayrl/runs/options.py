@@ -8,6 +8,7 @@ from typing import Any
 # The rest is fixed: the weights, the position in the data or the groups waiting in a checkpoint depend on it.
 MAY_CHANGE = {
     "": "max_steps max_epochs",
+    "agent": "timeout episode_timeout max_concurrent",
     "checkpoint": "*",
     "cluster": "*",
     "data": "eval_path max_row_chars",

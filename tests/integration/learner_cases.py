@@ -62,6 +62,9 @@ def random_groups(folder, algo, options, noise=0.5):
 
 
 def to_records(groups):
+    if groups and isinstance(groups[0], ScoredGroup):
+        return groups
+
     def convert(c):
         arrays = np.array(c["tokens"], np.int32), np.array(c["sampler"], np.float32), np.array(c["mask"])
         return Completion(*arrays, "", "length" if c["truncated"] else "stop", c["version"], c["version"])

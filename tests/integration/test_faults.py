@@ -10,12 +10,14 @@ def test_a_run_outlives_each_kind_of_actor(tiny_llama, tmp_path):
     faults = [
         ("reward actor", "frozen", "generating"),
         ("rollout actor", "killed", "broadcasting"),
+        ("episode worker", "killed", "generating"),
         ("learner", "killed", "saving"),
     ]
     result = survive(faults, tmp_path, tiny_llama, num_actors=1)
     assert result["num_commands"] == 1
     for name in ("reward-0", "rollout-0", "the learners"):
         assert f"Restarting {name}" in result["output"]
+    assert "The episode failed on" in result["output"]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # Each may import those before it.
-ORDER = """errors storage seeds device records section algorithms config models data rewards sampling runs
+ORDER = """errors storage seeds device records section algorithms config models data rewards agents sampling runs
     monitoring cluster actors learners check loops api cli __main__""".split()  # noqa: SIM905
 
 

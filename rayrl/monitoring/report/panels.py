@@ -13,6 +13,7 @@ from .charts import Chart, Series, Unit, format_value, make_chart
 from .reading import Run
 
 _NUM_COLORS = 8
+_MAX_TURNS = 24  # messages of an episode on the page
 
 # Title, unit and metric. One that a run lacks is left out.
 _LEARNING: list[tuple[str, Unit, str]] = [
@@ -34,6 +35,20 @@ _HEALTH: list[tuple[str, Unit, dict[str, str]]] = [
     ("Entropy", "number", {"policy/entropy": ""}),
     ("Completion length, tokens", "number", {"sampling/mean_length": "training", "eval/mean_length": "evaluation"}),
     ("Completions cut off", "share", {"sampling/truncated_share": ""}),
+    (
+        "Per episode",
+        "number",
+        {"agent/turns": "model calls", "agent/tool_calls": "tool calls", "agent/tool_errors": "tool errors"},
+    ),
+    (
+        "Episodes ended early",
+        "share",
+        {
+            "agent/failed_share": "failed",
+            "agent/max_turns_share": "out of turns",
+            "agent/max_tokens_share": "out of tokens",
+        },
+    ),
     ("Tokens clipped", "share", {"policy/clip_high_share": "above", "policy/clip_low_share": "below"}),
     ("Importance weights capped", "share", {"policy/capped_share": ""}),
     ("Log-prob gap to the sampler", "number", {"policy/logprob_gap": "fresh", "policy/stale_logprob_gap": "stale"}),
@@ -66,7 +81,25 @@ def mark(score: float | None) -> str:
 def question(sample: Row) -> str:
     """What tells a prompt from the others: its last message, without the template."""
     content = sample["content"]
+    if not content:  # an environment or agent wrote it
+        content = [each for each in sample["completions"][0].get("messages", ()) if each["role"] == "user"][:1] or ""
     return str(content[-1].get("content") if isinstance(content, list) and content else content)
+
+
+def turns(sample: Row, completion: Row) -> list[tuple[str, str]]:
+    """An episode's roles and texts. Of the opening, those that the row's prompt has shown are left out."""
+    messages, opening = completion.get("messages", []), completion.get("num_opening", 0)
+    messages = [each for i, each in enumerate(messages) if i >= opening or each["content"] not in sample["prompt"]]
+    found = [(each["role"], _text_of(each)) for each in messages]
+    if len(found) > _MAX_TURNS:
+        half = _MAX_TURNS // 2
+        found[half:-half] = [("…", f"{len(found) - _MAX_TURNS:,} more messages in samples.jsonl")]
+    return found
+
+
+def _text_of(message: Row) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
 
 def figures(run: Run) -> Iterator[tuple[str, str]]:

@@ -19,7 +19,14 @@ def classifier(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("name", "metric"),
-    [("custom_reward", "brief"), ("endless_stream", "math_answer"), ("reward_model", "reward_model")],
+    [
+        ("custom_reward", "brief"),
+        ("endless_stream", "math_answer"),
+        ("reward_model", "reward_model"),
+        ("agent_tool", "math_answer"),
+        ("agent_environment", "environment"),
+        ("agent_endpoint", "agent"),
+    ],
 )
 def test_example(name, metric, tiny_llama, classifier, tmp_path):
     options = {
@@ -30,10 +37,11 @@ def test_example(name, metric, tiny_llama, classifier, tmp_path):
         "sampling.prompts_per_step": 4,
         "rollout.engine": "transformers",
         "eval.max_prompts": 4,
+        **({"sampling.group_size": 2, "sampling.max_new_tokens": 6} if name.startswith("agent") else {}),
         "cluster.threads": 1,
         **({"reward.model": classifier} if name == "reward_model" else {}),
     }
     result = runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="example")["main"](options)
     assert result.metrics["step"] == 2 and result.metrics["reward/failures"] == 0
-    assert 0 <= result.metrics[f"reward/by_function/{metric}"] <= 1
+    assert -0.4 <= result.metrics[f"reward/by_function/{metric}"] <= 1
     assert (result.final_dir / "model.safetensors").exists()

@@ -25,8 +25,12 @@ def test_signatures():
     def parameters(function):
         return " ".join(inspect.signature(function).parameters)
 
-    assert parameters(rayrl.train) == "config rewards dataset eval_dataset judge advantage loss callbacks filter"
-    assert parameters(rayrl.evaluate) == "config rewards eval_dataset"
+    episodes = "tools environment agent"
+    assert (
+        parameters(rayrl.train)
+        == f"config rewards dataset eval_dataset judge advantage loss callbacks filter {episodes}"
+    )
+    assert parameters(rayrl.evaluate) == f"config rewards eval_dataset {episodes}"
     assert parameters(rayrl.load_config) == "name_or_path overrides"
     fields = [field.name for field in dataclasses.fields(rayrl.TrainResult)]
     assert fields == ["final_dir", "metrics", "initial_metrics", "sample", "stopped"]

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayrl.learners.forward import attention
+from rayrl.learners.forward import attention, packing
 from rayrl.learners.forward.attention import TreeAttention
-from rayrl.learners.forward.packing import build_tree, count_micro_batches, cut
+from rayrl.learners.forward.packing import count_micro_batches, cut
 from rayrl.learners.sample import Sample
 
 # Few distinct tokens, in runs, give deep trees with many forks. 256 sorts before 1 as bytes.
@@ -18,12 +18,20 @@ SAMPLE = RUNS.map(lambda runs: Sample.of_tokens([token for token, count in runs 
 SAMPLES = st.lists(SAMPLE, min_size=1, max_size=8)
 
 
+def ids(sample):
+    return sample.strands[0].token_ids
+
+
+def build_tree(samples):
+    return packing.build_tree([sample.strands[0] for sample in samples])
+
+
 @given(SAMPLES)
 def test_the_tree_holds_each_prefix_once(samples):
     tree = build_tree(samples)
-    assert len(tree.token_ids) == len({tuple(s.token_ids[:n]) for s in samples for n in range(1, len(s.token_ids))})
+    assert len(tree.token_ids) == len({tuple(ids(s)[:n]) for s in samples for n in range(1, len(ids(s)))})
     for sample, path in zip(samples, tree.paths, strict=True):
-        assert tree.token_ids[path].tolist() == sample.token_ids[:-1].tolist()
+        assert tree.token_ids[path].tolist() == ids(sample)[:-1].tolist()
         assert tree.positions[path].tolist() == list(range(len(path)))
 
 
@@ -80,7 +88,7 @@ def test_every_unit_is_placed_once_whole_and_within_the_budget(samples, budget, 
     assert len(found) == len(units) and set(found) == set(units)
     assert len(batches) <= count
     for batch in batches:
-        padded = len(batch) * max(len(sample.token_ids) - 1 for sample in batch)
+        padded = len(batch) * max(len(ids(sample)) - 1 for sample in batch)
         assert len(batch) == size or (len(build_tree(batch).token_ids) if packed else padded) <= budget
 
 

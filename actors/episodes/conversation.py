@@ -1,0 +1,207 @@
+"""One episode's conversation with the policy. Tools, environments and the endpoint all go through it."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayrl.agents.calls import Parser
+from rayrl.agents.dialogue import Dialogue
+from rayrl.agents.link import Report, Schema, Turn
+from rayrl.agents.plan import AgentPlan
+from rayrl.agents.transcript import Transcript, as_completion
+from rayrl.agents.writing import Writer
+from rayrl.errors import LimitReached, Refused, Unusable
+from rayrl.models.chat import Chat
+from rayrl.records import Completion, Episode, Messages, RolloutGroup, RolloutRequest
+from rayrl.rewards.calling import Group
+from rayrl.rewards.groups import group_of
+from rayrl.rewards.plan import EPISODE
+from rayrl.rewards.results import Failure, Result
+from rayrl.seeds import derive_seed
+
+logger = logging.getLogger("rayrl")
+
+# Options that change what is sampled, each with the values that do not.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "seed": (),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "structured_outputs": (),
+}
+
+
+@dataclass
+class Setting:
+    """What all of an actor's episodes share."""
+
+    plan: AgentPlan
+    chat: Chat
+    writer: Writer
+    parser: Parser
+    sample: Callable[[RolloutRequest], Awaitable[RolloutGroup]]
+    version: Callable[[], int]
+    told: set[str] = field(default_factory=set)
+
+    def tell(self, topic: str, message: str) -> None:
+        if topic not in self.told:
+            self.told.add(topic)
+            logger.warning(message)
+
+
+class Conversation:
+    """Its public methods are those of `link.Policy`, and `reply` for the endpoint. Model calls raise LimitReached;
+    Unusable if the template refuses the messages; and whatever the engine raises."""
+
+    def __init__(self, setting: Setting, request: RolloutRequest, seed: int) -> None:
+        self._setting, self._request, self._seed = setting, request, seed
+        config = self._config = setting.plan.config
+        self.transcript = Transcript(config.agent.max_turns, config.longest_completion, config.data.max_prompt_tokens)
+        self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser)
+        self._messages: Messages = []  # those of the last call, with its reply
+        self._cut: dict[str, str] = {}
+        self._num_opening = self._num_calls = self._num_bad_calls = 0
+        self._text = self._raw_text = ""
+        self._is_cut_off = False
+        self.refusal: Failure | None = None  # of a model call, which the episode cannot make up for
+
+    async def respond(self, news: Messages, tools: list[Schema]) -> Turn:
+        if self._messages:
+            news = [message | {"content": self.cut(message["content"])} for message in news]
+        messages = [*self._messages, *news]
+        turn, _, _ = await self.reply(messages, tools, {}, self._request.prompt.template_arguments or {})
+        if messages[-1]["role"] == "assistant":  # the row had begun the reply
+            message = turn.message | {"content": messages[-1]["content"] + turn.message["content"]}
+            self._messages[-2:], self._num_opening = [message], len(messages) - 1
+        return turn
+
+    async def reply(
+        self, messages: Messages, tools: list[Schema], options: Mapping[str, Any], arguments: Mapping[str, Any]
+    ) -> tuple[Turn, NDArray[np.int32], Completion]:
+        """With the tokens that the call read and wrote. `arguments` are the chat template's."""
+        if tools and self._setting.writer.lacks_tools:
+            self._setting.tell(
+                "tools",
+                "The chat template does not write tools, their calls or their results, so rayrl puts them in ordinary "
+                "turns, in Hermes' form. To serve the model with its tools, train it with a template that has them.",
+            )
+        question = self._dialogue.ask(messages, {**arguments, **({"tools": tools} if tools else {})})
+        self._num_opening = self._num_opening or len(messages)
+        number, completion = await self._call(question.token_ids, options)
+        turn = self._dialogue.hear(question, completion, [] if options.get("tool_choice") == "none" else tools, number)
+        self._messages = [*messages, turn.message]
+        self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
+        self._num_bad_calls += len(turn.bad_calls)
+        return turn, question.token_ids, completion
+
+    async def complete(self, token_ids: list[int], options: dict[str, Any]) -> Completion:
+        calls, read = self.transcript.calls, np.array(token_ids, np.int32)
+        _, completion = await self._call(read, options)
+        held = np.concatenate([calls[-1].prompt_ids, calls[-1].reply.token_ids]) if calls else read[:0]
+        extends = np.array_equal(held, read[: len(held)])
+        observation = self._setting.chat.decode(read[len(held) * extends :].tolist())
+        turns = [{"role": "user", "content": observation}, {"role": "assistant", "content": completion.text}]
+        self._messages, self._num_opening = (self._messages if extends else []) + turns, 1
+        return completion
+
+    def cut(self, observation: str) -> str:
+        if observation not in self._cut:
+            self._cut[observation] = self._setting.writer.cut(observation, self._config.agent.max_observation_tokens)
+        return self._cut[observation]
+
+    def as_text(self) -> str:
+        """A row with no chat template gets none here: OpenRLHF's feedback goes on from the prompt as it stands."""
+        prompt = self._request.prompt
+        if self._setting.chat.has_template or not isinstance(prompt.content, str):
+            return self._setting.chat.tokenizer.decode(prompt.token_ids)
+        return "\n\n".join(message["content"] for message in prompt.messages or ())
+
+    def as_group(self) -> Group:
+        return group_of(self.finish(Report()), [0], self._config.longest_completion, self._config.max_steps)
+
+    def finish(self, report: Report) -> RolloutGroup:
+        """A group of this one episode."""
+        plan, transcript, calls = self._setting.plan, self.transcript, self.transcript.calls
+        failure = self.refusal or report.failure
+        if transcript.limit and not self.refusal and failure and failure.kind == "error" and plan.form == "agent":
+            failure = None  # its client raised the endpoint's refusal
+        ending = transcript.limit or "done"
+        if self._is_cut_off and not transcript.limit and not report.is_done:
+            ending = "max_tokens" if transcript.is_spent else "max_new_tokens"
+        episode = Episode(
+            failure.kind if failure else ending,
+            failure is not None,
+            self._messages,
+            min(self._num_opening, max(0, len(self._messages) - 1)),
+            tuple(len(reply.token_ids) for _, reply in calls),
+            tuple(report.turn_rewards[: len(calls)]),
+            transcript.num_tokens,
+            self._num_calls,
+            max(report.num_tool_errors, self._num_bad_calls),
+        )
+        completion = replace(
+            as_completion(self._request.prompt.token_ids, calls, self._setting.version()),
+            text=self._text,
+            finish_reason="stop" if ending == "done" else "length",
+            episode=episode,
+        )
+        results: dict[str, Result] = dict(report.results)
+        if failure:
+            results[EPISODE] = failure
+        elif plan.own_score and report.score:
+            results[plan.own_score] = report.score
+        return RolloutGroup(self._request.prompt, (completion,), (self._raw_text,), (results,), (report.extra_info,))
+
+    async def _call(self, token_ids: NDArray[np.int32], options: Mapping[str, Any]) -> tuple[int, Completion]:
+        request = self._request
+        self._note_overrides(options)
+        wanted = options.get("max_completion_tokens") or options.get("max_tokens") or request.max_new_tokens
+        stop = [options["stop"]] if isinstance(options.get("stop"), str) else options.get("stop") or ()
+        try:
+            number, room = self.transcript.begin(token_ids, min(wanted, request.max_new_tokens))
+        except LimitReached:
+            if not self.transcript.calls and not self.transcript.is_waiting:
+                detail = (
+                    f"Its first prompt has {len(token_ids)} tokens, which leaves no room for a reply. Raise "
+                    "data.max_prompt_tokens or agent.max_tokens."
+                )
+                self.refusal = Failure("refused", detail)
+            raise
+        reply = None
+        try:
+            own = replace(
+                request,
+                prompt=replace(request.prompt, token_ids=tuple(token_ids.tolist())),
+                num_completions=1,
+                seed=derive_seed(self._seed, number),
+                max_new_tokens=room,
+                stop=tuple(dict.fromkeys(filter(None, (*request.stop, *stop)))),
+            )
+            if not len(token_ids):
+                raise Unusable("the prompt is empty")
+            group = await self._setting.sample(own)
+            (reply,), (self._raw_text,) = group.completions, group.raw_texts
+        except Refused as error:
+            self.refusal = Failure("refused", f"The engine refused a model call: {error}")
+            raise
+        finally:
+            self.transcript.end(number, reply)
+        self._text, self._is_cut_off = reply.text, reply.finish_reason == "length"
+        return number, reply
+
+    def _note_overrides(self, options: Mapping[str, Any]) -> None:
+        request = self._request
+        neutral = NEUTRAL | {"temperature": (request.temperature,), "top_p": (request.top_p,)}
+        neutral["top_k"] = (request.top_k, request.top_k or -1)
+        if names := [name for name, values in neutral.items() if options.get(name) not in (None, *values)]:
+            self._setting.tell(
+                "options",
+                f"A model call asked for its own {', '.join(names)}. Such options are overridden by the run's "
+                "`sampling` and `eval` options, since the learner must know what was sampled from.",
+            )

@@ -1,0 +1,186 @@
+"""OpenAI's chat endpoint on the current policy: on loopback only, with a key for each episode."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from rayrl.data.messages import read_messages
+from rayrl.errors import LimitReached, Refused, Unusable, UserError
+from rayrl.models.chat import call_arguments
+
+from .conversation import Conversation
+
+MODEL = "policy"
+MAX_BODY_BYTES = 64 << 20
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    n: int | None = Field(None, ge=1, le=128)
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: str | list[str] | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    logprobs: bool | None = None
+    return_token_ids: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Endpoint:
+    """`decode` gives the text of some tokens."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+        self._episodes: dict[str, tuple[Conversation, Callable[[Exception], None], set[asyncio.Task[Any]]]] = {}
+
+    async def start(self) -> None:
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._authorised])
+        app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        # A call whose client has gone is given up, so that a reply which nobody read is not trained on.
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=4096).start()
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    @contextmanager
+    def serving(self, conversation: Conversation, on_error: Callable[[Exception], None]) -> Iterator[dict[str, str]]:
+        """What an agent needs to reach this conversation. `on_error` hears of the engine's failure."""
+        key, calls = f"sk-{secrets.token_urlsafe(24)}", set[asyncio.Task[Any]]()
+        self._episodes[key] = conversation, on_error, calls
+        try:
+            yield {"base_url": f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1", "api_key": key, "model": MODEL}
+        finally:
+            del self._episodes[key]
+            for call in calls:
+                call.cancel()
+
+    @web.middleware
+    async def _authorised(self, request: web.Request, handler: Any) -> web.StreamResponse:
+        if _key(request) not in self._episodes:
+            return _error(401, "invalid_api_key", "The key is not that of a running episode.")
+        try:
+            return await handler(request)
+        except web.HTTPClientError as error:
+            return _error(error.status, "invalid_request", f"{error.text} rayrl serves POST /v1/chat/completions.")
+
+    async def _models(self, _: web.Request) -> web.Response:
+        return web.json_response(
+            {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "rayrl"}]}
+        )
+
+    async def _chat(self, request: web.Request) -> web.Response:
+        conversation, on_error, calls = self._episodes[_key(request)]
+        calls.add(task := asyncio.current_task())  # type: ignore[arg-type]
+        try:
+            asked = ChatRequest.model_validate_json(await request.read())
+            body = await self._answer(conversation, asked)
+        except (ValidationError, UserError, Unusable, Refused) as error:
+            return _error(400, "invalid_request", str(error))
+        except LimitReached as limit:
+            code = {"max_turns": "max_turns_exceeded", "max_tokens": "context_length_exceeded"}[limit.args[0]]
+            return _error(400, code, f"The episode has reached agent.{limit.args[0]}, and may make no further call.")
+        except web.HTTPException:
+            raise
+        except Exception as error:
+            on_error(error)
+            return _error(500, "server_error", "The engine failed.")
+        finally:
+            calls.discard(task)
+        if not asked.stream:
+            return web.json_response(body)
+        events = (*map(json.dumps, _chunks(body, (asked.stream_options or {}).get("include_usage"))), "[DONE]")
+        return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+    async def _answer(self, conversation: Conversation, asked: ChatRequest) -> dict[str, Any]:
+        messages = [_as_held(message, conversation) for message in read_messages(asked.messages, "messages")]
+        options, choices, num_sampled = dict(asked), [], 0
+        for index in range(asked.n or 1):
+            turn, read, reply = await conversation.reply(
+                messages, asked.tools or [], options, asked.chat_template_kwargs or {}
+            )
+            message, token_ids = dict(turn.message), reply.token_ids.tolist()
+            for stop in [asked.stop] if isinstance(asked.stop, str) else asked.stop or ():
+                message["content"] = message["content"].removesuffix(stop)
+            if calls := message.get("tool_calls"):
+                message |= {"content": message["content"] or None, "tool_calls": list(map(_with_json_text, calls))}
+            choice = {
+                "index": index,
+                "message": message,
+                "finish_reason": "tool_calls" if calls else reply.finish_reason,
+                "logprobs": None,
+            }
+            if asked.logprobs:
+                tokens = zip((self._decode([id]) for id in token_ids), reply.logprobs.tolist(), strict=True)
+                choice["logprobs"] = {
+                    "content": [{"token": t, "logprob": p, "bytes": None, "top_logprobs": []} for t, p in tokens]
+                }
+            choices.append(choice | ({"token_ids": token_ids} if asked.return_token_ids else {}))
+            num_sampled += len(token_ids)
+        return {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": MODEL,
+            "choices": choices,
+            "usage": {
+                "prompt_tokens": len(read),
+                "completion_tokens": num_sampled,
+                "total_tokens": len(read) + num_sampled,
+            },
+            **({"prompt_token_ids": read.tolist()} if asked.return_token_ids else {}),
+        }
+
+
+def _key(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ").strip()
+
+
+def _as_held(message: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
+    """Without what clients add to a reply that they send back, which a template might write out."""
+    if message["role"] == "tool":
+        return message | {"content": conversation.cut(message["content"])}
+    if "tool_calls" in message:
+        functions = (call["function"] for call in message["tool_calls"])
+        plain = ({"name": each.get("name"), "arguments": call_arguments(each)} for each in functions)
+        calls = zip(message["tool_calls"], plain, strict=True)
+        return message | {
+            "tool_calls": [{"id": call.get("id"), "type": "function", "function": each} for call, each in calls]
+        }
+    return message | {"role": "system"} if message["role"] == "developer" else message
+
+
+def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _chunks(body: dict[str, Any], with_usage: Any) -> Iterator[dict[str, Any]]:
+    """A reply is streamed once it is whole: only then can its calls be told from its text."""
+    head = {key: value for key, value in body.items() if key not in ("choices", "usage")}
+    head["object"] = "chat.completion.chunk"
+    for choice in body["choices"]:
+        delta = (choice := dict(choice)).pop("message")
+        if "tool_calls" in delta:
+            delta = delta | {"tool_calls": [{"index": i, **call} for i, call in enumerate(delta["tool_calls"])]}
+        yield head | {"choices": [choice | {"delta": delta, "finish_reason": None}]}
+        yield head | {"choices": [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]}
+    if with_usage:
+        yield head | {"choices": [], "usage": body["usage"]}
+
+
+def _error(status: int, code: str, message: str) -> web.Response:
+    error = {"message": message, "type": "invalid_request_error" if status < 500 else code, "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)

@@ -1,0 +1,185 @@
+"""The rollout actor's end of the episode workers: it has them forked, reuses them and ends those that fail."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from rayrl.agents.link import Job
+from rayrl.agents.plan import AgentPlan
+from rayrl.errors import RunError, UserError
+
+from ..reward.pool import LOAD_TIMEOUT
+from ..reward.worker import HEADER_BYTES, frame
+
+ANSWER_TIMEOUT = 15.0  # for a process that has nothing else to do
+CLOSE_TIMEOUT = 10.0  # for an environment whose episode was broken off
+MAX_ATTEMPTS = 3
+
+
+class Worker:
+    process: psutil.Process | None = None
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    def send(self, message: object) -> None:
+        self._writer.write(frame(cloudpickle.dumps(message)))
+
+    async def receive(self) -> tuple[Any, ...] | None:
+        """None once the process has ended."""
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            size = int.from_bytes(await self._reader.readexactly(HEADER_BYTES))
+            return pickle.loads(await self._reader.readexactly(size))
+        return None
+
+    async def answer(self, timeout: float) -> tuple[Any, ...] | None:
+        """None also if it takes too long. A second look spares it the blame for this process's own delays."""
+        message = asyncio.ensure_future(self.receive())
+        try:
+            for wait in (timeout, 0.1):
+                await asyncio.wait([message], timeout=wait)
+            return message.result() if message.done() else None
+        finally:
+            message.cancel()
+
+    @property
+    def is_alive(self) -> bool:
+        with suppress(psutil.Error):
+            return (
+                self.process is not None and self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE
+            )
+        return False
+
+    async def interrupt(self) -> None:
+        """Lets it close its environment, then ends it with all that it started."""
+        started: list[psutil.Process] = []
+        try:
+            with suppress(psutil.Error, TimeoutError):
+                assert self.process is not None
+                started = await asyncio.to_thread(self.process.children, recursive=True)
+                self.process.terminate()
+                self.process.resume()
+                self._writer.close()
+                async with asyncio.timeout(CLOSE_TIMEOUT):
+                    while self.is_alive:
+                        await asyncio.sleep(0.05)
+        finally:
+            self.kill(*started)
+
+    def kill(self, *others: psutil.Process) -> None:
+        for process in filter(None, [self.process, *others]):
+            with suppress(psutil.Error):
+                process.kill()
+        self._writer.transport.abort()
+
+
+class WorkerPool:
+    """It grows to as many workers as there are episodes at once."""
+
+    def __init__(self, plan: AgentPlan) -> None:
+        self._plan = plan
+        self._idle: list[Worker] = []
+        self._parents: list[subprocess.Popen[bytes]] = []  # the last is the one that forks
+        self._forking = asyncio.Lock()
+        self._ending: set[asyncio.Task[None]] = set()
+        self._control: socket.socket | None = None
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            parent = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", f"{__package__}.worker", str(theirs.fileno())],
+                env=_environment(),
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._parents.append(parent)
+        control, link = ours.dup(), Worker(*await asyncio.open_unix_connection(sock=ours))
+        link.send(self._plan)
+        loaded = await link.answer(LOAD_TIMEOUT)
+        link.kill()
+        if loaded != (None,):
+            control.close()
+            cause = loaded[0] if loaded else "Its process ended or hung while it imported them."
+            raise UserError(f"A worker could not load the tools, environment or agent. {cause}")
+        self._control = control
+
+    async def begin(self, job: Job) -> Worker:
+        """A worker that has taken the job. One that died or froze while it was idle costs no episode."""
+        while self._idle:
+            if await self._offer(worker := self._idle.pop(), job):
+                return worker
+        for _ in range(MAX_ATTEMPTS):
+            if (forked := await self._fork()) and await self._offer(forked, job):
+                return forked
+        raise RunError("No episode worker could be started. Is the node out of memory? Lower agent.max_concurrent.")
+
+    def give_back(self, worker: Worker) -> None:
+        self._idle.append(worker)
+
+    def discard(self, worker: Worker) -> None:
+        self._ending.add(task := asyncio.create_task(worker.interrupt()))
+        task.add_done_callback(self._ending.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._ending)
+        while self._idle:
+            self._idle.pop().kill()
+        if self._control:
+            self._control.close()
+        while self._parents:
+            with self._parents.pop() as parent, suppress(ProcessLookupError):  # closes its pipe and reaps it
+                os.killpg(parent.pid, signal.SIGKILL)
+
+    async def _offer(self, worker: Worker, job: Job) -> bool:
+        worker.send(job)
+        try:
+            if await worker.answer(ANSWER_TIMEOUT) == ("begun",):
+                return True
+        except asyncio.CancelledError:
+            self.discard(worker)
+            raise
+        worker.kill()
+        return False
+
+    async def _fork(self) -> Worker | None:
+        async with self._forking:
+            if self._control is None:
+                await asyncio.shield(self.start())
+            assert self._control is not None
+            ours, theirs = socket.socketpair()
+            with theirs, suppress(OSError):
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            worker = Worker(*await asyncio.open_unix_connection(sock=ours))
+            try:
+                if forked := await worker.answer(ANSWER_TIMEOUT):
+                    with suppress(psutil.Error):
+                        worker.process = psutil.Process(forked[1])
+                    return worker
+            except asyncio.CancelledError:
+                worker.kill()
+                raise
+            worker.kill()
+            self._control.close()
+            self._control = None
+            self._parents[-1].kill()  # its workers go on, and its guard still watches over them
+            return None
+
+
+def _environment() -> dict[str, str]:
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    for name in ("no_proxy", "NO_PROXY"):  # an agent's calls must not leave the node
+        env[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"]))
+    if "thp:always" in env.get("MALLOC_CONF", ""):  # the engine's allocator: each worker would copy whole huge pages
+        env = {name: value for name, value in env.items() if name not in ("MALLOC_CONF", "LD_PRELOAD")}
+    return env

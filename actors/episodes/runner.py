@@ -1,0 +1,144 @@
+"""Runs a group's episodes, each by itself and against the clock. `rayrl check` uses it without Ray or a model."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import Any
+
+from rayrl.agents.calls import make_parser
+from rayrl.agents.link import Job, Report
+from rayrl.agents.plan import AgentPlan
+from rayrl.agents.writing import Writer
+from rayrl.errors import LimitReached, Refused, Unusable, UserError
+from rayrl.models.chat import Chat
+from rayrl.records import RolloutGroup, RolloutRequest
+from rayrl.rewards.groups import joined
+from rayrl.rewards.results import Failure
+from rayrl.seeds import derive_seed
+
+from .conversation import Conversation, Setting
+from .endpoint import Endpoint
+from .pool import Worker, WorkerPool
+
+
+class Episodes:
+    """`sample` is the engine, and `version` gives that of its weights."""
+
+    def __init__(
+        self,
+        plan: AgentPlan,
+        chat: Chat,
+        sample: Callable[[RolloutRequest], Awaitable[RolloutGroup]],
+        version: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self._plan, self._limits = plan, plan.config.agent
+        self._setting = Setting(plan, chat, Writer(chat), make_parser(chat, plan.tool_parser), sample, version)
+        self._pool, self._places = WorkerPool(plan), asyncio.Semaphore(self._limits.max_concurrent)
+        self._endpoint = Endpoint(chat.tokenizer.decode) if plan.form == "agent" else None
+        self._tasks: set[asyncio.Task[RolloutGroup]] = set()
+        self.running: dict[Conversation, Worker | None] = {}
+
+    @property
+    def is_in_users_code(self) -> bool:
+        return any(not conversation.transcript.is_waiting for conversation in self.running)
+
+    async def start(self) -> None:
+        if self._endpoint:
+            await self._endpoint.start()
+        await self._pool.start()
+
+    async def run(self, request: RolloutRequest) -> RolloutGroup:
+        seeds = (derive_seed(request.seed, place) for place in range(request.num_completions))
+        tasks = [asyncio.create_task(self._episode(request, seed)) for seed in seeds]
+        for task in tasks:
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        try:
+            return joined(await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def close(self) -> None:
+        """Returns once every environment has closed."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._pool.close()
+        if self._endpoint:
+            await self._endpoint.close()
+
+    async def _episode(self, request: RolloutRequest, seed: int) -> RolloutGroup:
+        conversation = Conversation(self._setting, request, seed)
+        sampling = {name: getattr(request, name) for name in ("temperature", "top_p", "top_k")}
+        sampling |= {"max_tokens": request.max_new_tokens, "stop": list(request.stop)}
+        errors: list[Exception] = []  # the engine's, behind the endpoint
+        serving: Any = self._endpoint.serving(conversation, errors.append) if self._endpoint else nullcontext({})
+        async with self._places:
+            self.running[conversation] = worker = report = None
+            try:
+                with serving as endpoint:
+                    job = Job(request.prompt, seed, self._plan.config.longest_rollout, sampling, endpoint)
+                    self.running[conversation] = worker = await self._pool.begin(job)
+                    report = await self._serve(worker, conversation)
+            finally:
+                del self.running[conversation]
+                if worker:
+                    (self._pool.give_back if isinstance(report, Report) else self._pool.discard)(worker)
+        if errors:
+            raise errors[0]
+        report = report if isinstance(report, Report) else Report(failure=report)
+        for notice in report.notices:
+            self._setting.tell(notice.partition("\n")[0], notice)
+        return conversation.finish(report)
+
+    async def _serve(self, worker: Worker, conversation: Conversation) -> Report | Failure:
+        """Answers the worker until it reports, or is lost."""
+        limits, spent = self._limits, 0.0
+        step_limit = float("inf") if self._endpoint else limits.timeout  # an agent's steps cannot be told apart
+        while True:
+            message, seconds = await _watch(worker, conversation, min(step_limit, limits.episode_timeout - spent))
+            spent += seconds
+            if message is None:
+                if seconds >= step_limit:
+                    return Failure("timeout", f"A tool call or step ran for over {step_limit:g} s (agent.timeout).")
+                if spent >= limits.episode_timeout:
+                    return Failure(
+                        "episode_timeout", f"It ran for over {limits.episode_timeout:g} s (agent.episode_timeout)."
+                    )
+                return Failure("crash", "Its process ended: it called exit, crashed or was killed.")
+            method, *arguments = message
+            if method == "report":
+                return arguments[0]
+            if method != "closing":  # which only starts the clock anew
+                worker.send(await _answer(conversation, method, arguments))
+
+
+async def _answer(conversation: Conversation, method: str, arguments: list[Any]) -> Any:
+    try:
+        answer = getattr(conversation, method)(*arguments)
+        return await answer if inspect.isawaitable(answer) else answer
+    except LimitReached as limit:
+        return limit
+    except (Unusable, Refused) as error:
+        return UserError(f"A model call could not be made, because {error}.")
+
+
+async def _watch(worker: Worker, conversation: Conversation, limit: float) -> tuple[tuple[Any, ...] | None, float]:
+    """The worker's next message, or None if it ended or ran out of time; and the seconds that it took.
+    Those in which the model was busy for it, or this process was held up, do not count."""
+    message, seconds, tick = asyncio.ensure_future(worker.receive()), 0.0, min(1.0, max(limit / 10, 0.01))
+    try:
+        while not message.done() and seconds < limit:
+            start, waited = time.monotonic(), conversation.transcript.seconds_waited
+            await asyncio.wait([message], timeout=tick)
+            own = time.monotonic() - start - (conversation.transcript.seconds_waited - waited)
+            seconds += min(own, 2 * tick)
+            if not message.done() and not worker.is_alive:  # a child of its own may hold the socket open
+                await asyncio.wait([message], timeout=tick)
+                break
+        return message.result() if message.done() else None, seconds
+    finally:
+        message.cancel()

@@ -1,0 +1,61 @@
+"""What passes between the rollout actor, which holds an episode's tokens, and the process that runs its code."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rayrl.records import Completion, Messages, Prompt
+from rayrl.rewards.calling import Group
+from rayrl.rewards.results import Failure, Result
+
+Schema = dict[str, Any]  # of a tool, in OpenAI's form
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    seed: int
+    max_length: int  # of a model call's prompt and reply together
+    sampling: dict[str, Any]  # `max_tokens`, `temperature`, `top_p`, `top_k` and `stop`
+    endpoint: dict[str, str]  # for an agent: `base_url`, `api_key` and `model`
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The policy's reply."""
+
+    message: dict[str, Any]  # with the calls that could be read
+    text: str  # all that it wrote, calls included
+    bad_calls: tuple[str, ...] = ()  # what is wrong with each of the others
+
+
+@dataclass
+class Report:
+    """Filled in as the episode goes."""
+
+    score: Result | None = None  # the environment's or the agent's own
+    results: dict[str, Result] = field(default_factory=dict)  # of the rewards that need the live environment
+    turn_rewards: list[float] = field(default_factory=list)
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    num_tool_errors: int = 0
+    is_done: bool = False  # an environment says so, even if the last reply was cut off
+    failure: Failure | None = None
+    notices: list[str] = field(default_factory=list)
+
+
+class Policy(Protocol):
+    """As an episode's code sees it. A model call raises LimitReached once the episode may make no more."""
+
+    def respond(self, news: Messages, tools: list[Schema]) -> Turn:
+        """The reply once these messages have joined the conversation."""
+
+    def complete(self, token_ids: list[int], options: dict[str, Any]) -> Completion:
+        """For code that keeps its own tokens. `options` are sampling options, of which some are overridden."""
+
+    def cut(self, observation: str) -> str:
+        """To `agent.max_observation_tokens`. `respond` does this by itself."""
+
+    def as_text(self) -> str:
+        """The row's prompt, templated."""
+
+    def as_group(self) -> Group:
+        """The episode so far, for a reward function."""

@@ -1,0 +1,169 @@
+"""The short programs that make an episode, one for each form of user's code. They run in the episode's own process."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from rayrl.errors import LimitReached, UserError
+from rayrl.records import Messages, Prompt
+from rayrl.rewards import shipping
+from rayrl.rewards.calling import Caller
+from rayrl.rewards.results import Score, failed, read_score
+
+from . import openrlhf
+from .link import Job, Policy, Report
+from .plan import AgentPlan, load_tools
+from .tools import Tool, answer_calls, as_content
+from .verl import VerlTool, for_episode
+
+
+class Program:
+    """Loaded once. Each process that is forked from there then runs episodes with it, one at a time."""
+
+    def __init__(self, plan: AgentPlan) -> None:
+        self._plan, home = plan, plan.rewards.home
+        self._code: Any = plan.source and shipping.load(plan.source, home, plan.own_score or "environment")
+        self._tools = dict(
+            zip(plan.schemas, (tool for each in plan.tools for tool in load_tools(each, home)), strict=True)
+        )
+        self._tokenizer = openrlhf.own_tokenizer(plan.config) if plan.form == "openrlhf" else None
+        self._reusable: dict[Any, Any] = {}  # TRL's environments, which are made once and reset often
+
+    def run(
+        self, job: Job, policy: Policy, report: Report, runner: asyncio.Runner, rewards: Mapping[str, Caller]
+    ) -> None:
+        """Afterwards, however it ends, call `close`."""
+        self._job, self._policy, self._report, self._runner, self._rewards = job, policy, report, runner, rewards
+        self._environment: Any = None
+        with suppress(LimitReached):
+            getattr(self, f"_run_{self._plan.form}")(job.prompt)
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        try:
+            if hasattr(environment, "close"):
+                self._settled(environment.close())
+        except Exception as error:
+            self._report.notices.append(f"The environment's `close` failed:\n{failed(error).detail}")
+
+    def _converse(
+        self, news: Messages, tools: dict[str, Tool], step: Callable[[str], str | None] | None = None
+    ) -> None:
+        """Calls go to the tools, and any other reply to `step`. It ends where there is nothing more to tell."""
+        data = SimpleNamespace(messages=[], request_id=f"{self._job.seed:x}", extra_fields={}, tool_rewards=[])
+        shared = for_episode(self._tools, self._job.prompt.columns, data)
+        tools = {name: Tool(function, self._plan.schemas[name]) for name, function in shared.items()} | tools
+        try:
+            while news:
+                turn = self._policy.respond(news, [tool.schema for tool in tools.values()])
+                data.messages += [*news, turn.message]
+                self._report.turn_rewards.append(0.0)
+                if turn.message.get("tool_calls") or turn.bad_calls:
+                    news = answer_calls(turn, tools, self._runner, self._report)
+                else:
+                    observation = step(turn.text) if step else None
+                    news = [] if observation is None else [{"role": "user", "content": observation}]
+        finally:
+            counts = {"num_turns": 2 * len(self._report.turn_rewards)}  # verl counts both sides
+            has_verl = any(isinstance(tool, VerlTool) for tool in self._tools.values())
+            self._report.extra_info = (
+                counts | ({"tool_rewards": data.tool_rewards} if has_verl else {}) | data.extra_fields
+            )
+
+    def _run_tools(self, prompt: Prompt) -> None:
+        self._converse(_opening(prompt, None), {})
+
+    def _run_environment(self, prompt: Prompt) -> None:
+        environment = self._environment = self._code()
+        rewards = self._report.turn_rewards
+
+        def step(action: str) -> str | None:
+            result = self._settled(environment.step(action))
+            if not isinstance(result, tuple | list) or len(result) != 3:
+                raise UserError(
+                    f"`step` must return (observation, reward, done), not {result!r:.200}. If it is a tool of a TRL "
+                    "environment, give it a return type, such as `-> str`."
+                )
+            observation, reward, done = result
+            if not isinstance(score := read_score(reward), Score):
+                raise UserError(f"`step` gave a reward that cannot be used. {score.detail}")
+            rewards[-1], self._report.is_done = score.value or 0.0, bool(done)
+            return None if done else as_content("" if observation is None else observation)
+
+        first = self._with_columns(environment.reset, "`reset`") if hasattr(environment, "reset") else None
+        messages = prompt.messages or []
+        if first is not None and messages[-1:] and messages[-1]["role"] == "user":
+            prompt = replace(prompt, messages=messages[:-1])  # it takes the place of the row's question
+        with suppress(LimitReached):
+            self._converse(_opening(prompt, first), {}, step)
+        self._report.score = read_score(sum(rewards))
+
+    def _run_trl(self, prompt: Prompt) -> None:
+        columns = dict(prompt.columns)
+        key = columns.pop("environment", None) if isinstance(self._code, Mapping) else None
+        if key not in self._plan.methods:
+            raise UserError(f"The row's `environment` is {key!r}, and there are: {', '.join(map(str, self._code))}.")
+        factory = self._code[key] if isinstance(self._code, Mapping) else self._code
+        environment = self._environment = self._reusable.pop(key) if key in self._reusable else factory()
+        first = self._with_columns(environment.reset, "`reset`", columns) if hasattr(environment, "reset") else None
+        messages = prompt.messages or []
+        if first is not None and messages[-1:] and messages[-1]["role"] != "system":
+            last = {**messages[-1], "content": messages[-1]["content"] + as_content(first)}
+            prompt, first = replace(prompt, messages=[*messages[:-1], last]), None
+        tools = {
+            name: Tool(getattr(environment, name), schema, True) for name, schema in self._plan.methods[key].items()
+        }
+        with suppress(LimitReached):
+            self._converse(_opening(prompt, first), tools)
+        if hasattr(environment, "get_reward"):
+            self._report.score = read_score(self._settled(environment.get_reward()))
+        if self._rewards:
+            group = self._policy.as_group()
+            group = replace(group, episodes=[replace(group.episodes[0], environment=environment)])
+            self._report.results = {name: call(group, [0])[0] for name, call in self._rewards.items()}
+        if not hasattr(environment, "close"):
+            self._reusable[key] = environment
+
+    def _run_openrlhf(self, prompt: Prompt) -> None:
+        self._runner.run(openrlhf.run(self._code, self._job, self._policy, self._report, self._tokenizer))
+
+    def _run_agent(self, prompt: Prompt) -> None:
+        self._report.score = read_score(self._with_columns(self._code, "The agent", given=self._job.endpoint))
+
+    def _with_columns(
+        self, function: Callable[..., Any], what: str, columns: Any = None, given: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Calls it with the columns that it names. `columns` are those that `**kwargs` gets, if not all."""
+        prompt = self._job.prompt
+        known = {"prompt": prompt.content, "answer": prompt.answer}
+        offered = {**prompt.columns, **known, **(given or {})} if columns is None else known | columns
+        parameters = inspect.signature(function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        for name, each in parameters.items():
+            if (
+                name not in offered
+                and each.default is each.empty
+                and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            ):
+                raise UserError(f"{what} takes `{name}`, and the row has no such column: {', '.join(prompt.columns)}.")
+        wanted = (
+            name for name in offered if name in parameters or (takes_all and (columns is None or name in columns))
+        )
+        return self._settled(function(**{name: offered[name] for name in wanted}))
+
+    def _settled(self, result: Any) -> Any:
+        async def wait() -> Any:
+            return await result
+
+        return self._runner.run(wait()) if inspect.isawaitable(result) else result
+
+
+def _opening(prompt: Prompt, first: Any) -> Messages:
+    messages = [*(prompt.messages or []), *([] if first is None else [{"role": "user", "content": as_content(first)}])]
+    if all(message["role"] == "system" for message in messages):
+        raise UserError("The row has no prompt, and no `reset` gave one.")
+    return messages

@@ -1,0 +1,114 @@
+"""Tools: their schemas, and the answers to a turn's calls."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+from rayrl.errors import UserError
+from rayrl.records import Messages
+from rayrl.rewards.calling import is_async
+
+from .link import Report, Schema, Turn
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: Callable[..., Any]
+    schema: Schema
+    in_order: bool = False  # it changes an environment's state, so a turn's calls of it do not overlap
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return getattr(function, "__name__", name_of(function.func))
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def schema_of(function: Callable[..., Any]) -> Schema:
+    """transformers' schema, so that a model sees the tools as it will when it is served."""
+    from transformers.utils import chat_template_utils as schemas
+
+    name, inner = name_of(function), function.func if isinstance(function, functools.partial) else function
+    if not name.isidentifier() or not (doc := inspect.getdoc(inner)):
+        raise UserError(f"The tool {name} must be a named function with a docstring, which tells the model of it.")
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in bound]
+    parameters = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    parameters = parameters[bool(parameters) and parameters[0].name == "self" :]
+    summary, described, returns = schemas.parse_google_format_docstring(doc)
+
+    def stand_in() -> None: ...
+
+    try:
+        hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
+        names = [each.name for each in parameters]
+        stand_in.__annotations__ = {key: hint for key, hint in hints.items() if key in (*names, "return")}
+        vars(stand_in)["__signature__"], stand_in.__name__ = inspect.Signature(parameters), name
+        # transformers insists on a description of each argument.
+        lines = "".join(f"    {key}: {described.get(key) or key}\n" for key in names)
+        stand_in.__doc__ = (
+            f"{summary}\n" + (f"\nArgs:\n{lines}" if lines else "") + (f"\nReturns:\n    {returns}" if returns else "")
+        )
+        return schemas.get_json_schema(stand_in)
+    except (schemas.TypeHintParsingException, schemas.DocstringParsingException, NameError, ValueError) as error:
+        raise UserError(f"The tool {name} has no schema: {error}.") from None
+
+
+def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, report: Report) -> Messages:
+    """The calls run side by side. One that is alone runs on the main thread, where signals work."""
+    calls = turn.message.get("tool_calls", [])
+    with_threads = ThreadPoolExecutor(max(1, len(calls)))
+    results: list[Any] = []
+    for call in calls:
+        tool = tools.get(call["function"]["name"])
+        on_a_thread = tool and len(calls) > 1 and not (tool.in_order or is_async(tool.function))
+        results.append(with_threads.submit(_call, tools, call) if on_a_thread else _call(tools, call))
+    with_threads.shutdown(wait=False)
+    if any(isinstance(result, Future) or inspect.isawaitable(result) for result in results):
+        results = runner.run(_settle(results))
+    results += map(ValueError, turn.bad_calls)
+    report.num_tool_errors += sum(isinstance(result, BaseException) for result in results)
+    labels = [{"name": call["function"]["name"], "tool_call_id": call["id"]} for call in calls]
+    labels += [{}] * len(turn.bad_calls)
+    return [
+        {"role": "tool", **label, "content": as_content(result)} for label, result in zip(labels, results, strict=True)
+    ]
+
+
+def as_content(result: Any) -> str:
+    if isinstance(result, BaseException):
+        return str({"error": str(result) or type(result).__name__})
+    if (
+        result
+        and isinstance(result, list)
+        and all(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in result)
+    ):
+        if any(part["type"] != "text" for part in result):
+            raise UserError("A tool or environment gave an image, and rayrl reads only text.")
+        return "".join(part["text"] for part in result)
+    return str(result)
+
+
+def _call(tools: Mapping[str, Tool], call: dict[str, Any]) -> Any:
+    name = call["function"]["name"]
+    if name not in tools:
+        return ValueError(f"Tool {name} not found. There are: {', '.join(tools)}.")
+    try:
+        return tools[name].function(**call["function"]["arguments"])
+    except (Exception, SystemExit) as error:
+        return error
+
+
+async def _settle(results: list[Any]) -> list[Any]:
+    async def settle(result: Any) -> Any:
+        try:
+            result = await asyncio.wrap_future(result) if isinstance(result, Future) else result
+            return await result if inspect.isawaitable(result) else result
+        except (Exception, SystemExit) as error:
+            return error
+
+    return await asyncio.gather(*map(settle, results))

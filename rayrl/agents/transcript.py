@@ -1,0 +1,93 @@
+"""An episode's model calls, each with the exact tokens that the engine read and wrote, and the limits on them."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayrl.errors import LimitReached
+from rayrl.records import Completion, common_prefix
+
+
+class Call(NamedTuple):
+    prompt_ids: NDArray[np.int32]
+    reply: Completion
+
+
+class Transcript:
+    """Calls may overlap. Each `begin` is followed by an `end`."""
+
+    def __init__(self, max_turns: int, max_tokens: int, max_prompt_tokens: int) -> None:
+        self._max_turns, self._max_tokens, self._max_prompt_tokens = max_turns, max_tokens, max_prompt_tokens
+        self._calls: dict[int, Call] = {}
+        self._open: dict[int, tuple[NDArray[np.int32], int]] = {}  # the prompt, and the tokens that are set aside
+        self._held = max_prompt_tokens  # the length of the sequence so far: a first prompt is free up to this
+        self._num_begun = 0
+        self._waited = self._since = 0.0
+        self.num_tokens = 0  # of replies and observations
+        self.limit: str | None = None  # that was reached
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for _, call in sorted(self._calls.items())]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._open)
+
+    @property
+    def seconds_waited(self) -> float:
+        """With a call under way."""
+        return self._waited + (time.monotonic() - self._since if self._open else 0)
+
+    def begin(self, prompt_ids: NDArray[np.int32], max_new_tokens: int) -> tuple[int, int]:
+        """The call's number, and how many tokens it may sample. Raises LimitReached."""
+        observed = max(0, len(prompt_ids) - self._held)
+        left = self._max_tokens - self.num_tokens - observed - sum(count for _, count in self._open.values())
+        room = min(max_new_tokens, left, self._max_prompt_tokens + self._max_tokens - len(prompt_ids))
+        if (has_no_turn := len(self._calls) + len(self._open) >= self._max_turns) or room < 1:
+            self.limit = "max_turns" if has_no_turn else "max_tokens"
+            raise LimitReached(self.limit)
+        self.num_tokens, self._held = self.num_tokens + observed, len(prompt_ids)
+        self._waited, self._since = self.seconds_waited, time.monotonic()
+        self._open[number := self._num_begun] = prompt_ids, room
+        self._num_begun += 1
+        return number, room
+
+    def end(self, number: int, reply: Completion | None) -> None:
+        """None if it was given up, and nobody got a reply."""
+        self._waited, self._since = self.seconds_waited, time.monotonic()
+        prompt_ids, _ = self._open.pop(number)
+        if reply is not None:
+            self._calls[number] = Call(prompt_ids, reply)
+            self.num_tokens += len(reply.token_ids)
+            self._held = len(prompt_ids) + len(reply.token_ids)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.num_tokens >= self._max_tokens
+
+
+def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int) -> Completion:
+    """A call that extends the one before, with its reply, joins it; any other forks where it differs.
+    `version` is the policy's, in case there was no call."""
+    held, size = np.array(prompt_ids, np.int32), 0
+    token_ids, logprobs, mask, forks = [held[:0]], [np.zeros(0, np.float32)], [np.zeros(0, bool)], []
+    for read, reply in calls:
+        if (kept := common_prefix(held, read)) < len(held):
+            forks.append((size, kept))
+        num_new = len(read) - kept
+        token_ids += [read[kept:], reply.token_ids]
+        logprobs += [np.zeros(num_new, np.float32), reply.logprobs]
+        mask += [np.zeros(num_new, bool), reply.mask]
+        held, size = np.concatenate([read, reply.token_ids]), size + num_new + len(reply.token_ids)
+    return Completion(
+        np.concatenate(token_ids),
+        np.concatenate(logprobs),
+        np.concatenate(mask),
+        first_version=min((reply.first_version for _, reply in calls), default=version),
+        last_version=max((reply.last_version for _, reply in calls), default=version),
+        forks=tuple(forks),
+    )

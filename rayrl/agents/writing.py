@@ -1,0 +1,155 @@
+"""Writes a conversation as the chat template does, but so that no message's text can become a turn's marker."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from rayrl.models.chat import Chat, call_arguments
+from rayrl.models.turn_ends import CALL_ID, MARK
+from rayrl.records import Messages
+
+from .calls import CALL_FORM, CALLING, writes
+
+_RESULT = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MARK}
+_TAG = re.compile(r"<\S+>|\[\S+\]")
+
+
+class Writer:
+    """In the text that `render` gives, a token's text that must stay text has a mark in its place."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat, self._tokenizer = chat, chat.tokenizer
+        added = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
+        self._tokens = sorted({*chat.special_ids, *filter(_TAG.fullmatch, added)})
+        self._framing = _any_of([token for token, id in chat.special_ids.items() if id in chat.hidden_ids])
+        self._special, self._special_or_tag = _any_of(list(chat.special_ids)), _any_of(self._tokens)
+        self._nonce = f"zQ{secrets.token_hex(8)}x"
+        self._marks = re.compile(rf"{self._nonce}(\d+)Qz")
+
+        ends = chat.ends
+        self.closers = _any_of([each.middle or each.between for each in (ends.reply, ends.call)])
+        self.header = ends.header.partition(ends.reply.middle or "\0")[2] or ends.header  # of the assistant's turn
+        self._writes_calls = writes(chat, CALLING)
+        self._writes_results = self._writes_calls and writes(chat, [*self._calling("x"), _RESULT])
+        self._writes_lone_results = self._writes_results and writes(chat, [*self._calling(None), _RESULT])
+        self.lacks_tools = not (ends.writes_tools and self._writes_results)
+
+    def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
+        """Up to where the assistant goes on. Raises Unusable."""
+        first_reply = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+        written: Messages = []
+        for i, message in enumerate(messages):
+            role = message["role"]
+            # A prompt may name tags such as <think>, and the template looks for them in a reply.
+            tokens = (
+                self._special_or_tag
+                if role == "tool"
+                else self._framing
+                if role == "assistant" or i < first_reply
+                else self._special
+            )
+            written = self._with_plain_tools(written, self._marked(message, tokens))
+        if arguments.get("tools") and not self._chat.ends.writes_tools:
+            written = _with_schemas(written, arguments["tools"])
+        return self._chat.render(written, arguments, is_open=True)
+
+    def encode(self, text: str, is_first: bool) -> list[int]:
+        """Of a part of `render`'s text."""
+        head, *rest = self._marks.split(text)
+        token_ids = self._encode(head) if is_first else self._encode_within(head)
+        for number, following in zip(rest[::2], rest[1::2], strict=True):
+            token = self._tokens[int(number)]
+            for half in (token[:1], token[1:]):
+                token_ids += self._encode_within(half, split_special_tokens=True)
+            token_ids += self._encode_within(following)
+        bos = [self._tokenizer.bos_token_id] if is_first and self._chat.adds_bos else []
+        return token_ids if token_ids[:1] == bos else bos + token_ids
+
+    def plain(self, text: str) -> str:
+        return self._marks.sub(lambda mark: self._tokens[int(mark[1])], text)
+
+    def visible(self, text: str) -> str:
+        """Without the tokens that frame turns."""
+        return self._framing.sub("", text)
+
+    def gist(self, text: str) -> str:
+        """Equal for a reply and for what a template makes of it, unless that drops or adds something."""
+        return "".join(self.visible(self.plain(text)).split())
+
+    def cut(self, text: str, limit: int) -> str:
+        """An observation of at most `limit` tokens. A longer one keeps its two ends, and says what is missing."""
+        text = _encodable(text)
+        keep = min(len(text), 32 * limit)  # characters: what is longer is not worth tokenising
+        while True:
+            head, tail = text[: keep - keep // 2], text[len(text) - keep // 2 :]
+            short = text if keep == len(text) else f"{head}\n[{len(text) - keep} characters cut]\n{tail}"
+            count = len(self._encode(short, split_special_tokens=True))
+            if count <= limit or not keep:
+                return short if count <= limit else "[cut]"
+            keep = min(keep - 1, keep * limit // count)
+
+    def _marked(self, value: Any, tokens: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return tokens.sub(lambda token: f"{self._nonce}{self._tokens.index(token[0])}Qz", _encodable(value))
+        if isinstance(value, Mapping):
+            return {self._marked(key, tokens): self._marked(item, tokens) for key, item in value.items()}
+        return [self._marked(item, tokens) for item in value] if isinstance(value, list | tuple) else value
+
+    def _with_plain_tools(self, before: Messages, message: dict[str, Any]) -> Messages:
+        """What the template cannot write of calls and results goes into ordinary turns, in Hermes' form."""
+        if message.get("tool_calls") and not self._writes_calls:
+            calls = (
+                {"name": call["function"]["name"], "arguments": call_arguments(call["function"])}
+                for call in message["tool_calls"]
+            )
+            texts = (f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
+            message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *texts]))}
+        if message["role"] == "tool" and not (
+            self._writes_results if "tool_call_id" in message else self._writes_lone_results
+        ):
+            text = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if before and before[-1]["role"] == "user":
+                return [*before[:-1], {"role": "user", "content": f"{before[-1]['content']}\n{text}"}]
+            message = {"role": "user", "content": text}
+        return [*before, message]
+
+    def _encode(self, text: str, **options: Any) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
+
+    def _encode_within(self, text: str, **options: Any) -> list[int]:
+        """SentencePiece would put a space before a text that stands alone."""
+        both = self._encode(f"\n{text}", **options)
+        return (
+            both[len(self._newline) :] if both[: len(self._newline)] == self._newline else self._encode(text, **options)
+        )
+
+    @functools.cached_property
+    def _newline(self) -> list[int]:
+        return self._encode("\n")
+
+    @staticmethod
+    def _calling(argument: str | None) -> Messages:
+        """`CALLING` without its mark, or without its call."""
+        function = {"name": "tool", "arguments": {"key": argument}}
+        calls = {"tool_calls": [CALLING[1]["tool_calls"][0] | {"function": function}]} if argument else {}
+        return [CALLING[0], {"role": "assistant", "content": "" if argument else "Hm", **calls}]
+
+
+def _with_schemas(messages: Messages, tools: Any) -> Messages:
+    listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    text = f"You may call these tools:\n<tools>\n{listed}\n</tools>\n"
+    text += f"Write a call as\n<tool_call>\n{CALL_FORM}\n</tool_call>"
+    first, *rest = messages  # some templates have no system role, so it joins the first message
+    parts = (first["content"], text) if first["role"] == "system" else (text, first["content"])
+    return [first | {"content": "\n\n".join(parts)}, *rest]
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # half a surrogate pair would crash the tokenizer

@@ -1,0 +1,52 @@
+"""What tools, an environment or an agent settle about a run."""
+
+from dataclasses import replace
+from typing import Any
+
+from rayrl.agents.calls import choose_parser
+from rayrl.agents.plan import AgentPlan
+from rayrl.config import Config
+from rayrl.data.shapes import Kind
+from rayrl.errors import UserError
+from rayrl.models.chat import Chat
+from rayrl.models.source import load_shape
+from rayrl.rewards import RewardPlan
+
+from .resolve import with_options
+
+NUM_BLANK_ROWS = 1024
+
+
+def with_episodes(config: Config, agent: AgentPlan | None) -> Config:
+    """The run's folder records this config, so that a run goes on as it began when its config.yaml is given."""
+    if agent is None:
+        return with_options(config, agent={"max_tokens": None})
+    limits, changes = config.agent, {}
+    if agent.form != "tools" and "functions" not in config.reward.model_fields_set:
+        changes["reward"] = {"functions": ()}
+    most = limits.max_turns * (config.sampling.max_new_tokens + limits.max_observation_tokens)
+    if positions := getattr(load_shape(config.model).get_text_config(), "max_position_embeddings", None):
+        most = max(1, min(most, positions - config.data.max_prompt_tokens))
+    return with_options(config, agent={"max_tokens": limits.max_tokens or most}, **changes)
+
+
+def ready_to_run(agent: AgentPlan, config: Config, rewards: RewardPlan, tokenizer: Any) -> AgentPlan:
+    chat, name = Chat(tokenizer, config.data), config.agent.tool_parser
+    try:
+        parser = choose_parser(chat, name) if agent.may_call_tools else agent.tool_parser
+    except UserError:
+        if name or agent.form != "agent":  # an agent may never ask for tools
+            raise
+        parser = agent.tool_parser
+    return replace(agent, config=config, rewards=rewards.where(in_episode=True), tool_parser=parser)
+
+
+def kind_of_rows(agent: AgentPlan | None) -> Kind:
+    return "task" if agent and agent.form != "tools" else "prompt"
+
+
+def rows_for(config: Config, agent: AgentPlan | None, dataset: Any) -> Any:
+    """An environment or agent that makes up its own tasks needs no data."""
+    if dataset is not None or config.data.path or kind_of_rows(agent) != "task" or not config.max_steps:
+        return dataset
+    return [{}] * NUM_BLANK_ROWS

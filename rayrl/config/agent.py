@@ -1,0 +1,30 @@
+"""Options of episodes: what the policy talks to, and for how long."""
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from rayrl.section import Section
+
+
+class AgentConfig(Section):
+    tools: tuple[str, ...] = ()
+    """Functions that the policy may call, each as `file.py:name` or `module:name`, or a YAML file of verl's tools."""
+    environment: str | None = None
+    """A class that answers the policy's turns, as `file.py:name` or `module:name`: rayrl's, TRL's or OpenRLHF's."""
+    function: str | None = None
+    """An agent that calls the policy through an OpenAI client, as `file.py:name` or `module:name`."""
+    max_turns: PositiveInt = 10
+    """Model calls in an episode."""
+    max_tokens: PositiveInt | None = None
+    """Tokens of an episode's replies and observations together; `sampling.max_new_tokens` is for one call.
+    Default: room for `max_turns` of each at full length, as far as the model reads."""
+    max_observation_tokens: int = Field(1024, ge=8)
+    """A longer tool result or observation loses its middle, and says so."""
+    timeout: PositiveFloat = 60
+    """Seconds that a turn's tool calls, or an environment's `reset`, `step` or `close`, may take."""
+    episode_timeout: PositiveFloat = 1800
+    """Seconds that an episode may spend in your code. Waiting for the model does not count."""
+    max_concurrent: PositiveInt = 256
+    """Episodes that one rollout actor runs at once, each in a process of its own."""
+    tool_parser: str | None = None
+    """How calls are read from a reply: `hermes`, or the name of one of vLLM's parsers. Default: one that reads what
+    the chat template writes."""

@@ -1,0 +1,40 @@
+"""From what the engines wrote to what reward functions see."""
+
+from collections.abc import Sequence
+
+from rayrl.records import RolloutGroup
+
+from .calling import Exchange, Group
+
+
+def joined(parts: Sequence[RolloutGroup]) -> RolloutGroup:
+    """`parts` are completions of one prompt."""
+    names = ("completions", "raw_texts", "results", "extra_info")
+    return RolloutGroup(parts[0].prompt, *(sum((getattr(part, name) for part in parts), ()) for name in names))
+
+
+def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, max_steps: int | None) -> Group:
+    """With the completions at these places alone."""
+    prompt, completions = rollout.prompt, [rollout.completions[place] for place in places]
+    episodes = [
+        Exchange(episode.messages, episode.num_opening, each.token_ids[first:].tolist(), rollout.extra_info[place])
+        for place, each in zip(places, completions, strict=True)
+        if (episode := each.episode)
+        for first in [int(each.mask.argmax()) if len(each.mask) else 0]
+    ]
+    return Group(
+        prompt=prompt.content,
+        prompt_text=prompt.text,
+        answer=prompt.answer,
+        source=prompt.source,
+        columns=prompt.columns,
+        completions=[completion.text for completion in completions],
+        token_ids=[(each.token_ids[each.mask] if each.episode else each.token_ids).tolist() for each in completions],
+        truncated=[completion.finish_reason == "length" for completion in completions],
+        max_new_tokens=max_new_tokens,
+        raw_completions=[rollout.raw_texts[place] for place in places] if rollout.raw_texts else [],
+        step=max(completion.last_version for completion in rollout.completions),
+        epoch=prompt.epoch,
+        max_steps=max_steps,
+        episodes=episodes,
+    )
