@@ -13,10 +13,10 @@ from rayrl.cluster.actor_process import ActorProcess, Report
 from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.errors import RunError
 from rayrl.models.chat import Chat
-from rayrl.models.source import load_shape
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
-from .engines.base import Engine, EngineSpec, Generation
+from . import engines
+from .engines.base import EngineSpec, Generation
 from .episodes.runner import Episodes
 
 
@@ -42,7 +42,7 @@ class RolloutActor:
         if self._spec.device.kind == "cuda":
             check_gpus(local_gpus(f"The node {self._process.address}"), {"rollout.dtype": self._spec.rollout.dtype})
         self._chat = Chat.of(self._spec.model, self._spec.data)
-        self._engine = await _create_engine(self._spec, self._chat)
+        self._engine = await engines.create_engine(self._spec, self._chat)
         if self._agent:
             self._episodes = Episodes(self._agent, self._chat, self._sample, lambda: self._version)
             await self._episodes.start()
@@ -139,15 +139,3 @@ class RolloutActor:
             first_version=first_version,
             last_version=self._version,
         )
-
-
-async def _create_engine(spec: EngineSpec, chat: Chat) -> Engine:
-    if spec.rollout.engine == "vllm":
-        from .engines.vllm_engine import VllmEngine
-
-        engine = VllmEngine(spec, load_shape(spec.model).get_text_config(), chat)
-        await engine.pass_on_notices()
-        return engine
-    from .engines.transformers_engine import TransformersEngine
-
-    return TransformersEngine(spec, chat)

@@ -1,7 +1,7 @@
 # A 135M model learns to answer questions of one or two hops by looking things up. It needs no GPU.
 algo: grpo
 output_dir: runs/agent_quickstart
-max_steps: 12
+max_steps: 8
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

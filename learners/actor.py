@@ -163,13 +163,13 @@ class LearnerActor:
 
     def save(self, folder: Path) -> dict[str, str]:
         self._process.show("saving")
-        checksums = self._learner.backend.save(folder)
+        checksums = self._learner.save(folder)
         self._process.show("waiting")
         return checksums
 
     def load(self, folder: Path) -> None:
         self._forget_checksums()
-        self._learner.backend.load(folder)
+        self._learner.load(folder)
 
     def export(self, folder: Path) -> None:
         from . import mesh

@@ -2,28 +2,33 @@
 
 import math
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayrl.algorithms import LossInput
+from rayrl.algorithms.losses import ValueInput
 from rayrl.algorithms.objective import Objective
-from rayrl.algorithms.plan import Share, Unit
-from rayrl.algorithms.roles import OLD, OLD_TRUNCATED, REFERENCE, SAMPLER, Role
+from rayrl.algorithms.plan import Share, Unit, Update
+from rayrl.algorithms.roles import ADVANTAGES, OLD, OLD_TRUNCATED, REFERENCE, SAMPLER, Role
 from rayrl.cluster import progress
 from rayrl.config import Config
-from rayrl.config.model import ModelConfig
+from rayrl.config.model import TeacherConfig
 from rayrl.device import Device
 from rayrl.errors import RunError, UserError
 from rayrl.records import Distribution, Key, Metrics, StepSettings, Tokens
+from rayrl.storage import is_url
 
 from . import mesh
-from .backends import create_backend
+from .backends import Backend, Model, create_backend
 from .forward.packing import count_micro_batches, cut
 from .forward.passes import ForwardPass, MicroBatch, TokenLogprobs
 from .sample import Sample
@@ -49,6 +54,16 @@ class _Step:
     tally: Tally = field(default_factory=Tally)
 
 
+@dataclass(frozen=True)
+class _Trained:
+    """A model with an optimizer."""
+
+    name: str  # that its metrics begin with
+    backend: Backend
+    loss: Callable[[MicroBatch, _Step], Tensor]
+    lr: float | None = None  # if it is not the step's
+
+
 class Learner:
     """Every rank makes the same calls, but for `abandon`, each with its own share, and gets the same result."""
 
@@ -58,10 +73,14 @@ class Learner:
         self._untruncated = Distribution(objective.distribution.temperature)
         self._abandoning = self._updating = False
 
-        self.backend = create_backend(config, device)
-        roles = sorted(objective.roles - {OLD}, key=attrgetter("column"))
-        self._frozen = {role.column: self.backend.frozen(_model_of(role, config)) for role in roles}
-        models = [self.backend.policy, *self._frozen.values()]
+        self.backend = create_backend(config, device, objective.head)
+        self._main = _Trained("train", self.backend, self._loss if objective.head == "tokens" else self._value_loss)
+        self.others: list[_Trained] = []
+        self._readers: dict[str, Model] = {}  # by the column that each writes
+        self._warmup_steps = 0  # in which only the others are trained
+        for role in sorted(objective.roles - {OLD}, key=attrgetter("column")):
+            self._add(role, config, device)
+        models = [self.backend.policy, *self._readers.values()]
         self._forward = ForwardPass(models, self.backend.torch_device, bfloat16=config.model.dtype == "bfloat16")
         self.notices: list[str] = []
         if not self._forward.packed:
@@ -75,35 +94,53 @@ class Learner:
     def train(self, settings: StepSettings, share: Share, tokens: Tokens) -> Metrics:
         """Raises Abandoned."""
         step, first_pass = self._begin(settings, share, tokens), share.passes[0]
-        if OLD in self._objective.roles and len(first_pass) > 1:  # the first update sees the old policy itself
-            self._write_old([unit for update in first_pass[1:] for unit in update.units], step)
-        updates, applied = list(chain(*share.passes)), Tally()
+        trained = [self._main] * (settings.version >= self._warmup_steps) + self.others
+        # The first update sees the old policy itself, which is too late only for an estimate of the advantages.
+        early = first_pass if self._objective.estimates_from_old else first_pass[1:] if self._main in trained else []
+        if OLD in self._objective.roles and early:
+            self._write_old([unit for update in early for unit in update.units], step)
+        estimates = self._objective.estimate(list(step.samples.values()), settings.kl_coeff, mesh.total)
+        updates, applied, num_skipped = list(chain(*share.passes)), Tally(), 0
         for update in updates:
-            total = 0.0
-            for batch in self._micro_batches(update.units, step):
-                loss = self._loss(batch, step) / update.denominator
-                self.backend.backward(loss)
-                total += loss.item()
-                del loss  # its graph's small nodes lie between the freed activations, and would keep them from reuse
+            totals = [self._accumulate(model, update, step) for model in trained]
             self._updating = True  # before the last look, so that `abandon` never promises too much
             self._give_up_if_asked(step)
-            norm, step.updated = self.backend.step(settings.lr), True
-            if math.isfinite(norm):
-                applied.add("train/loss", sum(mesh.from_all_ranks(total)))
-                applied.add("train/grad_norm", norm)
+            for model, total in zip(trained, totals, strict=True):
+                norm, step.updated = model.backend.step(settings.lr if model.lr is None else model.lr), True
+                num_skipped += not math.isfinite(norm)
+                if math.isfinite(norm):
+                    applied.add(f"{model.name}/loss", mesh.total(total))
+                    applied.add(f"{model.name}/grad_norm", norm)
         self._updating = False
 
         tally = step.tally.over_ranks()
         return {
             "train/loss": 0.0,
             "train/grad_norm": 0.0,
+            **estimates,
             **applied.means(),
             **tally.means(),
             "train/lr": settings.lr,
-            "train/skipped_updates": len(updates) - applied.counts["train/grad_norm"],
+            "train/skipped_updates": float(num_skipped),
             "train/empty_updates": float(not updates),
             "train/tokens_computed": tally.sums["train/tokens_computed"],
         }
+
+    def save(self, folder: Path) -> dict[str, str]:
+        """Returns the SHA-256 of this rank's files, by their paths in the folder."""
+        checksums = self.backend.save(folder)
+        for model in self.others:
+            if not is_url(folder):
+                mesh.on_all_ranks(partial((folder / model.name).mkdir, exist_ok=True))
+            checksums |= {
+                f"{model.name}/{name}": each for name, each in model.backend.save(folder / model.name).items()
+            }
+        return checksums
+
+    def load(self, folder: Path) -> None:
+        self.backend.load(folder)
+        for model in self.others:
+            model.backend.load(folder / model.name)
 
     def abandon(self) -> bool:
         """From another thread, on any one rank: no step is to be begun. False if one has begun its updates."""
@@ -112,12 +149,12 @@ class Learner:
 
     @torch.no_grad()
     def evaluate(self, share: Share, tokens: Tokens) -> tuple[Metrics, Metrics]:
-        """Sums and weights of the SFT or DPO metrics. Add each up over the batches, then divide."""
+        """Sums and weights of an offline algorithm's metrics. Add each up over the batches, then divide."""
         step, updates = self._begin(StepSettings(version=0, lr=0.0), share, tokens), share.passes[0]
         batches = (batch for update in updates for batch in self._micro_batches(update.units, step))
-        total = sum(float(self._loss(batch, step)) for batch in batches)
+        total = sum(float(self._main.loss(batch, step)) for batch in batches)
         tally = step.tally.over_ranks()
-        sums = {"loss": sum(mesh.from_all_ranks(total))}
+        sums = {"loss": mesh.total(total)}
         weights = {"loss": float(sum(update.denominator for update in updates))}
         for name, source in (("accuracy", "train/preference_accuracy"), ("reward_margin", "train/reward_margin")):
             if source in tally.sums:
@@ -130,14 +167,37 @@ class Learner:
         batch = self._forward.prepare([Sample.of_tokens(token_ids)])
         return self._forward(self.backend.policy, batch, Distribution()).logprobs[0].tolist()
 
+    def _add(self, role: Role, config: Config, device: Device) -> None:
+        section, model = getattr(config, role.name, None), config.model_of(role)
+        if role.loss:
+            assert section is not None
+            backend = create_backend(config.model_copy(update={"model": model}), device, role.head)
+            self.others.append(
+                _Trained(role.name, backend, partial(self._value_loss, role=role), section.rate(config.optim.lr))
+            )
+            self._readers[role.column], self._warmup_steps = backend.policy, section.warmup_steps
+        elif not (isinstance(section, TeacherConfig) and section.num_actors):  # else its column comes with the tokens
+            self._readers[role.column] = self.backend.frozen(model if role.option else None)
+
+    @torch.no_grad()
     def _begin(self, settings: StepSettings, share: Share, tokens: Tokens) -> _Step:
-        """Frozen roles read the policy's own micro-batches, so that equal weights give equal bits."""
+        """Roles read the policy's own micro-batches, so that equal weights give equal bits."""
         step = _Step(settings, {key: Sample.of(*tokens[key], value) for key, value in share.advantages.items()})
-        for column, model in self._frozen.items():
+        for column, model in self._readers.items():
             for update in share.passes[0]:
                 for batch in self._micro_batches(update.units, step):
-                    batch.write(column, self._forward(model, batch, self._untruncated).logprobs)
+                    batch.write(column, self._forward.output(model, batch, self._untruncated))
         return step
+
+    def _accumulate(self, model: _Trained, update: Update, step: _Step) -> float:
+        """Adds up the update's gradient, and returns this rank's part of its loss."""
+        total = 0.0
+        for batch in self._micro_batches(update.units, step):
+            loss = model.loss(batch, step) / update.denominator
+            model.backend.backward(loss)
+            total += loss.item()
+            del loss  # its graph's small nodes lie between the freed activations, and would keep them from reuse
+        return total
 
     @torch.no_grad()
     def _write_old(self, units: Sequence[Unit], step: _Step) -> None:
@@ -181,27 +241,39 @@ class Learner:
         if batch.samples[0] is FILLER:
             return found.logprobs.sum() * 0
         columns = {OLD.column: found.logprobs.detach(), "entropy": found.entropy} | batch.columns()
-        advantages = found.logprobs.new_tensor([[sample.advantage] for sample in batch.samples])
+        advantages = columns.get(ADVANTAGES, found.logprobs.new_tensor([[each.advantage] for each in batch.samples]))
         old, ref = columns[OLD.column], columns.get(REFERENCE.column)
         rows, metrics = [sample.row or {} for sample in batch.samples], {"policy/entropy": found.entropy}
         inputs = LossInput(
             found.logprobs, old, ref, advantages, batch.mask, metrics, columns, rows, step.settings.version
         )
+        return self._guarded(
+            partial(self._objective.total, kl_coeff=step.settings.kl_coeff), inputs, found.logprobs, step
+        )
+
+    def _value_loss(self, batch: MicroBatch, step: _Step, role: Role | None = None) -> Tensor:
+        """Of a role, or else of the main model."""
+        values = self._forward.output(
+            self._readers[role.column] if role else self.backend.policy, batch, Distribution()
+        )
+        if batch.samples[0] is FILLER:
+            return values.sum() * 0
+        inputs = ValueInput(values, batch.mask, {}, batch.columns(), [sample.row or {} for sample in batch.samples])
+        if role:
+            return self._guarded(partial(self._objective.total_of, role), inputs, values, step)
+        step.tally.add("train/tokens_computed", batch.inputs["input_ids"].numel())
+        return self._guarded(partial(self._objective.total, kl_coeff=0.0), inputs, values, step)
+
+    def _guarded(self, total_of: Callable[[Any], Tensor], inputs: Any, output: Tensor, step: _Step) -> Tensor:
         try:
-            total = self._objective.total(inputs, step.settings.kl_coeff)
+            total = total_of(inputs)
         except Exception as error:
             if step.updated or not torch.is_grad_enabled():
                 raise
             # The ranks give the step up together, so that the run can still be saved.
             detail = f"The loss function failed:\n{traceback.format_exc().rstrip()}"
             step.failure = error if isinstance(error, UserError) else RunError(detail)
-            return found.logprobs.sum() * 0
+            return output.sum() * 0
         for name, values in inputs.metrics.items():
-            step.tally.add_values(name, values[batch.mask] if values.shape == old.shape else values)
+            step.tally.add_values(name, values[inputs.mask] if values.shape == inputs.mask.shape else values)
         return total
-
-
-def _model_of(role: Role, config: Config) -> ModelConfig | None:
-    if role.option is None:
-        return None
-    return config.model.model_copy(update={"name": attrgetter(role.option)(config), "revision": None})

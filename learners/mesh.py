@@ -25,6 +25,10 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
+def total(value: Any) -> Any:
+    return sum(from_all_ranks(value))
+
+
 def on_all_ranks(action: Callable[[], object]) -> None:
     """Runs `action`, which must not communicate. If it fails on the files on any rank, every rank raises."""
     failure: Exception | None = None

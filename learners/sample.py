@@ -1,22 +1,15 @@
 """What a learner computes on: tokens, and named columns over those that are trained."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rayrl.algorithms.roles import SAMPLER
-from rayrl.records import Completion
-
-
-class Strand(NamedTuple):
-    """One sequence as an engine read and wrote it, cut after the last trained token."""
-
-    token_ids: NDArray[np.int32]
-    trained: NDArray[np.int64]  # positions in `token_ids`
+from rayrl.algorithms.roles import SAMPLER, TEACHER
+from rayrl.records import Completion, Strand
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,13 +21,22 @@ class Sample:
     version: int = 0  # of its oldest token
     columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [T], over the strands in turn
     row: Mapping[str, Any] | None = None  # of the data, if the loss reads it
+    turn_rewards: tuple[tuple[int, float], ...] = ()  # each with the place in the columns of its turn's last token
 
     @classmethod
     def of(
         cls, prompt_ids: NDArray[np.int32], completion: Completion, row: Mapping[str, Any] | None, advantage: float
     ) -> "Sample":
         columns = {SAMPLER: completion.logprobs[completion.mask]} if len(completion.logprobs) else {}
-        return cls(tuple(_strands(prompt_ids, completion)), advantage, completion.first_version, columns, row)
+        if completion.teacher_logprobs:
+            columns[TEACHER.column] = np.frombuffer(completion.teacher_logprobs, np.float32)
+        episode, strands = completion.episode, tuple(completion.strands(prompt_ids))
+        earned = (
+            zip((end - 1 for end in accumulate(episode.turn_lengths)), episode.turn_rewards, strict=False)
+            if episode
+            else ()
+        )
+        return cls(strands, advantage, completion.first_version, columns, row, tuple(earned))
 
     @classmethod
     def of_tokens(cls, token_ids: Sequence[int]) -> "Sample":
@@ -44,12 +46,3 @@ class Sample:
     @property
     def num_trained(self) -> int:
         return sum(len(strand.trained) for strand in self.strands)
-
-
-def _strands(prompt_ids: NDArray[np.int32], completion: Completion) -> Iterator[Strand]:
-    held = prompt_ids
-    for (start, kept), (end, _) in pairwise([(0, len(held)), *completion.forks, (len(completion.mask), 0)]):
-        held = np.concatenate([held[:kept], completion.token_ids[start:end]], dtype=np.int32)
-        if len(trained := np.flatnonzero(completion.mask[start:end]) + kept):
-            assert trained[0], "nothing predicts a sequence's first token"
-            yield Strand(held[: trained[-1] + 1], trained)

@@ -1,9 +1,10 @@
 """One frozen record per stage: Prompt -> RolloutGroup -> ScoredGroup. Checkpoints hold some of them by name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,9 @@ Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Key = tuple[int, int]  # of a completion: its group in the step, and its place in the group
 
-# What a group's scores say. Only a mixed group has a gradient; in a failed one, too few completions got a score.
-Verdict = Literal["mixed", "all_wrong", "all_right", "failed"]
+# What a group's scores say. Only a mixed group has a gradient; in a failed one, too few completions got a score,
+# and an unscored one needed none.
+Verdict = Literal["mixed", "all_wrong", "all_right", "failed", "unscored"]
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,20 @@ class Completion:
     # `kept` of the sequence so far, which begins as the prompt.
     forks: tuple[tuple[int, int], ...] = ()
     episode: Episode | None = None
+    teacher_logprobs: bytes = b""  # float32, of the trained tokens, if the teacher has engines of its own
 
     @property
     def length(self) -> int:
         """Without an episode's observations."""
         return sum(self.episode.turn_lengths) if self.episode else len(self.token_ids)
+
+    def strands(self, prompt_ids: NDArray[np.int32]) -> Iterator["Strand"]:
+        held = prompt_ids
+        for (start, kept), (end, _) in pairwise([(0, len(held)), *self.forks, (len(self.mask), 0)]):
+            held = np.concatenate([held[:kept], self.token_ids[start:end]], dtype=np.int32)
+            if len(trained := np.flatnonzero(self.mask[start:end]) + kept):
+                assert trained[0], "nothing predicts a sequence's first token"
+                yield Strand(held[: trained[-1] + 1], trained)
 
     def without_text(self) -> "Completion":
         return replace(self, text="", episode=self.episode and replace(self.episode, messages=[]))
@@ -85,6 +96,13 @@ class Completion:
         """As bytes: Ray would give each small array a buffer of its own, which costs far more than the copy."""
         token_ids, logprobs, mask, *rest = vars(self).values()
         return _unpickle_completion, ([(each.tobytes(), each.dtype.str) for each in (token_ids, logprobs, mask)], *rest)
+
+
+class Strand(NamedTuple):
+    """One sequence as an engine read and wrote it, cut after the last trained token."""
+
+    token_ids: NDArray[np.int32]
+    trained: NDArray[np.int64]  # positions in `token_ids`
 
 
 def _unpickle_completion(arrays: list[tuple[bytes, str]], *rest: Any) -> Completion:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests.integration.rank_pool import RankPool
-from tests.tiny import save_tiny_model
+from tests.tiny import save_tiny_model, save_tiny_scorer
 from tests.tiny_agent import save_tiny_agent
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test needs a download, and libraries should report to nobody
@@ -17,7 +17,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Tests that share costly fixtures run in the same process. Long ones come first, so that both processes end together.
-SHARING = {"test_gradients": "ranks", "test_backends": "ranks", "test_episode_gradients": "ranks"}
+SHARING = {
+    "test_gradients": "ranks",
+    "test_backends": "ranks",
+    "test_episode_gradients": "ranks",
+    "test_roles": "ranks",
+}
 LONGEST = ["warm", "test_faults", "ranks", "test_job", "test_placement"]
 LESSONS = [
     "test_attention",
@@ -62,6 +67,16 @@ def rank_pool(tmp_path_factory):
 def tiny_llama(tmp_path_factory):
     """The folder of a tiny Llama with tied embeddings."""
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_teacher(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("teacher"), "qwen3", seed=1)
+
+
+@pytest.fixture(scope="session")
+def tiny_scorer(tmp_path_factory):
+    return save_tiny_scorer(tmp_path_factory.mktemp("scorer"))
 
 
 @pytest.fixture(scope="session")

@@ -4,17 +4,18 @@ A group is a dict with a `prompt` (token ids) and `completions`. A completion is
 `reward`, `sampler` (log-probs) and `truncated`.
 """
 
+import math
 import statistics
 from collections import Counter
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 CLIPS = {"dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
 
 
-def load(folder, weights=None):
-    model = AutoModelForCausalLM.from_pretrained(
+def load(folder, weights=None, scores=False):
+    model = (AutoModelForSequenceClassification if scores else AutoModelForCausalLM).from_pretrained(
         folder, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
     )
     if weights is not None:
@@ -49,6 +50,8 @@ def sequences(algo, groups, mask_truncated=False):
         for i, completion in enumerate(scored):
             if algo == "sft":
                 advantage = None
+            elif algo in ("ppo", "distill"):
+                advantage = rewards[i] * (algo == "ppo")
             elif algo == "rloo":
                 advantage = rewards[i] - statistics.mean(rewards[:i] + rewards[i + 1 :])
             elif algo in ("dr_grpo", "reinforce_pp"):
@@ -70,12 +73,14 @@ def token_loss(algo, rows, policy, old, start, options):
     top_k, top_p = options.get("sampling.top_k", 0), options.get("sampling.top_p", 1.0)
     low, high = CLIPS.get(algo, (0.2, 0.2))
     sums, lengths, counts = [], [], Counter()
-    for prompt, completion, advantage in rows:
+    teacher = load(options["teacher.name"]) if "teacher.name" in options else None
+    for prompt, completion, given in rows:
         tokens = completion["tokens"]
         now = distributions(policy, prompt, tokens, temperature)
         with torch.no_grad():
             before = distributions(old, prompt, tokens, temperature)
             first = distributions(start, prompt, tokens, temperature) if "loss.kl_coeff" in options else None
+            taught = distributions(teacher, prompt, tokens, temperature) if teacher else before
         trained = [(t, token) for t, token in enumerate(tokens) if completion["mask"][t]]
         geometric_mean = torch.stack([now[at] - before[at] for at in trained]).mean().exp().detach()
         terms = []
@@ -83,10 +88,22 @@ def token_loss(algo, rows, policy, old, start, options):
             if algo == "sft":
                 terms.append(now[at])
                 continue
+            advantage = given[at[0]] if isinstance(given, dict) else given
+            advantage += options.get("loss.distill_coeff", 1.0) * (taught[at] - before[at]).item()
+            log_weight = as_sampled(before[at[0]], at[1], top_k, top_p) - completion["sampler"][at[0]]
             ratio = r = (now[at] - before[at]).exp()
             if algo == "gspo":
                 r = geometric_mean * now[at].exp() / now[at].exp().detach()
-            if algo == "cispo":
+            if algo == "dppo":
+                mu = math.exp(completion["sampler"][at[0]])
+                pi = (ratio * log_weight.exp()).item() * mu
+                distance = abs(pi - mu)
+                if options.get("loss.dppo_divergence") == "kl":
+                    distance = mu * math.log(mu / pi) + (1 - mu) * math.log((1 - mu) / (1 - pi))
+                is_dropped = distance > options["loss.dppo_threshold"] and advantage * (pi - mu) > 0
+                counts["high" if advantage > 0 else "low"] += is_dropped
+                term = ratio * log_weight.exp() * advantage * (not is_dropped)
+            elif algo == "cispo":
                 cap = options.get("loss.cispo_cap", 5.0)
                 term = min(r.item(), cap) * advantage * now[at]
                 counts["high"] += r.item() > cap
@@ -97,15 +114,16 @@ def token_loss(algo, rows, policy, old, start, options):
                 if advantage < 0 and "loss.dual_clip" in options:
                     counts["dual"] += r.item() > options["loss.dual_clip"]
                     term = term.clamp(min=options["loss.dual_clip"] * advantage)
-            if first is not None:
+            if first is not None and "loss.kl_in_reward" not in options:
                 d = now[at] - first[at]
                 k3 = (-d).exp() - 1 + d
                 kl = {"k2": d**2 / 2, "k3": k3, "ratio_k3": ratio * k3}[options.get("loss.kl_estimator", "ratio_k3")]
                 term = term - options["loss.kl_coeff"] * kl
             term = term - options.get("loss.entropy_coeff", 0) * (now[at[0]].exp() * now[at[0]]).sum()
-            weight = (as_sampled(before[at[0]], at[1], top_k, top_p) - completion["sampler"][at[0]]).exp().item()
-            counts["capped"] += weight > 2
-            terms.append(term * min(weight, 2))
+            weight, (lowest, highest) = log_weight.exp().item(), options.get("loss.importance_band", (None, None))
+            weight = 1 if algo == "dppo" else weight * (lowest <= weight <= highest) if highest else min(weight, 2)
+            counts["capped"] += weight in (0, 2)
+            terms.append(term * weight)
         sums.append(sum(terms))
         lengths.append(len(terms))
     if algo in ("grpo", "gspo", "rloo"):
@@ -140,6 +158,65 @@ def pair_loss(groups, policy, start, options):
     return total / len(groups)
 
 
+def values(critic, prompt, tokens):
+    """The value before each of `tokens`."""
+    hidden = critic.base_model(torch.tensor([[*prompt, *tokens]])).last_hidden_state
+    return critic.score(hidden)[0, len(prompt) - 1 : -1, 0]
+
+
+@torch.no_grad()
+def with_gae(rows, critic, old, start, options):
+    """The rows with an advantage by position, and for each the critic's old value and target by position."""
+    gamma, found, targets = options.get("loss.gamma", 1.0), [], []
+    for prompt, c, total in rows:
+        at = [t for t, on in enumerate(c["mask"]) if on]
+        v, r = [*values(critic, prompt, c["tokens"])[at].tolist(), 0.0], [0.0] * len(at)
+        for turn, reward in enumerate(c.get("turn_rewards", ())):
+            r[sum(c["turns"][: turn + 1]) - 1] = reward
+        r[-1] += total - sum(r)
+        if "loss.kl_in_reward" in options:
+            ours, first = (distributions(model, prompt, c["tokens"]) for model in (old, start))
+            r = [
+                x - options["loss.kl_coeff"] * (ours - first)[t, c["tokens"][t]].item()
+                for x, t in zip(r, at, strict=True)
+            ]
+        deltas = [r[i] + gamma * v[i + 1] - v[i] for i in range(len(at))]
+        lambdas = [options.get("loss.gae_lambda", 1.0)] * 2
+        if "loss.gae_length_alpha" in options:
+            lambdas = [1 - 1 / max(options["loss.gae_length_alpha"] * len(at), 1), 1.0]
+        advantages, returns = (
+            [sum((gamma * lam) ** k * delta for k, delta in enumerate(deltas[i:])) for i in range(len(at))]
+            for lam in lambdas
+        )
+        found.append(dict(zip(at, advantages, strict=True)))
+        targets.append({t: (v[i], v[i] + returns[i]) for i, t in enumerate(at)})
+    everything = [advantage for row in found for advantage in row.values()]
+    mean, std = statistics.mean(everything), statistics.pstdev(everything)
+    white = [{t: (advantage - mean) / (std + 1e-6) for t, advantage in row.items()} for row in found]
+    return [(prompt, c, own) for (prompt, c, _), own in zip(rows, white, strict=True)], targets
+
+
+def value_loss(rows, targets, critic, clip):
+    """And the number of values that were clipped."""
+    terms, clipped = [], 0
+    for (prompt, c, _), own in zip(rows, targets, strict=True):
+        now = values(critic, prompt, c["tokens"])
+        for t, (old, target) in own.items():
+            plain, bounded = (now[t] - target) ** 2, (now[t].clamp(old - clip, old + clip) - target) ** 2
+            terms.append(max(plain, bounded) / 2)
+            clipped += bool(bounded > plain)
+    return sum(terms) / len(terms), clipped
+
+
+def ranking_loss(model, pairs, centering=0.0):
+    """Bradley-Terry, from transformers' own scores. A pair has the two texts' token ids, and its margin."""
+    total = 0
+    for *texts, margin in pairs:
+        chosen, rejected = (model(torch.tensor([ids])).logits[0, 0] for ids in texts)
+        total += -torch.sigmoid(chosen - rejected - margin).log() + centering * (chosen + rejected) ** 2
+    return total / len(pairs)
+
+
 def gradient(loss, model):
     names, parameters = zip(*model.named_parameters(), strict=True)
     return dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))
@@ -158,8 +235,9 @@ def merge_lora(weights, scale):
 
 
 def lora_gradient(of_merged, weights, scale):
-    """By the chain rule, from the gradient of the merged weights. All else is frozen."""
+    """By the chain rule, from the gradient of the merged weights. All else but a `score` head is frozen."""
     found = {name: torch.zeros(value.shape) for name, value in weights.items()}
+    found |= {name: value for name, value in of_merged.items() if name == "score.weight"}
     for w, a, b in _adapters(weights):
         found[a] = scale * torch.as_tensor(weights[b]).T @ of_merged[w]
         found[b] = scale * of_merged[w] @ torch.as_tensor(weights[a]).T

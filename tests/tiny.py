@@ -68,3 +68,13 @@ def save_tiny_model(folder, family="llama", seed=0, **overrides):
     tiny_model(family, seed, **overrides).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def save_tiny_scorer(folder, family="llama", seed=2, **overrides):
+    """With one output, as a reward model has."""
+    from transformers import AutoModelForSequenceClassification
+
+    config = tiny_model(family, seed, **{"num_labels": 1} | overrides).config
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -1,1 +1,18 @@
 """The libraries that generate, behind one interface."""
+
+from rayrl.models.chat import Chat
+from rayrl.models.source import load_shape
+
+from .base import Engine, EngineSpec
+
+
+async def create_engine(spec: EngineSpec, chat: Chat) -> Engine:
+    if spec.rollout.engine == "vllm":
+        from .vllm_engine import VllmEngine
+
+        engine = VllmEngine(spec, load_shape(spec.model).get_text_config(), chat)
+        await engine.pass_on_notices()
+        return engine
+    from .transformers_engine import TransformersEngine
+
+    return TransformersEngine(spec, chat)

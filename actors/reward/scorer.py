@@ -13,7 +13,7 @@ from rayrl.errors import RunError
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import ONE_AT_A_TIME, Group
-from rayrl.rewards.combining import combine
+from rayrl.rewards.combining import combine, without_need_of_scores
 from rayrl.rewards.groups import group_of, joined
 from rayrl.rewards.plan import EPISODE, Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result, Score, failed
@@ -65,7 +65,8 @@ class Scorer:
         rollout = joined(parts)
         prompt = rollout.prompt
         rewards = [each for each in self._plan.in_use(evaluation) if prompt.source in (each.sources or [prompt.source])]
-        if all(reward.shaping for reward in rewards):
+        is_needed = evaluation or self._plan.needs_scores
+        if is_needed and all(reward.shaping for reward in rewards):
             self._warn_once(
                 prompt.source, "source", f"reward.sources leaves no reward for the rows of {prompt.source}."
             )
@@ -76,6 +77,10 @@ class Scorer:
             overlong_buffer=0 if evaluation else self._config.overlong_buffer,
             missing_eos_penalty=0.0 if evaluation else self._config.missing_eos_penalty,
         )
+        if not is_needed:
+            summary, scored = without_need_of_scores(summary, scored)
+        if self._plan.keeps_flat and any(reward is not None for reward in scored.rewards):
+            summary = replace(summary, keep=True)
         if summary.verdict == "failed" and not (summary.failures or rollout.results) and prompt.answer is None:
             self._warn_once(
                 "", "no answer", f"No reward applies to row {prompt.id} of {prompt.source}: it has no answer."
@@ -83,7 +88,7 @@ class Scorer:
         if summary.verdict == "failed" and not summary.failures and rollout.results:
             message = f"Episodes of row {prompt.id} of {prompt.source} got no score, from their own code or a reward."
             self._warn_once("", "no score", f"{message} An agent that meets a limit must catch the error to give one.")
-        if self._filter and not evaluation and summary.verdict != "failed":
+        if self._filter and not evaluation and summary.verdict not in ("failed", "unscored"):
             try:
                 summary = replace(summary, keep=bool(await asyncio.to_thread(self._filter, scored.only_scored())))
             except Exception as error:

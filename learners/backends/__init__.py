@@ -2,6 +2,7 @@
 
 import os
 
+from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.device import Device
 
@@ -10,14 +11,14 @@ from .base import Backend, Model
 __all__ = ["Backend", "Model", "create_backend"]
 
 
-def create_backend(config: Config, device: Device) -> Backend:
+def create_backend(config: Config, device: Device, head: Head = "tokens") -> Backend:
     """Collective; `torch.distributed` must be initialised."""
     if config.learner.backend == "fsdp":
         from .fsdp import FsdpBackend
 
-        return FsdpBackend(config, device)
+        return FsdpBackend(config, device, head)
 
     os.environ["DS_ACCELERATOR"] = device.kind  # read when DeepSpeed is imported
     from .zero import ZeroBackend
 
-    return ZeroBackend(config, device)
+    return ZeroBackend(config, device, head)

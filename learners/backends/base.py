@@ -13,9 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.device import Device
+from rayrl.models.source import load_tokenizer, pad_id_of
 
 from .. import mesh
 from ..model.export import stored_weights, write_companions, write_weights
@@ -42,6 +44,7 @@ class Root(nn.Module):
 class Model(NamedTuple):
     module: PreTrainedModel
     run: Callable  # `run(fn)` gives `fn(module)`, which returns a tensor or a tuple of them
+    head: Head = "tokens"
 
 
 class Span(NamedTuple):
@@ -64,14 +67,14 @@ class Backend(ABC):
     _optimizer: torch.optim.Optimizer
     _parameters: dict[str, nn.Parameter]
 
-    def __init__(self, config: Config, device: Device, *, sharded: bool) -> None:
+    def __init__(self, config: Config, device: Device, head: Head, *, sharded: bool) -> None:
         self._config = config
         self._updates = 0
         on_gpu = device.kind == "cuda"
         self.torch_device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self._load = partial(LoadedModel, seed=config.seed, device=self.torch_device, sharded=sharded)
 
-        self._policy = self._load(config.model, config.lora)
+        self._policy = self._load(config.model, config.lora, head=head)
         self.model: PreTrainedModel = self._policy.model
         self._shapes = {name: list(p.shape) for name, p in self.model.named_parameters() if p.requires_grad}
         if config.learner.gradient_checkpointing:
@@ -79,7 +82,7 @@ class Backend(ABC):
         self._wrap_policy(self._policy)
         for master in {id(span.master): span.master for span in self._spans().values()}.values():
             start_state(self._optimizer, master, config.optim)
-        self.policy = Model(self.model, self._root)
+        self.policy = Model(self.model, self._root, head)
 
     @property
     def base_differs(self) -> bool:
@@ -130,13 +133,16 @@ class Backend(ABC):
         self._publish_masters()
 
     def export(self, folder: Path) -> None:
-        """Writes a model or adapter, with its tokenizer, that needs nothing of rayrl to load."""
+        """Writes a model or adapter, with its tokenizer, that needs nothing of rayrl to load. A reward model
+        is always whole, since its head is trained too."""
         policy, lora = self._policy, self._config.lora
         mesh.on_first_rank(partial(folder.mkdir, parents=True, exist_ok=True))
         adapter = self._trained_adapter()
         if adapter and policy.earlier:
             adapter = join(policy.earlier, adapter)
-        if adapter and lora.export == "adapter":
+        if policy.head == "number":
+            policy.stored_config.get_text_config().pad_token_id = pad_id_of(load_tokenizer(self._config.model))
+        elif adapter and lora.export == "adapter":
             write_companions(folder, adapter_files(adapter, policy.source, torch.float32), policy, self._config)
             return
         if adapter and mesh.rank() == 0:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.device import Device
 
@@ -23,9 +24,9 @@ from .optimizer import clip, create_optimizer, local, squared_norm
 
 
 class FsdpBackend(Backend):
-    def __init__(self, config: Config, device: Device) -> None:
+    def __init__(self, config: Config, device: Device, head: Head) -> None:
         self._mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.kind)
-        super().__init__(config, device, sharded=True)
+        super().__init__(config, device, head, sharded=True)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

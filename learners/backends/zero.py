@@ -10,6 +10,7 @@ import torch.distributed as dist
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
+from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.device import Device
 
@@ -22,7 +23,7 @@ from .zero_config import deepspeed_config
 
 
 class ZeroBackend(Backend):
-    def __init__(self, config: Config, device: Device) -> None:
+    def __init__(self, config: Config, device: Device, head: Head) -> None:
         self._settings = deepspeed_config(config.learner, config.model.dtype, config.optim.max_grad_norm, device)
         self._stage = self._settings["zero_optimization"]["stage"]
         self.lockstep = self._stage > 0
@@ -30,7 +31,7 @@ class ZeroBackend(Backend):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         groups._WORLD_GROUP = dist.group.WORLD
         deepspeed.init_distributed(device.collective, auto_mpi_discovery=False, dist_init_required=False)
-        super().__init__(config, device, sharded=self._stage == 3)
+        super().__init__(config, device, head, sharded=self._stage == 3)
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * mesh.size())  # DeepSpeed averages over ranks

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rayrl.records import common_prefix
+from rayrl.records import Strand, common_prefix
 
-from ..sample import Sample, Strand
+from ..sample import Sample
 
 Indices = NDArray[np.int64]
 Unit = tuple[Sample, ...]  # stays in one micro-batch

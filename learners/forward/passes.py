@@ -1,4 +1,4 @@
-"""The forward pass: a micro-batch's log-probs under the policy or a frozen model."""
+"""The forward pass: a micro-batch's log-probs, or its values, under one of the learner's models."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -108,6 +108,12 @@ class ForwardPass:
         forward = _padded if batch.attention is None else _packed
         return TokenLogprobs(*map(batch.unsort, model.run(lambda module: forward(module, batch, distribution))))
 
+    def output(self, model: Model, batch: MicroBatch, distribution: Distribution) -> Tensor:
+        """[B, T]: the log-probs, or the values of a model that gives numbers."""
+        if model.head == "tokens":
+            return self(model, batch, distribution).logprobs
+        return batch.unsort(model.run(lambda module: _values(module, batch)))
+
     @torch.no_grad()
     def _try_packing(self, model: Model, tolerance: float) -> bool:
         """Switches to the tree's attention and compares. `tolerance` is a share of the log-probs' spread."""
@@ -118,9 +124,9 @@ class ForwardPass:
         a, b, c, d = np.random.default_rng(0).integers(config.vocab_size, size=(4, 8)).tolist()
         samples = [Sample.of_tokens(token_ids) for token_ids in (a + b, a + c, d + b)]
         plain, packed = (MicroBatch(samples, self._device, packed) for packed in (False, True))
-        expected = self(model, plain, Distribution()).logprobs
+        expected = self.output(model, plain, Distribution())
         model.module.set_attn_implementation(TREE_ATTENTION)
-        error = (self(model, packed, Distribution()).logprobs - expected).abs().mean()
+        error = (self.output(model, packed, Distribution()) - expected).abs().mean()
         # These samples are shorter than a real window, so see that the layers name theirs.
         has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
         assert packed.attention is not None
@@ -165,6 +171,13 @@ def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distributio
         return head(hidden)
     finally:
         head.forward = project
+
+
+def _values(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
+    tree = {} if batch.attention is None else {"tree_attention": batch.attention}
+    hidden = model.base_model(**batch.inputs, use_cache=False, **tree).last_hidden_state.flatten(0, 1)
+    nodes, rows = (torch.as_tensor(indices, device=hidden.device) for indices in (batch.nodes, batch.rows))
+    return model.score(hidden.index_select(0, nodes)).float()[rows, 0]
 
 
 def _after_the_head(logits: Tensor, config: PreTrainedConfig) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -17,7 +18,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from rayrl.cluster import progress
 from rayrl.config import Config
 from rayrl.models.chat import Chat
-from rayrl.models.source import ADAPTER_CONFIG
+from rayrl.models.source import ADAPTER_CONFIG, pad_id_of
 from rayrl.storage import files_in, reaching, upload
 
 from .. import mesh
@@ -107,14 +108,21 @@ def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel,
     def write() -> None:
         for name, content in files.items():
             (folder / name).write_bytes(content)
-        chat, generation = Chat.of(config.model, config.data), copy.deepcopy(loaded.model.generation_config)
-        generation.eos_token_id = chat.stop_ids[0] if len(chat.stop_ids) == 1 else chat.stop_ids or None
-        generation._from_model_config = False  # or transformers may take the model's config in its place
-        # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
-        generation.to_json_file(folder / "generation_config.json")
+        chat = Chat.of(config.model, config.data)
+        if loaded.head == "number":
+            chat.tokenizer.pad_token_id = pad_id_of(chat.tokenizer)
+        else:
+            _write_stop_ids(folder, copy.deepcopy(loaded.model.generation_config), chat.stop_ids)
         chat.save_tokenizer(folder)
 
     mesh.on_first_rank(write)
+
+
+def _write_stop_ids(folder: Path, generation: Any, stop_ids: list[int]) -> None:
+    generation.eos_token_id = stop_ids[0] if len(stop_ids) == 1 else stop_ids or None
+    generation._from_model_config = False  # or transformers may take the model's config in its place
+    # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
+    generation.to_json_file(folder / "generation_config.json")
 
 
 def upload_model(folder: Path, target: Path) -> None:

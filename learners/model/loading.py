@@ -11,11 +11,14 @@ import torch.distributed as dist
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
+from rayrl.algorithms.roles import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
+from rayrl.models.layers import auto_class
 from rayrl.models.source import OWN_KERNELS, ModelSource, resolve_model
+from rayrl.seeds import derive_seed
 
 from .. import mesh
 from .lora import Adapter, add_adapter, attach_frozen, read_adapter
@@ -24,15 +27,27 @@ NOISE = re.compile("dropout|pdrop|layerdrop|jitter_noise")
 
 
 class LoadedModel:
-    """A causal LM whose parameters still map the model's files, until a backend calls `materialize` on them."""
+    """A model whose parameters still map its files, until a backend calls `materialize` on them."""
 
-    def __init__(self, model: ModelConfig, lora: LoraConfig, seed: int, device: torch.device, *, sharded: bool) -> None:
-        self.source = resolve_model(model)
+    def __init__(
+        self,
+        model: ModelConfig,
+        lora: LoraConfig,
+        seed: int,
+        device: torch.device,
+        *,
+        sharded: bool,
+        head: Head = "tokens",
+    ) -> None:
+        self.source, self.head = resolve_model(model), head
         self.dtype: torch.dtype = getattr(torch, model.dtype)
         self.device = device
         self._shares: dict[int, Tensor] = {}
         with register_module_parameter_registration_hook(self._keep_share) if sharded else nullcontext():
-            self.model = _from_files(self.source, self.dtype, device, quantize=lora.quantize, sharded=sharded)
+            self.model, is_new = _from_files(self.source, self.dtype, device, head, lora.quantize, sharded)
+        if is_new:  # small, so that the first values are near 0 and yet pass a gradient down
+            weight, generator = self.model.score.weight, torch.Generator().manual_seed(derive_seed(seed, "head"))
+            weight.data = torch.randn(weight.shape, generator=generator) / (weight.shape[1] + 1)
         self.stored_config = copy.deepcopy(self.model.config)
         self.model.config.use_cache = False
         _remove_noise(self.model)
@@ -43,6 +58,8 @@ class LoadedModel:
         if lora.rank:
             attach_frozen(self.model, self.earlier, device, self.dtype)
             self.adapted = add_adapter(self.model, lora, seed)
+            if head == "number":
+                self.model.score.requires_grad_(True)
         else:
             layers = {self.model.get_submodule(name): factors for name, factors in self.earlier.items()}
             self._merges = {id(layer.weight): (factors, layer) for layer, factors in layers.items()}
@@ -82,25 +99,32 @@ class LoadedModel:
 
 
 def _from_files(
-    source: ModelSource, dtype: torch.dtype, device: torch.device, *, quantize: bool, sharded: bool
-) -> PreTrainedModel:
+    source: ModelSource, dtype: torch.dtype, device: torch.device, head: Head, quantize: bool, sharded: bool
+) -> tuple[PreTrainedModel, bool]:
+    """And whether its head is still to be drawn, as that of a language model which is to give numbers."""
     # In their stored type the tensors are views of the mapped files, so they take none of this rank's own memory.
     options: dict[str, Any] = {"dtype": "auto" if sharded else dtype, **OWN_KERNELS}
+    if head == "number":
+        options["num_labels"] = 1
     if quantize:
         options["device_map"] = {"": device}
         options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=["score"] if head == "number" else None,
         )
     try:
         if getattr(AutoConfig.from_pretrained(source.base, **source.hub_kwargs), "quantization_config", None):
             raise ValueError("its weights are quantised. Use the unquantised model, with lora.quantize to save memory.")
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(head).from_pretrained(
             source.base, output_loading_info=True, **options, **source.hub_kwargs
         )
     except (OSError, ValueError) as error:
         raise UserError(f"model.name: cannot train {source.base}: {error}") from error
-    if report["missing_keys"]:
-        raise UserError(f"model.name: the files of {source.base} lack the weight {min(report['missing_keys'])}.")
+    if missing := set(report["missing_keys"]) - {"score.weight"}:
+        raise UserError(f"model.name: the files of {source.base} lack the weight {min(missing)}.")
 
     if model.config.dtype != dtype:
         # Constants such as Gemma's embedding scale were rounded to the stored type.
@@ -109,7 +133,7 @@ def _from_files(
         for name, buffer in blank.named_non_persistent_buffers():
             model.get_buffer(name).data = buffer
         model.config.dtype = dtype
-    return model
+    return model, bool(report["missing_keys"])
 
 
 def _remove_noise(model: PreTrainedModel) -> None:

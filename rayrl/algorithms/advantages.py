@@ -36,3 +36,12 @@ def whitened(advantages: Values, lengths: NDArray[np.int64]) -> Values:
     """A whole step's advantages with mean 0 and std 1 over its tokens."""
     deviations = advantages - np.average(advantages, weights=lengths)
     return deviations / (np.sqrt(np.average(np.square(deviations), weights=lengths)) + EPSILON)
+
+
+def unchanged(rewards: Values) -> Values:
+    """R: the baseline comes later, from a critic."""
+    return rewards
+
+
+def ignored(rewards: Values) -> Values:
+    return np.zeros_like(rewards)

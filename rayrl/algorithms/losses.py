@@ -5,12 +5,13 @@ Shapes: B completions, T trained tokens in the longest of them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .options import LossConfig
-from .roles import SAMPLER
+from .roles import OLD_TRUNCATED, SAMPLER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +27,7 @@ class LossInput:
     logprobs: Tensor  # [B, T], the policy's, with a gradient
     old_logprobs: Tensor  # [B, T], the policy's before this step's updates
     ref_logprobs: Tensor | None  # [B, T], the starting model's, if the run keeps it
-    advantages: Tensor  # [B, 1]
+    advantages: Tensor  # [B, 1], or [B, T] with a critic or a teacher
     mask: Tensor  # [B, T], false on the padding
     metrics: dict[str, Tensor] = field(default_factory=dict)  # add a [B, T] or [pairs] tensor to log its mean
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # [B, T] each, by name: the roles' and those below
@@ -59,8 +60,19 @@ class LossInput:
         return self.mask.sum(dim=1, keepdim=True)
 
 
+@dataclass(frozen=True)
+class ValueInput:
+    """The same rows, for a model that gives one number at each position."""
+
+    values: Tensor  # [B, T], with a gradient; each is read just before its token
+    mask: Tensor
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+    rows: Sequence[Mapping[str, Any]] = ()
+
+
 # Returns the loss of each token, [B, T], or under a pairwise algorithm of each pair, [B / 2].
-LossFunction = Callable[[LossInput, LossConfig], "Tensor"]
+LossFunction = Callable[[Any, LossConfig], "Tensor"]
 
 
 def clipped(batch: LossInput, config: LossConfig) -> Tensor:
@@ -79,6 +91,20 @@ def capped_reinforce(batch: LossInput, config: LossConfig) -> Tensor:
     ratio = batch.ratio.detach()
     batch.metrics["policy/clip_high_share"] = ratio > config.cispo_cap
     return -ratio.clamp(max=config.cispo_cap) * batch.advantages * batch.logprobs
+
+
+def divergence_masked(batch: LossInput, config: LossConfig) -> Tensor:
+    """DPPO: -A pi / mu, but for the tokens that have already moved too far from the sampler in A's direction."""
+    assert batch.sampler_logprobs is not None
+    logprobs = batch.logprobs + (batch.columns[OLD_TRUNCATED] - batch.old_logprobs)  # as the sampler renormalises
+    pi, mu = logprobs.detach().double().exp().clamp(max=1 - 1e-12), batch.sampler_logprobs.double().exp()
+    if config.dppo_divergence == "tv":
+        is_far = (pi - mu).abs() > (config.dppo_threshold or 0.2)
+    else:
+        is_far = mu.xlogy(mu / pi) + (1 - mu).xlogy((1 - mu) / (1 - pi)) > (config.dppo_threshold or 0.05)
+    high = batch.metrics["policy/clip_high_share"] = is_far & (batch.advantages > 0) & (pi > mu)
+    low = batch.metrics["policy/clip_low_share"] = is_far & (batch.advantages < 0) & (pi < mu)
+    return -(logprobs - batch.sampler_logprobs).where(~(high | low), -math.inf).exp() * batch.advantages
 
 
 def likelihood(batch: LossInput, config: LossConfig) -> Tensor:
@@ -100,6 +126,16 @@ def preference(batch: LossInput, config: LossConfig) -> Tensor:
     return (-margin).logaddexp(margin.new_zeros(())) + config.label_smoothing * margin
 
 
+def bradley_terry(batch: ValueInput, config: LossConfig) -> Tensor:
+    """A reward model's loss on each pair. A row has one value: that at the last token of its text."""
+    chosen, rejected = batch.values[0::2, 0], batch.values[1::2, 0]
+    batch.metrics["train/reward_margin"] = chosen - rejected
+    batch.metrics["train/preference_accuracy"] = chosen > rejected
+    margin = config.reward_margin + chosen.new_tensor([float(row.get("margin") or 0) for row in batch.rows[0::2]])
+    ranking = (rejected + margin - chosen).logaddexp(chosen.new_zeros(()))
+    return ranking + config.centering_coeff * (chosen + rejected).square()
+
+
 def kl_penalty(batch: LossInput, config: LossConfig) -> Tensor:
     """An estimate of KL(pi || ref) at each token."""
     assert batch.ref_logprobs is not None
@@ -113,8 +149,12 @@ def kl_penalty(batch: LossInput, config: LossConfig) -> Tensor:
 
 
 def importance_weight(batch: LossInput, log_weight: Tensor, config: LossConfig) -> Tensor:
-    """min(old / mu, cap), from log old - log mu."""
+    """min(old / mu, cap), from log old - log mu; or with a band, old / mu within it and 0 outside."""
     weight = log_weight.exp()
+    if config.importance_band:
+        low, high = config.importance_band
+        outside = batch.metrics["policy/capped_share"] = (weight < low) | (weight > high)
+        return weight.where(~outside, 0)
     batch.metrics["policy/capped_share"] = weight > config.importance_cap
     return weight.clamp(max=config.importance_cap)
 

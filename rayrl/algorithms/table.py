@@ -1,12 +1,22 @@
 """Each algorithm is a row. Nothing outside this package asks which one is running."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from .advantages import AdvantageFunction, centered, leave_one_out, standardized
-from .losses import LossFunction, capped_reinforce, clipped, likelihood, preference, sequence_clipped
-from .roles import OLD, REFERENCE, Role
-from .terms import POLICY_TERMS, Term, report_kl
+from .advantages import AdvantageFunction, centered, ignored, leave_one_out, standardized, unchanged
+from .critic import CRITIC, Estimator, from_values
+from .losses import (
+    LossFunction,
+    bradley_terry,
+    capped_reinforce,
+    clipped,
+    divergence_masked,
+    likelihood,
+    preference,
+    sequence_clipped,
+)
+from .roles import OLD, REFERENCE, Head, Role
+from .terms import POLICY_TERMS, Term, add_entropy, add_kl, report_kl
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,10 @@ class Algorithm:
     terms: tuple[Term, ...] = ()  # applied to the loss, in order
     scales_with_advantage: bool = True  # so a zero advantage, or a tie, need not be computed
     reads_rows: bool = False  # its loss gets each completion's row of data
+    head: Head = "tokens"  # of the model that it trains; a loss on a number gets a ValueInput
+    estimator: Estimator | None = None  # gives each token an advantage, once the roles have written their columns
+    # A group's scores are compared with each other; or each has a value by itself; or they are only logged.
+    scores: Literal["compared", "valued", "logged"] = "compared"
 
     @property
     def data(self) -> Literal["prompt", "preference", "sft"]:
@@ -34,6 +48,7 @@ def _policy_gradient(
     clip: tuple[float, float] = (0.2, 0.2),
     mode: str = "off",
     whiten: bool = False,
+    more: dict[str, Any] | None = None,
 ) -> Algorithm:
     defaults = {
         "loss.normalizer": normalizer,
@@ -41,7 +56,7 @@ def _policy_gradient(
         "loss.clip_high": clip[1],
         "sampling.mode": mode,
     }
-    return Algorithm(loss, defaults, advantage, whiten, roles=(OLD,), terms=POLICY_TERMS)
+    return Algorithm(loss, defaults | (more or {}), advantage, whiten, roles=(OLD,), terms=POLICY_TERMS)
 
 
 ALGORITHMS = {
@@ -52,6 +67,15 @@ ALGORITHMS = {
     "cispo": _policy_gradient(capped_reinforce, standardized, "tokens"),
     "rloo": _policy_gradient(clipped, leave_one_out, "sequences"),
     "reinforce_pp": _policy_gradient(clipped, centered, "tokens", whiten=True),
+    "dppo": replace(_policy_gradient(divergence_masked, standardized, "tokens"), terms=(add_kl, add_entropy)),
+    "ppo": replace(
+        _policy_gradient(clipped, unchanged, "tokens"),
+        roles=(OLD, CRITIC),
+        estimator=from_values,
+        scales_with_advantage=False,
+        scores="valued",
+    ),
+    "distill": replace(_policy_gradient(clipped, ignored, "tokens", more={"loss.distill_coeff": 1.0}), scores="logged"),
     "sft": Algorithm(likelihood, {"loss.normalizer": "tokens"}, online=False),
     "dpo": Algorithm(preference, {}, online=False, pairwise=True, roles=(REFERENCE,)),
     "online_dpo": Algorithm(
@@ -60,5 +84,8 @@ ALGORITHMS = {
         pairwise=True,
         roles=(REFERENCE,),
         terms=(report_kl,),
+    ),
+    "reward_model": Algorithm(
+        bradley_terry, {"optim.lr": 1e-5}, online=False, pairwise=True, reads_rows=True, head="number"
     ),
 }

@@ -16,7 +16,10 @@ Term = Callable[["Tensor", LossInput, LossConfig], "Tensor"]
 
 
 def add_kl(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
-    return loss if batch.ref_logprobs is None else loss + config.kl_coeff * kl_penalty(batch, config)
+    if batch.ref_logprobs is None:
+        return loss
+    penalty = kl_penalty(batch, config)  # which also reports it
+    return loss if config.kl_in_reward else loss + config.kl_coeff * penalty
 
 
 def report_kl(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
@@ -29,7 +32,7 @@ def add_entropy(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
 
 
 def correct_for_the_sampler(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
-    if not config.importance_cap:
+    if not (config.importance_cap or config.importance_band):
         return loss
     return loss * importance_weight(batch, batch.columns[OLD_TRUNCATED] - batch.columns[SAMPLER], config)
 

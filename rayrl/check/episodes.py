@@ -26,7 +26,8 @@ def with_episodes(config: Config, agent: AgentPlan | None) -> Config:
         changes["reward"] = {"functions": ()}
     most = limits.max_turns * (config.sampling.max_new_tokens + limits.max_observation_tokens)
     if positions := getattr(load_shape(config.model).get_text_config(), "max_position_embeddings", None):
-        most = max(1, min(most, positions - config.data.max_prompt_tokens))
+        spare = bool(config.teacher.num_actors)  # to score a text, an engine writes one more token
+        most = max(1, min(most, positions - config.data.max_prompt_tokens - spare))
     return with_options(config, agent={"max_tokens": limits.max_tokens or most}, **changes)
 
 

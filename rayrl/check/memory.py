@@ -1,14 +1,16 @@
 """Estimates memory per GPU from the model's config, and finds options under which a run would fit."""
 
+import functools
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rayrl.algorithms.roles import REFERENCE
+from rayrl.algorithms.roles import REFERENCE, TEACHER, Head
 from rayrl.cluster.placement import Placement
 from rayrl.config import Config, load_config
 from rayrl.config.deepspeed_file import apply_deepspeed_file
+from rayrl.config.model import ModelConfig
 from rayrl.config.objective import objective_of
 from rayrl.config.options import value_text
 from rayrl.errors import UserError
@@ -44,9 +46,14 @@ class ModelSize:
 
 
 def measure_model(config: Config) -> ModelSize:
-    model = blank_model(config.model)
+    return _measure(config.model, objective_of(config).head)
+
+
+@functools.cache
+def _measure(source: ModelConfig, head: Head) -> ModelSize:
+    model = blank_model(source, head)
     shape = model.config.get_text_config()
-    embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    embeddings = {model.get_input_embeddings().weight, (model.get_output_embeddings() or model.score).weight}
     hidden, heads = shape.hidden_size, shape.num_attention_heads
     mlp_size = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", 4 * hidden)
     head_size = getattr(shape, "head_dim", None) or hidden // heads
@@ -58,7 +65,7 @@ def measure_model(config: Config) -> ModelSize:
         hidden_size=hidden,
         mlp_size=mlp_size * getattr(shape, "num_experts_per_tok", 1),
         kv_size=(getattr(shape, "num_key_value_heads", None) or heads) * head_size,
-        vocab_size=shape.vocab_size,
+        vocab_size=shape.vocab_size if head == "tokens" else 1,
     )
 
 
@@ -71,23 +78,28 @@ def learner_memory(config: Config, size: ModelSize, placement: Placement) -> dic
     def share(sharded_from: int, offloaded: bool) -> float:
         return 1 if stage < sharded_from else 0 if offloaded else 1 / ranks
 
-    quantized = size.num_parameters - size.num_embedding_parameters if lora.quantize else 0
-    weights = ((size.num_parameters - quantized) * width + quantized * NF4_BYTES) * share(3, learner.offload_parameters)
-    trained = lora.rank * size.lora_parameters_per_rank or size.num_parameters
-    has_reference = REFERENCE in objective_of(config).roles and not lora.rank
-    optimizer_bytes = 12 if config.optim.name == "adamw" else 4  # float32 masters, and Adam's two moments
+    def state(size: ModelSize) -> dict[str, float]:
+        quantized = size.num_parameters - size.num_embedding_parameters if lora.quantize else 0
+        trained = lora.rank * size.lora_parameters_per_rank or size.num_parameters
+        optimizer_bytes = 12 if config.optim.name == "adamw" else 4  # float32 masters, and Adam's two moments
+        return {
+            "weights": ((size.num_parameters - quantized) * width + quantized * NF4_BYTES) * weight_share,
+            "gradients": 4 * trained * share(2, learner.offload_optimizer),
+            "optimizer": optimizer_bytes * trained * share(1, learner.offload_optimizer),
+        }
+
+    weight_share, roles = share(3, learner.offload_parameters), objective_of(config).roles
+    parts = state(size)
+    parts["reference"] = parts["weights"] if REFERENCE in roles and not lora.rank else 0
+    for role in sorted((role for role in roles if role.option), key=lambda role: role.name):
+        own = _measure(config.model_of(role), role.head)
+        frozen = 0 if role is TEACHER and config.teacher.num_actors else own.num_parameters * width * weight_share
+        parts[role.name] = sum(state(own).values()) if role.loss else frozen
 
     tokens = max(learner.micro_batch_tokens or placement.device.micro_batch_tokens, config.longest_sequence)
     layer = 12 * size.hidden_size + 4 * size.mlp_size  # the values that a Llama layer keeps for the backward pass
     kept = size.num_layers * size.hidden_size + layer if learner.gradient_checkpointing else size.num_layers * layer
-    return {
-        "weights": weights,
-        "reference": weights if has_reference else 0,
-        "gradients": 4 * trained * share(2, learner.offload_optimizer),
-        "optimizer": optimizer_bytes * trained * share(1, learner.offload_optimizer),
-        "activations": tokens * (kept + size.vocab_size) * width,
-        "overhead": OVERHEAD,
-    }
+    return parts | {"activations": tokens * (kept + size.vocab_size) * width, "overhead": OVERHEAD}
 
 
 def engine_memory(config: Config, size: ModelSize, placement: Placement) -> dict[str, float]:
@@ -108,6 +120,11 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
     engine = engine_memory(config, size, placement)
     if placement.num_engines:
         yield f"  engine, at least: {_breakdown(engine)}"
+    teacher = {}
+    if placement.num_teachers:
+        own = replace(placement, tensor_parallel=placement.teacher_width)
+        teacher = engine_memory(config, _measure(config.model_of(TEACHER), "tokens"), own)
+        yield f"  teacher's engine, at least: {_breakdown(teacher)}"
     if gpu_bytes is None:
         yield "  Give --gpu_memory GIB to see whether that fits."
         return
@@ -122,6 +139,10 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
         problems.append(
             f"An engine needs about {sum(engine.values()) / GIB:.1f} GiB per GPU and gets {room / GIB:.1f}. Raise "
             "rollout.tensor_parallel or rollout.gpu_memory_utilization, or lower sampling.max_new_tokens."
+        )
+    if sum(teacher.values()) > config.rollout.gpu_share(False) * gpu_bytes:
+        problems.append(
+            f"The teacher needs about {sum(teacher.values()) / GIB:.1f} GiB per GPU. Raise teacher.tensor_parallel."
         )
     for problem in problems:
         logger.warning(problem)
@@ -148,7 +169,9 @@ def _learner_advice(config: Config, size: ModelSize, placement: Placement, gpu_b
         if peak(changes) > gpu_bytes and peak(changes | {key: value}) < peak(changes):
             changes[key] = value
     if peak(changes) > gpu_bytes:
-        return "It needs more GPUs for learners, larger ones, or a smaller model."
+        apart = " The teacher can have GPUs of its own, with --teacher.num_actors 1."
+        has_teacher = learner_memory(config, size, placement).get("teacher")
+        return "It needs more GPUs for learners, larger ones, or a smaller model." + (apart if has_teacher else "")
     for key in list(changes):  # a later change can make an earlier one needless
         if peak(fewer := {other: value for other, value in changes.items() if other != key}) <= gpu_bytes:
             changes = fewer

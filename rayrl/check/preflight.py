@@ -15,6 +15,7 @@ from rayrl.config import Config
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.config.objective import objective_of
 from rayrl.data import Data, open_data
+from rayrl.data.rendering import Use
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, linear_layers, target_layers
 from rayrl.models.source import load_shape, load_tokenizer
@@ -24,6 +25,7 @@ from rayrl.runs.hub import check_login
 from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
 from .installation import check_environment
 from .resolve import chosen_engine
+from .roles import check_roles
 
 logger = logging.getLogger("rayrl")
 
@@ -39,6 +41,7 @@ class Prepared:
     data: Data
     reopen_data: Callable[[], Data]
     vocab_size: int | None
+    use: Use
 
 
 def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **given: Any) -> Prepared:
@@ -54,16 +57,31 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
     config = with_episodes(config, agent)
     objective = objective_of(config, given.get("advantage"), given.get("loss"))
-    functions = (given.get(name) for name in ("rewards", "judge", "filter"))
-    own = {"own_score": agent.own_score, "has_environments": agent.form == "trl"} if agent else {}
-    rewards = prepare_rewards(config.reward, *functions, **own) if generates else None  # type: ignore[arg-type]
+    functions, judge, filter = (given.get(name) for name in ("rewards", "judge", "filter"))
+    scores = objective.algorithm.scores if trains else "compared"
+    rewards = None
+    if generates:
+        own = (agent.own_score, agent.form == "trl") if agent else (None, False)
+        rewards = prepare_rewards(config.reward, functions, judge, filter, *own, needs_scores=scores != "logged")
+        rewards = replace(
+            rewards, keeps_flat=scores == "logged" or (scores == "valued" and config.sampling.mode == "off")
+        )
+    if scores == "logged" and (functions or agent or config.reward.functions not in ((), ("math_answer",))):
+        logger.info(
+            "algo %s logs and evaluates scores, and does not train on them. To mix the two, give a policy gradient "
+            "such as grpo a loss.distill_coeff.",
+            config.algo,
+        )
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
     _check_model(config, shape, generates, trains)
+    if trains:
+        check_roles(config, objective, tokenizer)
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, tokenizer)
 
     vocab_size = getattr(shape.get_text_config(), "vocab_size", None)
+    use: Use = "episodes" if agent else "scoring" if objective.head == "number" and trains else "plain"
     read = functools.partial(
         open_data,
         config.data,
@@ -75,12 +93,12 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         eval_dataset=given.get("eval_dataset"),
         max_eval_prompts=config.eval.max_prompts,
         vocab_size=vocab_size,
-        for_episodes=agent is not None,
+        use=use,
     )
     data = read()
     if trains:
         _check_data(config, data)
-    return Prepared(config, agent, objective, rewards, data, read, vocab_size)
+    return Prepared(config, agent, objective, rewards, data, read, vocab_size, use)
 
 
 def _check_outputs(config: Config) -> None:
@@ -121,7 +139,7 @@ def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> N
     if generates and chosen_engine(config) == "vllm" and config.lora.rank > MAX_VLLM_LORA_RANK:
         raise UserError(f"lora.rank is {config.lora.rank}, but vLLM serves adapters up to rank {MAX_VLLM_LORA_RANK}.")
     if config.lora.rank and config.lora.target_modules:
-        target_layers(linear_layers(blank_model(config.model)), config.lora)
+        target_layers(linear_layers(blank_model(config.model, ALGORITHMS[config.algo].head)), config.lora)
 
 
 def _check_data(config: Config, data: Data) -> None:

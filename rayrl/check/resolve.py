@@ -26,9 +26,14 @@ def resolve_paths(config: Config) -> Config:
     output_dir = output_dir if is_url(output_dir) else root / output_dir
     if in_job and not is_url(output_dir) and output_dir.is_relative_to(root):
         logger.info("This job's output goes to %s.", output_dir)
-    model = root / Path(config.model.name).expanduser()
-    name = str(model) if config.model.name and model.is_dir() else config.model.name
-    return with_options(config, model={"name": name}).model_copy(update={"output_dir": str(output_dir)})
+
+    def found(name: str | None) -> str | None:
+        return str(folder) if name and (folder := root / Path(name).expanduser()).is_dir() else name
+
+    names = {section: {"name": found(getattr(config, section).name)} for section in ("model", "teacher", "critic")}
+    if in_job and not Path(config.reward.model or ".").exists():
+        names["reward"] = {"model": found(config.reward.model)}
+    return with_options(config, **names).model_copy(update={"output_dir": str(output_dir)})
 
 
 def chosen_engine(config: Config) -> str:
@@ -57,8 +62,12 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
                 "vLLM is not installed, so transformers generates, which is slower. Install it with: %s",
                 vllm_install_command(),
             )
-        if engine == "transformers" and (rollout.tensor_parallel > 1 or rollout.engine_kwargs):
-            raise UserError("rollout.tensor_parallel and rollout.engine_kwargs need the vllm engine.")
+        if engine == "transformers" and (
+            max(rollout.tensor_parallel, placement.teacher_width) > 1 or rollout.engine_kwargs
+        ):
+            raise UserError(
+                "rollout.tensor_parallel, teacher.tensor_parallel and rollout.engine_kwargs need the vllm engine."
+            )
     learner = config.learner
     shards_nothing = placement.num_learners == 1 and not (learner.offload_optimizer or learner.deepspeed_config)
     return with_options(

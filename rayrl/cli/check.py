@@ -69,11 +69,15 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         data = config.data.model_copy(update={other: ()})
         if data.path or data.eval_path:
             kind = kind_of_rows(agent) if agent else ready.objective.algorithm.data
-            found = survey(data, kind, tokenizer, ROWS_PER_SOURCE, ready.vocab_size, agent is not None)
+            found = survey(data, kind, tokenizer, ROWS_PER_SOURCE, ready.vocab_size, ready.use)
             yield from _describe_survey(label, found)
             examples = examples or found.examples
     examples = examples or [next(ready.data.train or iter(()))]
-    if not agent:
+    if ready.use == "scoring":
+        for label, completion in zip(("Chosen", "Rejected"), examples[0].completions, strict=True):
+            text = tokenizer.decode([*examples[0].prompt.token_ids, *completion.token_ids[:-1].tolist()])
+            yield f"\n{label}, up to the token at which its score is read:\n{_quoted(text)}"
+    elif not agent:
         yield from _describe_example(examples[0], tokenizer)
     if plan:
         chat = Chat(tokenizer, config.data, declared_stop_ids(config.model))

@@ -33,23 +33,29 @@ class Placement:
     scorer_gpus: int  # each
     colocate: bool
     threads: int  # of each engine worker and learner
+    num_teachers: int = 0  # engines
+    teacher_width: int = 1  # GPUs each
 
     @property
     def shares_gpus(self) -> bool:
         return self.colocate and self.device is GPU
 
     def bundles(self) -> list[dict[str, float]]:
-        """The placement group: the learners' bundles, the engines', then those of reward actors with a GPU. When
-        learners and engines share GPUs, each of their bundles holds an engine and as many learners as it has GPUs."""
+        """The placement group: the learners' bundles, the engines', the teacher's, then those of reward actors with a
+        GPU. When learners and engines share GPUs, a bundle holds an engine and as many learners as it has GPUs."""
         policy = [self._bundle(1, 1)] * self.num_learners + [self._bundle(1, self.tensor_parallel)] * self.num_engines
         if self.shares_gpus:
             policy = [self._bundle(1 + self.tensor_parallel, self.tensor_parallel)] * self.num_engines
-        return policy + [{"GPU": 1.0}] * (self.num_scorers * self.scorer_gpus)
+        teachers = [self._bundle(1, self.teacher_width)] * self.num_teachers
+        return policy + teachers + [{"GPU": 1.0}] * (self.num_scorers * self.scorer_gpus)
 
     def scorer_bundle(self, index: int, spread: bool) -> int | None:
         if self.scorer_gpus:
             return len(self.bundles()) - self.num_scorers + index
         return index * len(self.bundles()) // self.num_scorers if spread else None
+
+    def teacher_bundle(self, index: int) -> int:
+        return len(self.bundles()) - self.num_scorers * self.scorer_gpus - self.num_teachers + index
 
     def learner_bundle(self, rank: int) -> int:
         return rank // self.tensor_parallel if self.shares_gpus else rank
@@ -65,6 +71,7 @@ class Placement:
         parts = [
             _count(self.num_engines, "rollout actor") + (f" x {_count(self.tensor_parallel, 'GPU')}" if on_gpu else ""),
             _count(self.num_learners, "learner") + (" x 1 GPU" if on_gpu else ""),
+            _count(self.num_teachers, "teacher") + (f" x {_count(self.teacher_width, 'GPU')}" if on_gpu else ""),
             _count(self.num_scorers, "reward actor") + (" x 1 GPU" if self.scorer_gpus else ""),
         ]
         where = (
@@ -102,11 +109,14 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     engines = config.rollout.num_actors if online else 0
     learners = config.learner.num_actors if train else 0
     scorers = config.reward.num_actors if online else 0
+    teachers = config.teacher.num_actors if train and config.loss.distill_coeff else 0
+    teacher_width = config.teacher.tensor_parallel if teachers else 1
     cores = max(1, *have.cpus)
 
     # A reward model gets GPUs only if that leaves some for the policy.
-    scorer_gpus = int(on_gpu and reward_model and sum(have.gpus) >= scorers + width)
-    gpus = sum(have.gpus) - scorers * scorer_gpus
+    gpus = sum(have.gpus) - teachers * teacher_width
+    scorer_gpus = int(on_gpu and reward_model and gpus >= scorers + width)
+    gpus -= scorers * scorer_gpus
     most_engines = sum(count // width for count in have.gpus)  # each is on one node
     colocate = config.cluster.colocate
     if colocate is None:
@@ -130,9 +140,21 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
         if learners is None:
             learners = max(1, gpus - engines * width)
 
-    at_once = max(engines * width, learners) if colocate else engines * width + learners
+    generating = engines * width + teachers * teacher_width
+    at_once = max(generating, learners) if colocate else generating + learners
     threads = config.cluster.threads or max(1, min(cores, sum(have.cpus) // at_once))
-    return Placement(GPU if on_gpu else CPU, engines, width, learners, scorers, scorer_gpus, colocate, threads)
+    return Placement(
+        GPU if on_gpu else CPU,
+        engines,
+        width,
+        learners,
+        scorers,
+        scorer_gpus,
+        colocate,
+        threads,
+        teachers,
+        teacher_width,
+    )
 
 
 def _count(number: int, noun: str) -> str:

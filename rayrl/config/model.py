@@ -18,6 +18,27 @@ class ModelConfig(Section):
     """Run the Python code that comes with the model."""
 
 
+class TeacherConfig(Section):
+    name: str | None = None
+    """Hub id or folder of the model to distil from, with the policy's tokenizer. Another run's `final/` works."""
+    num_actors: NonNegativeInt = 0
+    """Engines of its own. With 0 it runs beside the learners, sharded as the policy is."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs for each of those engines."""
+
+
+class CriticConfig(Section):
+    name: str | None = None
+    """Hub id or folder of the model that `ppo`'s critic starts from, such as a reward model. Default: `model.name`."""
+    lr: NonNegativeFloat | None = None
+    """Its learning rate, which is constant. Default: three times `optim.lr`, and at least 1e-5."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps at the start in which only the critic is trained."""
+
+    def rate(self, policy_lr: float) -> float:
+        return max(1e-5, 3 * policy_lr) if self.lr is None else self.lr
+
+
 class LoraConfig(Section):
     rank: NonNegativeInt = 0
     """Rank of the adapter; 0 trains all weights."""

@@ -1,12 +1,15 @@
 """The whole config: its sections, and the rules that span them."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from rayrl.algorithms import ALGORITHMS, Algorithm
 from rayrl.algorithms.options import LossConfig
+from rayrl.algorithms.roles import Role
+from rayrl.algorithms.terms import add_kl, correct_for_the_sampler
 from rayrl.errors import UserError
 from rayrl.section import Section
 
@@ -14,7 +17,7 @@ from .agent import AgentConfig
 from .cluster import ClusterConfig, RolloutConfig
 from .data import DataConfig
 from .deepspeed_file import apply_deepspeed_file
-from .model import LearnerConfig, LoraConfig, ModelConfig, OptimConfig
+from .model import CriticConfig, LearnerConfig, LoraConfig, ModelConfig, OptimConfig, TeacherConfig
 from .reward import RewardConfig
 from .run import CheckpointConfig, EvalConfig, HubConfig, LogConfig
 from .sampling import SamplingConfig
@@ -35,6 +38,8 @@ class Config(Section):
     """Give the same run for the same seed and actor counts. Needs `sampling.max_staleness` 0, or `resample`."""
 
     model: ModelConfig = ModelConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    critic: CriticConfig = CriticConfig()
     data: DataConfig = DataConfig()
     reward: RewardConfig = RewardConfig()
     agent: AgentConfig = AgentConfig()
@@ -70,6 +75,10 @@ class Config(Section):
     def longest_sequence(self) -> int:
         return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens
 
+    def model_of(self, role: Role) -> ModelConfig:
+        name = role.option and attrgetter(role.option)(self)
+        return self.model.model_copy(update={"name": name, "revision": None}) if name else self.model
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in_algorithm_defaults(cls, given: Any) -> Any:
@@ -88,6 +97,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
         check_compatible(self.learner, self.lora)
+        self._check_algorithm()
         if not _algorithm(self.algo).online:
             return self
         if self.deterministic and self.sampling.staleness_limit:
@@ -101,6 +111,27 @@ class Config(Section):
                 f"`{limit}` ({self.longest_completion})."
             )
         return self
+
+    def _check_algorithm(self) -> None:
+        """Refuses options that it would pass over in silence."""
+        algorithm, loss, sampling = _algorithm(self.algo), self.loss, self.sampling
+        applies = {
+            "distill_coeff": add_kl in algorithm.terms,
+            "importance_band": correct_for_the_sampler in algorithm.terms,
+            "kl_in_reward": algorithm.estimator is not None,
+        }
+        if idle := [name for name, does in applies.items() if getattr(loss, name) and not does]:
+            raise UserError(f"`loss.{idle[0]}` has no effect under algo {self.algo}.")
+        if algorithm.scores == "logged" and not loss.distill_coeff:
+            raise UserError(f"algo {self.algo} learns from its teacher alone, so `loss.distill_coeff` cannot be 0.")
+        if sampling.group_size == 1 and algorithm.online:
+            if algorithm.scores == "compared":
+                raise UserError(
+                    f"`sampling.group_size` cannot be 1: algo {self.algo} compares a prompt's completions, so it must "
+                    "be greater than or equal to 2. `ppo` and `distill` need only one."
+                )
+            if algorithm.scores == "valued" and sampling.mode != "off":
+                raise UserError("A group of one is always flat, so `sampling.group_size` 1 needs `sampling.mode` off.")
 
 
 def check_compatible(learner: LearnerConfig, lora: LoraConfig) -> None:

@@ -16,7 +16,7 @@ from rayrl.models.chat import Chat
 from rayrl.records import Prompt
 
 from .feed import no_usable_row
-from .rendering import Renderer
+from .rendering import Renderer, Use
 from .shapes import Kind
 from .sources import find_sources
 
@@ -62,10 +62,10 @@ def survey(
     tokenizer: Any,
     limit: int,
     vocab_size: int | None = None,
-    for_episodes: bool = False,
+    use: Use = "plain",
 ) -> Survey:
     """Tokenises the first `limit` rows of each training source or, if there is none, of each evaluation set."""
-    renderer = Renderer(config, Chat(tokenizer, config), vocab_size, for_episodes)
+    renderer = Renderer(config, Chat(tokenizer, config), vocab_size, use)
     examples, skipped, prompt_lengths, is_complete = [], [], [], True
     response_lengths: list[int] = []
     for source in find_sources(config.path or config.eval_path, None, config, kind, "train" if config.path else "test"):

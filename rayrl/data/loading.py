@@ -14,7 +14,7 @@ from rayrl.seeds import derive_seed
 from .cursor import Cursor
 from .feed import Feed, describe_skips, gives_nothing, no_usable_row
 from .overlap import Overlap
-from .rendering import Record, Renderer
+from .rendering import Record, Renderer, Use
 from .shapes import Example, Kind
 from .sources import Source, find_sources
 
@@ -39,11 +39,11 @@ def open_data(
     eval_dataset: Any = None,
     max_eval_prompts: int | None = None,
     vocab_size: int | None = None,
-    for_episodes: bool = False,
+    use: Use = "plain",
 ) -> Data:
     """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever."""
     chat = Chat(tokenizer, config)
-    renderer = Renderer(config, chat, vocab_size, for_episodes)
+    renderer = Renderer(config, chat, vocab_size, use)
     sources = find_sources(config.path, dataset, config, kind, "train")
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")

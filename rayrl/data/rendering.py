@@ -5,6 +5,7 @@ import logging
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable
 from rayrl.models.chat import Chat, Spans
+from rayrl.models.source import pad_id_of
 from rayrl.models.spans import Conversation
 from rayrl.records import Completion, Messages, Prompt, ScoredGroup
 
@@ -21,16 +23,15 @@ from .shapes import Content, Example, num_shared
 logger = logging.getLogger("rayrl")
 
 Record = Prompt | ScoredGroup
+Use = Literal["plain", "episodes", "scoring"]  # episodes keep their messages; a reward model reads whole texts
 
 
 class Renderer:
-    """`vocab_size` is the number of rows in the model's embedding. `for_episodes` keeps each prompt's messages."""
+    """`vocab_size` is the number of rows in the model's embedding."""
 
-    def __init__(
-        self, config: DataConfig, chat: Chat, vocab_size: int | None = None, for_episodes: bool = False
-    ) -> None:
+    def __init__(self, config: DataConfig, chat: Chat, vocab_size: int | None = None, use: Use = "plain") -> None:
         self._config, self._chat, self._tokenizer, self._vocab_size = config, chat, chat.tokenizer, vocab_size
-        self._for_episodes = for_episodes
+        self._use, self._for_episodes = use, use == "episodes"
         self._specials = tuple(chat.special_ids)
         self._announced: set[str] = set()
 
@@ -46,8 +47,10 @@ class Renderer:
             opening = [{"role": "system", "content": system}] if system else []
             arguments = example.template_arguments
             return Prompt(id, epoch, (), "", "", example.answer, source, example.columns, opening, arguments)
-        content = self._apply_options(example)
-        if example.responses:
+        content = self._apply_options(example) if self._use != "scoring" else example.prompt
+        if self._use == "scoring":
+            text, token_ids, completions = self._for_scoring(example)
+        elif example.responses:
             text, token_ids, completions = self._with_responses(content, example)
         else:
             text = content if isinstance(content, str) else self._conversation(content, example).as_prompt()
@@ -114,7 +117,9 @@ class Renderer:
         announce = functools.partial(self._announce, example)
         return Conversation(self._chat, messages, example.template_arguments, announce)
 
-    def _encode(self, text: str, spans: Spans | None = None) -> tuple[list[int], NDArray[np.bool_]]:
+    def _encode(
+        self, text: str, spans: Spans | None = None, with_bos: bool = True
+    ) -> tuple[list[int], NDArray[np.bool_]]:
         """The ids, with one BOS whether the template writes it, the tokenizer adds it, or both; and which of them
         hold a character of `spans`."""
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
@@ -143,7 +148,7 @@ class Renderer:
             else:
                 first, last = num_shared(encode(text[:start]), token_ids), len(encode(text[:end]))
             mask[first:last] = True
-        if self._chat.adds_bos and token_ids[:1] != [tokenizer.bos_token_id]:
+        if with_bos and self._chat.adds_bos and token_ids[:1] != [tokenizer.bos_token_id]:
             return [tokenizer.bos_token_id, *token_ids], np.insert(mask, 0, False)
         return token_ids, mask
 
@@ -181,6 +186,48 @@ class Renderer:
             for text, start, token_ids, mask in rows
         )
         return rows[0][0][: rows[0][1]], rows[0][2][:size], completions
+
+    def _for_scoring(self, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
+        """The very tokens that `reward.model` and plain transformers read, up to the one that they read the score at.
+        A value is taken just before a trained token, so a stand-in follows as the only one."""
+        if example.system or example.template_arguments or self._config.system_prompt or self._config.prompt_template:
+            self._announce(
+                example,
+                "a reward model reads a row's own messages, as `reward.model` will, so `system`, `tools`, "
+                "data.system_prompt and data.prompt_template are not used",
+            )
+        if not all(example.responses):
+            raise Unusable("the response is empty")
+        margin = example.columns.get("margin") or 0
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", str(margin).strip()):
+            raise Unusable("its `margin` is no number")
+        prompt = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+        rows = []
+        for response in example.responses:
+            turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+            text = self._chat.render([*prompt, *turns], {})
+            token_ids, _ = self._encode(text, with_bos=False)
+            while token_ids[-1:] == [pad_id_of(self._tokenizer)]:
+                token_ids.pop()
+            if len(token_ids) > self._config.max_tokens:
+                raise Unusable(
+                    f"it is longer than data.max_tokens ({self._config.max_tokens}), and its score is read at its end"
+                )
+            rows.append((text, token_ids))
+        if rows[0][1] == rows[1][1]:
+            raise Unusable("chosen and rejected are the same")
+        opening = self._chat.render(prompt, {}, is_open=True)
+        size = min(num_shared(rows[0][1], rows[1][1]), len(self._encode(opening, with_bos=False)[0]))
+        completions = tuple(
+            Completion(
+                np.array([*ids[size:], 0], np.int32),
+                np.zeros(0, np.float32),
+                np.arange(size, len(ids) + 1) == len(ids),
+                text,
+            )
+            for text, ids in rows
+        )
+        return opening, rows[0][1][:size], completions
 
     def _with_turns(self, prompt: Content, turns: Messages, example: Example) -> tuple[str, Spans]:
         replies = [m["role"] == "assistant" and bool(m["content"].strip() or m.get("tool_calls")) for m in turns]

@@ -1,1 +1,1 @@
-"""The training loops. They know actors only through `rayrl.loops.protocols`."""
+"""The training loops. They know actors only as the fleets of `rayrl.cluster`."""

@@ -84,7 +84,7 @@ class Training:
                     max_steps=config.max_steps,
                     deterministic=config.deterministic,
                 )
-                flow = GroupFlow(policy, rows, cluster.engines, cluster.rewards)
+                flow = GroupFlow(policy, rows, cluster.engines, cluster.rewards, cluster.teachers)
                 cleanup.callback(flow.abort)
                 evaluate = _answer_evaluator(config, self.code, self.data, cluster, self.folder.write_answers)
             monitor = Monitor(config, self.folder, self.callbacks)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.pool import ActorPool
 from rayrl.cluster.rewards import RewardFleet, StoredGroup
 from rayrl.cluster.supervision import ActorLost, Ref
 from rayrl.errors import Refused
@@ -17,8 +18,15 @@ from .read_ahead import ReadAhead
 class GroupFlow:
     """Call `abort` when done with it."""
 
-    def __init__(self, policy: SamplingPolicy, prompts: ReadAhead, engines: EngineFleet, rewards: RewardFleet) -> None:
-        self.policy, self._engines, self._rewards = policy, engines, rewards
+    def __init__(
+        self,
+        policy: SamplingPolicy,
+        prompts: ReadAhead,
+        engines: EngineFleet,
+        rewards: RewardFleet,
+        teachers: ActorPool,
+    ) -> None:
+        self.policy, self._engines, self._rewards, self._teachers = policy, engines, rewards, teachers
         self.kept: dict[int, StoredGroup] = {}  # by key. Ray frees a group's tokens as soon as it is in neither dict
         self._probes: dict[int, list[Ref]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -95,6 +103,8 @@ class GroupFlow:
         key, policy = launch.key, self.policy
         try:
             parts = [*self._probes.pop(key, []), await self._engines.generate(launch.engine, launch.request)]
+            if self._teachers.size:
+                _, (parts[-1],) = await self._teachers.call("teach", parts[-1])
             summary, self.kept[key] = await self._rewards.score(parts)
         except ActorLost:
             return policy.lost(key)

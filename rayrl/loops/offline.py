@@ -1,4 +1,4 @@
-"""The offline loop: SFT and DPO."""
+"""The offline loop: SFT, DPO and reward models."""
 
 from .read_ahead import ReadAhead
 from .run import Run

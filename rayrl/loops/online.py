@@ -1,4 +1,4 @@
-"""The online loop: the GRPO family and Online DPO."""
+"""The online loop: the policy gradients, distillation and Online DPO."""
 
 from rayrl.cluster.engines import EngineFleet
 from rayrl.errors import RunError, UserError

@@ -15,12 +15,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from rayrl.agents.plan import AgentPlan
 from rayrl.algorithms.objective import Objective
+from rayrl.algorithms.roles import TEACHER
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.learners import LearnerGroup, LearnersLost
 from rayrl.cluster.placement import CPUS_PER_ACTOR, Placement, available_resources
+from rayrl.cluster.pool import ActorPool
 from rayrl.cluster.rewards import RewardFleet
 from rayrl.cluster.supervision import Handle, Supervisor
 from rayrl.config import Config
+from rayrl.config.cluster import RolloutConfig
+from rayrl.config.model import ModelConfig
 from rayrl.device import CPU, GPU
 from rayrl.errors import RunError, UserError
 from rayrl.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, resolve_model
@@ -30,11 +34,13 @@ if TYPE_CHECKING:
     from actors.engines.base import EngineSpec
     from actors.reward.actor import RewardActor
     from actors.rollout import RolloutActor
+    from actors.teacher import TeacherActor
     from learners.actor import LearnerActor, LearnerSpec
 else:
     from rayrl.actors.engines.base import EngineSpec
     from rayrl.actors.reward.actor import RewardActor
     from rayrl.actors.rollout import RolloutActor
+    from rayrl.actors.teacher import TeacherActor
     from rayrl.learners.actor import LearnerActor, LearnerSpec
 
 UNLIMITED = 100_000  # calls at once: the sampling policy decides how many there are
@@ -67,6 +73,7 @@ class Cluster:
     engines: EngineFleet
     rewards: RewardFleet
     learners: LearnerGroup
+    teachers: ActorPool
 
 
 @asynccontextmanager
@@ -78,6 +85,7 @@ async def start_cluster(
         factory = ActorFactory(config, placement, group, code, logs_dir)
         learners = LearnerGroup(factory.learner, placement.num_learners, supervisor)
         rewards = RewardFleet(factory.scorer, placement.num_scorers, supervisor)
+        teachers = ActorPool("teacher", factory.teacher, placement.num_teachers, supervisor)
         exact = config.model.dtype == config.rollout.dtype == "float32"
         engines = EngineFleet(
             factory.engine,
@@ -88,7 +96,7 @@ async def start_cluster(
             None if placement.num_learners else _adapter_files(config),
         )
         try:
-            starts = [rewards.start(), *([learners.start()] if placement.num_learners else [])]
+            starts = [rewards.start(), teachers.start(), *([learners.start()] if placement.num_learners else [])]
             if placement.shares_gpus:  # vLLM sizes its cache by what is free, so the learners must have settled
                 await asyncio.gather(*starts)
                 starts = []
@@ -98,13 +106,13 @@ async def start_cluster(
                 f"The learners could not start: {error}. The run's logs/, or Ray's, has their output."
             ) from None
         else:
-            yield Cluster(engines, rewards, learners)
+            yield Cluster(engines, rewards, learners, teachers)
         finally:
             try:
                 if code.agent:
                     await engines.end_episodes()
             finally:
-                for role in (engines, rewards, learners):
+                for role in (engines, rewards, learners, teachers):
                     role.stop()
 
 
@@ -139,13 +147,31 @@ class ActorFactory:
             config.rollout,
             placement.device,
             config.longest_rollout,
-            config.lora.rank if placement.num_learners else _adapter_rank(config),
+            config.lora.rank if placement.num_learners else _adapter_rank(config.model),
             self._transport,
             config.deterministic,
             config.data,
         )
         options = self.engine_options(name, index) | {"max_concurrency": UNLIMITED}
         return launch(_remote(RolloutActor), options, name, spec, self._logs_dir, self._code.agent)
+
+    def teacher(self, name: str, index: int) -> Handle:
+        """The policy's `engine_kwargs` are not for it."""
+        config, placement, model = self._config, self._placement, self._config.model_of(TEACHER)
+        rollout = RolloutConfig(
+            engine=config.rollout.engine, dtype=config.rollout.dtype, tensor_parallel=placement.teacher_width
+        )
+        spec = EngineSpec(
+            model,
+            rollout,
+            placement.device,
+            config.longest_rollout + 1,
+            _adapter_rank(model),
+            placement.device.collective,
+        )
+        num_gpus = placement.teacher_width if placement.device is GPU else 0
+        options = self._options(name, num_gpus, placement.teacher_bundle(index), ENGINE_ALLOCATOR)
+        return launch(_remote(TeacherActor), options | {"max_concurrency": UNLIMITED}, name, spec, self._logs_dir)
 
     def learner(self, name: str, rank: int) -> Handle:
         placement, objective = self._placement, self._code.objective
@@ -222,8 +248,8 @@ def _adapter_files(config: Config) -> dict[str, bytes] | None:
     return {name: Path(folder, name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)} if folder else None
 
 
-def _adapter_rank(config: Config) -> int:
-    folder = resolve_model(config.model).adapter
+def _adapter_rank(model: ModelConfig) -> int:
+    folder = resolve_model(model).adapter
     settings: dict[str, Any] = json.loads(Path(folder, ADAPTER_CONFIG).read_text()) if folder else {"r": 0}
     return max([settings["r"], *(settings.get("rank_pattern") or {}).values()])
 

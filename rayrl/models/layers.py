@@ -3,23 +3,29 @@
 from collections.abc import Collection
 from typing import Any
 
+from rayrl.algorithms.roles import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
 
 from .source import load_shape
 
 
-def blank_model(model: ModelConfig) -> Any:
+def auto_class(head: Head) -> Any:
+    import transformers
+
+    return transformers.AutoModelForCausalLM if head == "tokens" else transformers.AutoModelForSequenceClassification
+
+
+def blank_model(model: ModelConfig, head: Head = "tokens") -> Any:
     """Built on the meta device, where it has shapes and no values."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     shape = load_shape(model)
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(shape, trust_remote_code=model.trust_remote_code)
+            return auto_class(head).from_config(shape, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
-        raise UserError(f"model.name: cannot build {model.name}: {error}") from error
+        raise UserError(f"model.name: cannot build {model.name}: {str(error).splitlines()[0]}") from error
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
@@ -27,7 +33,7 @@ def linear_layers(model: Any) -> dict[str, Any]:
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() or getattr(model, "score", None)
     return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
 
 

@@ -94,6 +94,11 @@ def declared_stop_ids(model: ModelConfig) -> list[int]:
     return [id for id in (declared if isinstance(declared, list) else [declared]) if id is not None]
 
 
+def pad_id_of(tokenizer: Any) -> int | None:
+    """For a reward model's config: transformers reads a text's score at its last token that is not this one."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
 def _locate(name: str, revision: str | None, origin: str) -> tuple[str, bool]:
     """The hub id or folder of `name`, and whether it is an adapter. An adapter on the hub is downloaded."""
     if not name:

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from rayrl.algorithms import ALGORITHMS
 from rayrl.config import Config
 from rayrl.records import Metrics
 
@@ -67,7 +68,8 @@ class Advisor:
     def _troubles(self) -> Iterator[tuple[str, dict[str, object]]]:
         """Yield each trouble's name with the values for its text. An absent metric is NaN, and passes no limit."""
         for verdict, limit in (("all_wrong", 0.8), ("all_right", 0.8), ("failed", 0.2)):
-            if (share := self._share(f"sampling/groups_{verdict}", "sampling/groups_generated")) >= limit:
+            is_wasted = verdict == "failed" or ALGORITHMS[self._config.algo].scores == "compared"
+            if is_wasted and (share := self._share(f"sampling/groups_{verdict}", "sampling/groups_generated")) >= limit:
                 yield verdict, {"share": share}
         if (share := self._mean("sampling/truncated_share")) > 0.5:
             yield "cut_off", {"share": share, "tokens": self._config.sampling.max_new_tokens}

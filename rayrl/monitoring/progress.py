@@ -18,6 +18,8 @@ _BAR_FIELDS = {
     "reward/mean": "reward {:.3f}",
     "sampling/keep_rate": "kept {:.0%}",
     "train/preference_accuracy": "preferred {:.0%}",
+    "policy/teacher_kl": "teacher KL {:.3f}",
+    "critic/explained_variance": "explained {:.2f}",
 }
 _LINE_FIELDS = {
     **_BAR_FIELDS,

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup, Verdict, episode_metrics
@@ -89,3 +90,12 @@ def combine(
     by_name = {name: tuple(row) for name, row in details.items()}
     scored = ScoredGroup(group.prompt, group.completions, summary.scores, summary.rewards, by_name, tuple(notes))
     return summary, scored
+
+
+def without_need_of_scores(summary: GroupSummary, group: ScoredGroup) -> tuple[GroupSummary, ScoredGroup]:
+    """For distillation: every completion is trained on, but for an episode that failed."""
+    pairs = zip(group.completions, group.rewards, strict=True)
+    rewards = tuple(None if each.episode and each.episode.failed else reward or 0.0 for each, reward in pairs)
+    if summary.verdict == "failed" and any(reward is not None for reward in rewards):
+        summary = replace(summary, verdict="unscored")
+    return summary, replace(group, rewards=rewards)

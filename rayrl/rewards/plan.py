@@ -55,6 +55,8 @@ class RewardPlan:
     kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by reward
     filter: bytes | None = None  # the user's, packed
     prelude: str | None = None  # a function to call before the rewards are loaded
+    needs_scores: bool = True  # to train on a completion
+    keeps_flat: bool = False  # the algorithm learns from such groups too
 
     @property
     def code(self) -> dict[str, Code]:
@@ -78,7 +80,7 @@ class RewardPlan:
 
     def in_use(self, evaluation: bool) -> list[Reward]:
         """A judge scores in training, in place of the functions that do not merely shape; they still evaluate."""
-        if evaluation or self.rewards[-1].style != "judge":
+        if evaluation or all(reward.style != "judge" for reward in self.rewards):
             return [reward for reward in self.rewards if reward.style != "judge"]
         return [reward for reward in self.rewards if reward.shaping or reward.style == "judge"]
 
@@ -90,6 +92,7 @@ def prepare_rewards(
     filter: Callable[..., Any] | None = None,
     own_score: str | None = None,
     has_environments: bool = False,
+    needs_scores: bool = True,
 ) -> RewardPlan:
     """`functions` and `judge` replace the config's. `own_score` names the score that episodes bring, if they do."""
     if functions is None:
@@ -121,13 +124,14 @@ def prepare_rewards(
             raise UserError(f"reward.{option} names {unknown[0]}, which is not among the rewards: {', '.join(known)}.")
     if filter is not None and not callable(filter):
         raise UserError(f"A filter is a function of a group, not {filter!r}.")
-    if not any(reward.weight and not reward.shaping for reward in rewards):
+    if needs_scores and not any(reward.weight and not reward.shaping for reward in rewards):
         raise UserError("Nothing scores the completions: reward.functions needs one with a weight that is not shaping.")
 
     holds_model = any(reward.source is None and not reward.in_episode for reward in rewards)
     wants_gpu = holds_model if config.use_gpu is None else config.use_gpu
     packed = shipping.pack(filter, "filter") if filter else None
-    return RewardPlan(tuple(rewards), wants_gpu, os.getcwd(), shipping.import_paths(), config.kwargs, packed)
+    paths = os.getcwd(), shipping.import_paths()
+    return RewardPlan(tuple(rewards), wants_gpu, *paths, config.kwargs, packed, needs_scores=needs_scores)
 
 
 def _name(function: Any) -> str:

@@ -11,13 +11,15 @@ MAY_CHANGE = {
     "agent": "timeout episode_timeout max_concurrent",
     "checkpoint": "*",
     "cluster": "*",
+    "critic": "lr warmup_steps",
     "data": "eval_path max_row_chars",
     "eval": "*",
     "hub": "*",
     "learner": "*",
     "log": "*",
     "lora": "export",
-    "loss": "clip_low clip_high dual_clip cispo_cap importance_cap mask_truncated entropy_coeff kl_coeff kl_target",
+    "loss": "clip_low clip_high dual_clip cispo_cap importance_cap mask_truncated entropy_coeff kl_coeff kl_target "
+    "importance_band dppo_threshold gae_lambda value_clip",
     "model": "trust_remote_code",
     "optim": "lr schedule min_lr_ratio warmup_ratio max_grad_norm",
     "reward": "timeout max_memory_gb max_failures num_actors num_workers use_gpu batch_size trust_remote_code retries "
@@ -25,6 +27,7 @@ MAY_CHANGE = {
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
     "max_rounds max_groups_per_engine",
+    "teacher": "tensor_parallel",
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from rayrl.config.objective import objective_of
 from rayrl.learners import mesh
 from rayrl.learners.forward import passes
 from rayrl.learners.learner import Learner
-from rayrl.records import Completion, Prompt, ScoredGroup, StepSettings, deal
+from rayrl.records import Completion, Episode, Prompt, ScoredGroup, StepSettings, deal
 from tests import reference
 from tests.integration.rank_pool import own_device
 from tests.tiny import VOCAB_SIZE
@@ -67,7 +68,9 @@ def to_records(groups):
 
     def convert(c):
         arrays = np.array(c["tokens"], np.int32), np.array(c["sampler"], np.float32), np.array(c["mask"])
-        return Completion(*arrays, "", "length" if c["truncated"] else "stop", c["version"], c["version"])
+        episode = Episode("done", turn_lengths=c["turns"], turn_rewards=c["turn_rewards"]) if "turns" in c else None
+        ending = "length" if c["truncated"] else "stop"
+        return Completion(*arrays, "", ending, c["version"], c["version"], episode=episode)
 
     records = []
     for number, group in enumerate(groups):
@@ -88,6 +91,7 @@ class Outcome:
     gradient: dict  # of the last update
     num_backward: int
     notices: list
+    critic: "Outcome | None" = None
 
 
 def weights_of(learner):
@@ -115,30 +119,45 @@ def plan(config, objective, groups, num_ranks, version=0):
 def own_share(config, objective, groups, version=0):
     """On a rank: its share and its tokens, and no others."""
     share = plan(config, objective, groups, mesh.size(), version)[mesh.rank()]
-    return share, *deal(dict(enumerate(to_records(groups))), [share.advantages])
+    return share, *deal(dict(enumerate(to_records(groups))), [share.advantages], with_rows=True)
 
 
 def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, objective=None, **functions):
     """On a rank: one step of a new learner, whose updates take `rates` in turn."""
     objective = objective or objective_of(config, **functions)
     learner = Learner(config, objective, own_device())
-    backend, remaining, before = learner.backend, list(rates), weights_of(learner)
-    real_step = backend.step
+    models = [learner, *learner.others]
+    before = list(map(weights_of, models))
 
-    def step(_):
-        before.update(weights_of(learner))
-        return real_step(remaining.pop(0))
+    def stepping(model, weights):
+        real_step, remaining = model.backend.step, list(rates)
 
-    with (
-        patch.object(backend, "step", step),
-        patch.object(backend, "backward", wraps=backend.backward) as backward,
-        patch.object(passes, "CHUNK_LOGITS", chunk_rows * VOCAB_SIZE if chunk_rows else passes.CHUNK_LOGITS),
-    ):
-        metrics = learner.train(
-            StepSettings(version, LR, config.loss.kl_coeff), *own_share(config, objective, groups, version)
-        )
-    gradient = {name: (before[name] - after) / LR for name, after in weights_of(learner).items()}
-    return Outcome(metrics, before, gradient, backward.call_count, learner.notices)
+        def step(_):
+            weights.update(weights_of(model))
+            return real_step(remaining.pop(0))
+
+        return step
+
+    with ExitStack() as patches:
+        for model, weights in zip(models, before, strict=True):
+            patches.enter_context(patch.object(model.backend, "step", stepping(model, weights)))
+        backward = patches.enter_context(patch.object(learner.backend, "backward", wraps=learner.backend.backward))
+        chunk = chunk_rows * VOCAB_SIZE if chunk_rows else passes.CHUNK_LOGITS
+        patches.enter_context(patch.object(passes, "CHUNK_LOGITS", chunk))
+        settings = StepSettings(version, LR, config.loss.kl_coeff)
+        metrics = learner.train(settings, *own_share(config, objective, groups, version))
+    outcome = None
+    for model, weights in reversed(list(zip(models, before, strict=True))):
+        gradient = {name: (weights[name] - after) / LR for name, after in weights_of(model).items()}
+        outcome = Outcome(metrics, weights, gradient, backward.call_count, learner.notices, outcome)
+    return outcome
+
+
+def last_update(config, groups):
+    """The group and place of those that take part in it, skipped or not. Only this comes from rayrl."""
+    objective = objective_of(config)
+    with_zeros = replace(objective, algorithm=replace(objective.algorithm, scales_with_advantage=False))
+    return [next(iter(unit)) for unit in plan(config, with_zeros, groups, 1)[0].passes[-1][-1].units]
 
 
 def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, step=train_step, **arguments):
@@ -149,11 +168,8 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
     outcome = outcomes[0]
     assert all(other.metrics == outcome.metrics for other in outcomes)
 
-    # Only who takes part in the last update comes from rayrl.
-    objective = objective_of(config)
-    units = [next(iter(unit)) for unit in make_units([group.outline for group in to_records(groups)], objective)]
-    with_zeros = replace(objective, algorithm=replace(objective.algorithm, scales_with_advantage=False))
-    last = [next(iter(unit)) for unit in plan(config, with_zeros, groups, 1)[0].passes[-1][-1].units]
+    outlines = [group.outline for group in to_records(groups)]
+    units, last = [next(iter(unit)) for unit in make_units(outlines, objective_of(config))], last_update(config, groups)
     start = reference.load(folder, reference.merge_lora(outcome.weights, 0) if "lora.quantize" in options else None)
     scale = options["lora.alpha"] / options["lora.rank"] if "lora.rank" in options else 0
     policy, weights = copy.deepcopy(start), reference.merge_lora(outcome.weights, scale)

@@ -156,17 +156,17 @@ def test_zero3_gathers_the_head_no_more_often_for_more_chunks_and_no_column_trav
     assert many == few > 0 and largest < 1000
 
 
-def _distil(batch, config):
-    return (batch.logprobs - batch.columns["teacher_logprobs"]).detach() * batch.logprobs
+def _imitate(batch, config):
+    return (batch.logprobs - batch.columns["mentor_logprobs"]).detach() * batch.logprobs
 
 
 @pytest.mark.parametrize("backend", ["zero2", "zero3"])
 def test_an_algorithm_with_a_new_column_is_one_row_of_the_table(two, tiny_llama, tmp_path, monkeypatch, backend):
     """The example of docs/architecture.md."""
-    row = Algorithm(_distil, {"loss.normalizer": "tokens"}, roles=(Role("teacher_logprobs", "reward.model"),))
-    monkeypatch.setitem(ALGORITHMS, "distil", row)
+    row = Algorithm(_imitate, {"loss.normalizer": "tokens"}, roles=(Role("mentor_logprobs", "reward.model"),))
+    monkeypatch.setitem(ALGORITHMS, "imitate", row)
     teacher, groups = save_tiny_model(tmp_path, "qwen2", seed=1), random_groups(tiny_llama, "sft", {})
-    config = make_config(tiny_llama, "distil", {"reward.model": teacher, **SMALL, **BACKENDS[backend]})
+    config = make_config(tiny_llama, "imitate", {"reward.model": teacher, **SMALL, **BACKENDS[backend]})
     outcome = two.run(train_step, config, groups, objective=objective_of(config))[0]
 
     models, terms = (reference.load(tiny_llama), reference.load(teacher)), []

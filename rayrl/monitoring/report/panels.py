@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rayrl.algorithms import ALGORITHMS
 from rayrl.runs.jsonl import Row
 
 from .charts import Chart, Series, Unit, format_value, make_chart
@@ -21,6 +22,7 @@ _LEARNING: list[tuple[str, Unit, str]] = [
     ("Reward", "number", "reward/mean"),
     ("Evaluation loss", "number", "eval/loss"),
     ("Preference accuracy", "share", "train/preference_accuracy"),
+    ("KL to the teacher", "number", "policy/teacher_kl"),
 ]
 # Metrics with a user's name between a prefix and a suffix.
 _BY_NAME: list[tuple[str, Unit, str, str]] = [
@@ -53,6 +55,9 @@ _HEALTH: list[tuple[str, Unit, dict[str, str]]] = [
     ("Importance weights capped", "share", {"policy/capped_share": ""}),
     ("Log-prob gap to the sampler", "number", {"policy/logprob_gap": "fresh", "policy/stale_logprob_gap": "stale"}),
     ("KL to the starting model", "number", {"policy/kl": ""}),
+    ("The critic's loss", "number", {"critic/loss": ""}),
+    ("Variance that the critic explains", "number", {"critic/explained_variance": ""}),
+    ("Values and returns", "number", {"critic/mean_value": "values", "critic/mean_return": "returns"}),
     ("Staleness, steps", "number", {"sampling/staleness": ""}),
     ("Reward margin", "number", {"train/reward_margin": "training", "eval/reward_margin": "evaluation"}),
     ("Gradient norm", "number", {"train/grad_norm": ""}),
@@ -145,6 +150,8 @@ def learning_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
 
 def fate_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
     for run in runs:
+        if ALGORITHMS.get(run.options["algo"], ALGORITHMS["dapo"]).scores != "compared":
+            continue
         generated = np.where(
             run.column("sampling/groups_generated") > 0, run.column("sampling/groups_generated"), np.nan
         )

@@ -34,7 +34,7 @@ def reusing_actors():
         if handle is None:  # outside the run's placement group, with which it would end
             own = options | {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
             handle = real_launch(actor_class, own, *args, **kwargs)
-            if kind == "RolloutActor":
+            if kind in ("RolloutActor", "TeacherActor"):
                 handle.__ray_call__.remote(_fork_vllm_from_a_server)
         in_use[handle] = kind
         return handle
@@ -52,9 +52,9 @@ def reusing_actors():
 
 def _fork_vllm_from_a_server(actor):
     """vLLM would import itself again for each engine's own process."""
-    from rayrl.actors import rollout
+    from rayrl.actors import engines
 
-    create = rollout._create_engine
+    create = engines.create_engine
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vllm.v1.engine.core", "vllm.v1.worker.cpu_worker"])
 
@@ -64,7 +64,7 @@ def _fork_vllm_from_a_server(actor):
         with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
             return await create(spec, chat)
 
-    rollout._create_engine = create_engine
+    engines.create_engine = create_engine
 
 
 def _empty(actor):
