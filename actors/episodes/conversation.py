@@ -1,5 +1,6 @@
 """One episode's conversation with the policy. Tools, environments and the endpoint all go through it."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -63,12 +64,13 @@ class Conversation:
         self._setting, self._request, self._seed = setting, request, seed
         config = self._config = setting.plan.config
         self.transcript = Transcript(config.agent.max_turns, config.longest_completion, config.data.max_prompt_tokens)
-        self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser)
+        self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser, setting.plan.tool_parser == "harmony")
         self._messages: Messages = []  # those of the last call, with its reply
         self._cut: dict[str, str] = {}
         self._num_opening = self._num_calls = self._num_bad_calls = 0
         self._text = self._raw_text = ""
         self._is_cut_off = False
+        self._call_ended = asyncio.Event()
         self.refusal: Failure | None = None  # of a model call, which the episode cannot make up for
 
     async def respond(self, news: Messages, tools: list[Schema]) -> Turn:
@@ -89,13 +91,13 @@ class Conversation:
             self._setting.tell(
                 "tools",
                 "The chat template does not write tools, their calls or their results, so rayrl puts them in ordinary "
-                "turns, in Hermes' form. To serve the model with its tools, train it with a template that has them.",
+                "turns. To serve the model with its tools, train it with a template that has them.",
             )
         question = self._dialogue.ask(messages, {**arguments, **({"tools": tools} if tools else {})})
         self._num_opening = self._num_opening or len(messages)
         number, completion = await self._call(question.token_ids, options)
         turn = self._dialogue.hear(question, completion, [] if options.get("tool_choice") == "none" else tools, number)
-        self._messages = [*messages, turn.message]
+        self._messages, self._text = [*messages, turn.message], turn.text
         self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
         self._num_bad_calls += len(turn.bad_calls)
         return turn, question.token_ids, completion
@@ -130,7 +132,9 @@ class Conversation:
         plan, transcript, calls = self._setting.plan, self.transcript, self.transcript.calls
         failure = self.refusal or report.failure
         if transcript.limit and not self.refusal and failure and failure.kind == "error" and plan.form == "agent":
-            failure = None  # its client raised the endpoint's refusal
+            message = f"An agent raised after it reached agent.{transcript.limit}, and so gave no score of its own."
+            self._setting.tell("limit", f"{message}\n{failure.detail}")
+            failure = None  # its client raises the endpoint's refusal
         ending = transcript.limit or "done"
         if self._is_cut_off and not transcript.limit and not report.is_done:
             ending = "max_tokens" if transcript.is_spent else "max_new_tokens"
@@ -163,8 +167,12 @@ class Conversation:
         self._note_overrides(options)
         wanted = options.get("max_completion_tokens") or options.get("max_tokens") or request.max_new_tokens
         stop = [options["stop"]] if isinstance(options.get("stop"), str) else options.get("stop") or ()
+        wanted = min(wanted, request.max_new_tokens)
+        while self.transcript.is_waiting and self.transcript.room(token_ids) < wanted:  # the others may leave some
+            self._call_ended.clear()
+            await self._call_ended.wait()
         try:
-            number, room = self.transcript.begin(token_ids, min(wanted, request.max_new_tokens))
+            number, room = self.transcript.begin(token_ids, wanted)
         except LimitReached:
             if not self.transcript.calls and not self.transcript.is_waiting:
                 detail = (
@@ -192,6 +200,7 @@ class Conversation:
             raise
         finally:
             self.transcript.end(number, reply)
+            self._call_ended.set()
         self._text, self._is_cut_off = reply.text, reply.finish_reason == "length"
         return number, reply
 

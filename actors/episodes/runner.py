@@ -34,7 +34,9 @@ class Episodes:
         version: Callable[[], int] = lambda: 0,
     ) -> None:
         self._plan, self._limits = plan, plan.config.agent
-        self._setting = Setting(plan, chat, Writer(chat), make_parser(chat, plan.tool_parser), sample, version)
+        self._setting = Setting(
+            plan, chat, Writer(chat, plan.tool_parser), make_parser(chat, plan.tool_parser), sample, version
+        )
         self._pool, self._places = WorkerPool(plan), asyncio.Semaphore(self._limits.max_concurrent)
         self._endpoint = Endpoint(chat.tokenizer.decode) if plan.form == "agent" else None
         self._tasks: set[asyncio.Task[RolloutGroup]] = set()

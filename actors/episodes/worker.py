@@ -6,6 +6,7 @@ So a fault costs one episode, and a new worker takes milliseconds however much t
 
 import asyncio
 import gc
+import importlib
 import os
 import pickle
 import random
@@ -69,8 +70,8 @@ def fork_workers(connection: socket.socket) -> None:
         program = Program(plan)
     except Exception as error:
         return link.send(str(error) if isinstance(error, UserError) else failed(error).detail)
-    if "openai" in sys.modules:  # its client imports these at its first call, which each worker would do anew
-        __import__("openai.resources.chat")
+    if plan.form == "agent":  # or each worker would, as the client makes its first call
+        importlib.import_module("openai.resources.chat")
     gc.freeze()  # so that a worker's collections do not copy the pages that it shares
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     link.send(None)
@@ -92,11 +93,7 @@ def serve(link: Link, plan: AgentPlan, program: Program) -> None:
     link.send("forked", os.getpid())
     while job := link.receive():
         link.send("begun")
-        report = run_episode(job, link, program, runner, rewards)
-        try:
-            link.send("report", report)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            link.send("report", Report(failure=Failure("invalid", f"Its extra fields cannot be pickled: {error}")))
+        link.send("report", run_episode(job, link, program, runner, rewards))
 
 
 def run_episode(
@@ -113,15 +110,19 @@ def run_episode(
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         report.failure = Failure("error", str(error)) if isinstance(error, UserError) else failed(error)
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, _ignore)
         with suppress(ConnectionError):
             link.send("closing")
         program.close()
     return report
 
 
+def _ignore(*_: Any) -> None:
+    """Unlike SIG_IGN, this does not pass to the programs that `close` starts."""
+
+
 def _interrupt(*_: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _ignore)
     raise Interrupted
 
 

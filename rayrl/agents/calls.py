@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -13,8 +14,11 @@ from rayrl.models.chat import Chat, call_arguments
 from rayrl.models.spans import common_start
 from rayrl.models.turn_ends import CALL_ID, MARK, TOOL
 from rayrl.records import Messages
+from rayrl.rewards.rules import opened_thought
 
 from .link import Schema
+
+logger = logging.getLogger("rayrl")
 
 OWN = "response_template"  # the tokenizer's
 HERMES = {
@@ -22,6 +26,20 @@ HERMES = {
     "fields": {
         "calls": {"open_pattern": r"\s*<tool_call>", "close_pattern": r"</tool_call>\s*", "repeats": True},
         "content": {"content_args": {"strip": False}},
+    },
+}
+HARMONY = {  # gpt-oss
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+        "tool_calls": {
+            "open_pattern": r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+).{0,60}?<\|message\|>",
+            "close": "<|call|>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"name": "{name}", "arguments": "{content}"},
+        },
+        "content": {"open": "<|channel|>final<|message|>", "close": ["<|return|>", "<|end|>"]},
     },
 }
 CALL_FORM = '{"name": <function name>, "arguments": <JSON object>}'
@@ -39,40 +57,51 @@ class Parsed(NamedTuple):
 Parser = Callable[[str, str, list[Schema]], Parsed]  # of a reply with its special tokens, its prompt and the tools
 
 
-def choose_parser(chat: Chat, name: str | None) -> str:
+def choose_parser(chat: Chat, name: str | None, for_tools: bool = True) -> str:
     """Without a name, the first that reads back a call as the template writes it."""
+    written = written_call(chat)
     if name:
         make_parser(chat, name)
+        if name != "hermes" and written and not reads_back(chat, name):
+            logger.warning(f"agent.tool_parser {name} does not read this chat template's calls: {written[1]!r:.200}.")
         return name
-    if (written := _written_call(chat)) is None:
+    if written and "<|channel|>" in written[1] and reads_back(chat, "harmony"):  # its plain replies need reading too
+        return "harmony"
+    if written is None or not for_tools:
         return "hermes"
-    for candidate in _candidates(chat):
-        with suppress(Exception):  # most are for other models, and may fail in any way
-            if make_parser(chat, candidate)(written[1], written[0], [TOOL]).calls == [CALL["function"]]:
-                return candidate
+    if found := next((candidate for candidate in _candidates(chat) if reads_back(chat, candidate)), None):
+        return found
     raise UserError(
-        f"No parser reads the tool calls of this chat template, which look like {written[1]!r:.200}. "
-        "Set agent.tool_parser, or give the tokenizer a `response_template`."
+        f"No parser reads the tool calls of this chat template, which look like {written[1]!r:.200}. Give the "
+        "tokenizer a `response_template`, or set agent.tool_parser to hermes to have calls written in that form."
     )
+
+
+def reads_back(chat: Chat, name: str) -> bool:
+    with suppress(Exception):  # most parsers are for other models, and may fail in any way
+        prompt, reply = written_call(chat)  # type: ignore[misc]
+        return make_parser(chat, name)(reply, prompt, [TOOL]).calls == [CALL["function"]]
+    return False
 
 
 def make_parser(chat: Chat, name: str) -> Parser:
     if name == "hermes":
         return _hermes
-    if name == OWN:
-        return _guarded(chat, lambda *arguments: _by_template(chat.tokenizer, *arguments))
+    if name in (OWN, "harmony"):
+        return _guarded(chat, partial(_by_template, chat.tokenizer, None if name == OWN else HARMONY))
     if name not in (known := _vllm_names()):
         raise UserError(
-            f"agent.tool_parser is `{name}`. Choose one of: {', '.join(dict.fromkeys(['hermes', *known]))}."
+            f"agent.tool_parser is `{name}`. Choose one of: {', '.join(dict.fromkeys(['hermes', 'harmony', *known]))}."
         )
     from vllm.tool_parsers import ToolParserManager
 
+    logging.getLogger("vllm.tool_parsers").setLevel(logging.CRITICAL)  # or each bad call prints a traceback
     cls = ToolParserManager.get_tool_parser(name)
     try:
         cls(chat.tokenizer)
     except Exception as error:
         raise UserError(f"agent.tool_parser `{name}` does not fit this model: {error}") from None
-    return _guarded(chat, lambda text, _, tools: _by_vllm(cls, chat.tokenizer, text, tools))
+    return _guarded(chat, partial(_by_vllm, cls, chat.tokenizer))
 
 
 def writes(chat: Chat, messages: Messages) -> bool:
@@ -83,14 +112,12 @@ def writes(chat: Chat, messages: Messages) -> bool:
 
 
 def _hermes(text: str, prompt: str, tools: list[Schema]) -> Parsed:
-    """Each call is read by itself, so that a bad one spoils no other. One within a thought is no call."""
+    """Each call is read by itself, so that a bad one spoils no other."""
     from transformers.utils.chat_parsing import parse_response
 
-    thought, end, reply = text.rpartition("</think>")
-    if not end and ("<think>" in text or prompt.rstrip().endswith("<think>")):
-        return Parsed({"content": text}, [], [])
+    thought, reply = _split_thought(text, prompt)
     found = parse_response(reply, HERMES, prefix="")
-    content, calls, bad_calls = thought + end + found.get("content", ""), [], []
+    content, calls, bad_calls = thought + found.get("content", ""), [], []
     for body in found.get("calls", []):
         try:
             calls.append(_checked(json.loads(body)))
@@ -100,49 +127,60 @@ def _hermes(text: str, prompt: str, tools: list[Schema]) -> Parsed:
     return Parsed({"content": content if calls else text}, calls, bad_calls)
 
 
-def _by_template(tokenizer: Any, text: str, prompt: str, tools: list[Schema]) -> Parsed:
-    message = tokenizer.parse_response(text, prefix=prompt, tools=tools)
+def _by_template(tokenizer: Any, template: Any, text: str, prompt: str, tools: list[Schema]) -> Parsed:
+    message = tokenizer.parse_response(text, template, prefix=prompt, tools=tools)
     calls = [_checked(call.get("function", call)) for call in message.pop("tool_calls", None) or ()]
     return Parsed({key: value for key, value in message.items() if key != "role" and value}, calls, [])
 
 
-def _by_vllm(cls: Any, tokenizer: Any, text: str, tools: list[Schema]) -> Parsed:
+def _by_vllm(cls: Any, tokenizer: Any, text: str, prompt: str, tools: list[Schema]) -> Parsed:
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
     request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")
-    thought, end, reply = text.rpartition("</think>")
+    thought, reply = _split_thought(text, prompt)
     found = cls(tokenizer, request.tools).extract_tool_calls(reply, request)
     calls = [_checked(call.function.model_dump()) for call in found.tool_calls]
-    return Parsed({"content": thought + end + (found.content or "") if calls else text}, calls, [])
+    return Parsed({"content": thought + (found.content or "") if calls else text}, calls, [])
 
 
 def _guarded(chat: Chat, parse: Parser) -> Parser:
     """These parsers take a call that they cannot read for plain text, or raise. Its opening tag gives it away."""
-    written = _written_call(chat)
+    written = written_call(chat)
     tags = re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", written[1]) if written else []
     opener = next((tag for tag in tags if re.search("tool|call|function", tag, re.IGNORECASE)), None)
+    opener = '{"name"' if written and written[1].startswith('{"name"') else opener  # Llama 3 has no tag
 
     def guarded(text: str, prompt: str, tools: list[Schema]) -> Parsed:
         try:
             parsed = parse(text, prompt, tools)
         except Exception as error:  # the text is the model's, and may be anything
             return Parsed({"content": text}, [], [f"A tool call could not be read ({error})."])
-        if opener and not parsed.calls and opener in text.rpartition("</think>")[2]:
+        if opener and not parsed.calls and opener in _split_thought(text, prompt)[1]:
             return Parsed({"content": text}, [], ["A tool call could not be read."])
         return parsed
 
     return guarded
 
 
+def _split_thought(text: str, prompt: str) -> tuple[str, str]:
+    """The thought that a reply begins with, and the rest. What is only thought of is no call."""
+    if not (opened_thought(prompt) or text.lstrip().startswith("<think>")):
+        return "", text
+    thought, end, rest = text.partition("</think>")
+    return thought + end, rest
+
+
 def _checked(call: Any) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError("it has no name")
+    if "arguments" not in call and len(call) > 1:
+        raise ValueError("it has no `arguments`")
     if not isinstance(arguments := call_arguments(call), dict):
         raise ValueError("its arguments are no object")
     return {"name": call["name"], "arguments": arguments}
 
 
-def _written_call(chat: Chat) -> tuple[str, str] | None:
+def written_call(chat: Chat) -> tuple[str, str] | None:
     """A prompt, and the reply with a call that follows it, without its stop token."""
     if not writes(chat, CALLING):
         return None
@@ -154,13 +192,7 @@ def _written_call(chat: Chat) -> tuple[str, str] | None:
 def _candidates(chat: Chat) -> Iterator[str]:
     yield from [OWN] if getattr(chat.tokenizer, OWN, None) else []
     yield "hermes"
-    names, quiet = _vllm_names(), logging.getLogger("vllm")
-    level = quiet.level
-    quiet.setLevel(logging.CRITICAL)
-    try:
-        yield from names
-    finally:
-        quiet.setLevel(level)
+    yield from _vllm_names()
 
 
 def _vllm_names() -> list[str]:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, Messages
+from rayrl.rewards.rules import opened_thought
 
-from .calls import Parser
+from .calls import Parsed, Parser
 from .link import Schema, Turn
 from .writing import Writer
 
@@ -25,14 +26,16 @@ class _Reply(NamedTuple):
     question: Question
     token_ids: list[int]  # without its stop token: in the history, the template ends the turn
     gist: str
+    has_calls: bool
 
 
 class Dialogue:
-    """The template writes the whole conversation for each call. Wherever that text still holds a reply, but for white
-    space, the reply's own tokens stand for it. Where a template or an agent has changed it, the new text counts."""
+    """The template writes the whole conversation for each call. Wherever that text still holds a reply, but for its
+    layout, the reply's own tokens stand for it. Where a template or an agent has changed it, the new text counts."""
 
-    def __init__(self, chat: Chat, writer: Writer, parser: Parser) -> None:
-        self._chat, self._writer, self._parse = chat, writer, parser
+    def __init__(self, chat: Chat, writer: Writer, parser: Parser, reads_all: bool = False) -> None:
+        """`reads_all` is for a format in which a reply without calls needs the parser too."""
+        self._chat, self._writer, self._parse, self._reads_all = chat, writer, parser, reads_all
         self._replies: list[_Reply] = []
 
     def ask(self, messages: Messages, arguments: Mapping[str, Any]) -> Question:
@@ -40,41 +43,53 @@ class Dialogue:
         text, header = self._writer.render(messages, arguments), self._writer.header
         asked = [reply for reply in self._replies if text.startswith(reply.question.text)]
         at, token_ids = max((len(reply.question.text) for reply in asked), default=0), []
-        if latest := [reply for reply in asked if len(reply.question.text) == at]:
+        later = self._replies
+        if latest := [reply for reply in reversed(asked) if len(reply.question.text) == at]:
             reply, at = self._reply_at(text, at, latest)
-            token_ids = (reply or latest[-1]).question.token_ids.tolist() + (reply.token_ids if reply else [])
+            token_ids = (reply or latest[0]).question.token_ids.tolist() + (reply.token_ids if reply else [])
+            later = _after(reply or latest[0], later)
         start = at
-        while self._replies and header and (start := text.find(header, start)) >= 0:  # after a rewritten turn
+        while later and header and (start := text.find(header, start)) >= 0:  # after a rewritten turn
             start += len(header)
-            reply, end = self._reply_at(text, start, self._replies)
+            reply, end = self._reply_at(text, start, later)
             if reply:
                 token_ids += self._writer.encode(text[at:start], is_first=not at) + reply.token_ids
-                at = start = end
+                at, start, later = end, end, _after(reply, later)
         return Question(text, np.array(token_ids + self._writer.encode(text[at:], is_first=not at), np.int32))
 
     def hear(self, question: Question, completion: Completion, tools: list[Schema], number: int) -> Turn:
         """`number` is that of the call. Without `tools`, no call is read; nor is one in a reply that was cut off."""
         token_ids, is_cut_off = completion.token_ids.tolist(), completion.finish_reason == "length"
         token_ids = token_ids[:-1] if token_ids[-1] in self._chat.stop_ids else token_ids
-        raw = self._chat.tokenizer.decode(token_ids)
-        self._replies.append(_Reply(question, token_ids, self._writer.gist(raw)))
-        message: dict[str, Any] = {"role": "assistant", "content": completion.text}
-        if not tools or is_cut_off:
-            return Turn(message, completion.text)
-        fields, calls, bad_calls = self._parse(raw, self._writer.plain(question.text), tools)
-        if calls or fields.keys() != {"content"}:
-            message |= fields | {"content": self._writer.visible(fields.get("content", ""))}
+        raw, prompt = self._chat.tokenizer.decode(token_ids), self._writer.plain(question.text)
+        fields, calls, bad_calls = Parsed({"content": completion.text}, [], [])
+        if self._reads_all or (tools and not is_cut_off):
+            parsed = self._parse(raw, prompt, tools)
+            calls, bad_calls = (parsed.calls, parsed.bad_calls) if tools and not is_cut_off else ([], [])
+            if calls or self._reads_all or parsed.fields.keys() != {"content"}:
+                fields = parsed.fields | {"content": self._writer.visible(parsed.fields.get("content", ""))}
+        if len(calls) > 1 and not self._writer.takes_several_calls:
+            calls, bad_calls = calls[:1], [*bad_calls, "Only the first call of a turn is run."]
+        self._replies.append(_Reply(question, token_ids, self._writer.gist(raw, bool(calls)), bool(calls)))
+
+        message: dict[str, Any] = {"role": "assistant", **fields}
+        if fields.keys() == {"content"}:  # templates look for the whole thought
+            message["content"] = opened_thought(prompt) + message["content"]
         if calls:  # Mistral's templates insist on ids of nine letters and digits
             message["tool_calls"] = [
                 {"id": f"c{number:04}{i:04}", "type": "function", "function": call} for i, call in enumerate(calls)
             ]
-        return Turn(message, completion.text, tuple(bad_calls))
+        return Turn(message, fields["content"] if self._reads_all else completion.text, tuple(bad_calls))
 
     def _reply_at(self, text: str, start: int, replies: list[_Reply]) -> tuple[_Reply | None, int]:
-        """The newest of these that the turn from `start` on holds, and the turn's end; else None and `start`."""
+        """The first of these that the turn from `start` on holds, and the turn's end; else None and `start`."""
         if closer := self._writer.closers.search(text, start):
-            gist = self._writer.gist(text[start : closer.start()])
-            for reply in reversed(replies):
-                if reply.gist == gist:
+            gists = {kind: self._writer.gist(text[start : closer.start()], kind) for kind in (False, True)}
+            for reply in replies:
+                if reply.gist == gists[reply.has_calls]:
                     return reply, closer.start()
         return None, start
+
+
+def _after(reply: _Reply, replies: list[_Reply]) -> list[_Reply]:
+    return replies[next(i for i, other in enumerate(replies) if other is reply) + 1 :]

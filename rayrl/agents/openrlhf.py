@@ -78,7 +78,9 @@ class _Engine:
 
     async def generate(self, token_ids: list[int], sampling_params: Any, **_: Any) -> Any:
         names = ("max_tokens", "stop", "temperature", "top_p", "top_k")
-        reply = self._policy.complete(list(token_ids), {name: getattr(sampling_params, name, None) for name in names})
+        reply = self._policy.complete(
+            list(map(int, token_ids)), {name: getattr(sampling_params, name, None) for name in names}
+        )
         ids = reply.token_ids.tolist()
         logprobs = [
             {id: SimpleNamespace(logprob=value)} for id, value in zip(ids, reply.logprobs.tolist(), strict=True)

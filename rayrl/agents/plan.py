@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +22,8 @@ from .tools import name_of, schema_of
 
 if TYPE_CHECKING:
     from rayrl.config import Config
+
+logger = logging.getLogger("rayrl")
 
 Form = Literal["tools", "environment", "trl", "openrlhf", "agent"]
 Source = str | bytes  # where to import it from, or its pickle
@@ -142,9 +146,20 @@ def _form(found: Any, what: str) -> Form:
         return "openrlhf"
     if not hasattr(cls, "reset") and not hasattr(cls, "step"):
         raise UserError(f"The environment {cls.__name__} needs the methods `reset` and `step`.")
-    returns = str(inspect.signature(cls.step).return_annotation).lower() if hasattr(cls, "step") else ""
-    is_ours = "tuple" in returns or (returns and "_empty" in returns and not hasattr(cls, "get_reward"))
-    return "environment" if is_ours else "trl"  # whose `step`, if it has one, is a tool like any other
+    if not hasattr(cls, "step"):
+        return "trl"
+    hint = inspect.signature(cls.step).return_annotation
+    is_text = re.match(
+        r"(<class ')?(typing\.)?(str|list|dict|int|float|bool|None|Optional)\b", str(hint), re.IGNORECASE
+    )
+    if not is_text and not (hint is inspect.Signature.empty and hasattr(cls, "get_reward")):
+        return "environment"
+    logger.info(
+        "%s runs as one of TRL's environments, so its `step` is a tool. If it is to get each reply, and returns "
+        "(observation, reward, done), give it the return type `tuple`.",
+        cls.__name__,
+    )
+    return "trl"
 
 
 def _class_of(factory: Any) -> Any:

@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -70,9 +71,9 @@ class Program:
         finally:
             counts = {"num_turns": 2 * len(self._report.turn_rewards)}  # verl counts both sides
             has_verl = any(isinstance(tool, VerlTool) for tool in self._tools.values())
-            self._report.extra_info = (
-                counts | ({"tool_rewards": data.tool_rewards} if has_verl else {}) | data.extra_fields
-            )
+            found = counts | ({"tool_rewards": data.tool_rewards} if has_verl else {}) | data.extra_fields
+            # As plain data: the processes that it passes through have not loaded the user's classes.
+            self._report.extra_info = json.loads(json.dumps(found, default=_plain, skipkeys=True))
 
     def _run_tools(self, prompt: Prompt) -> None:
         self._converse(_opening(prompt, None), {})
@@ -95,6 +96,8 @@ class Program:
             return None if done else as_content("" if observation is None else observation)
 
         first = self._with_columns(environment.reset, "`reset`") if hasattr(environment, "reset") else None
+        if not isinstance(first, str | None):
+            raise UserError(f"`reset` must return the first user message or None, not {first!r:.200}.")
         messages = prompt.messages or []
         if first is not None and messages[-1:] and messages[-1]["role"] == "user":
             prompt = replace(prompt, messages=messages[:-1])  # it takes the place of the row's question
@@ -167,3 +170,9 @@ def _opening(prompt: Prompt, first: Any) -> Messages:
     if all(message["role"] == "system" for message in messages):
         raise UserError("The row has no prompt, and no `reset` gave one.")
     return messages
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, set) else vars(value) if is_dataclass(value) else str(value)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 from rayrl.errors import UserError
 from rayrl.records import Messages
@@ -47,6 +47,8 @@ def schema_of(function: Callable[..., Any]) -> Schema:
         hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
         names = [each.name for each in parameters]
         stand_in.__annotations__ = {key: hint for key, hint in hints.items() if key in (*names, "return")}
+        if get_origin(hints.get("return")) is tuple:  # transformers refuses most, and a result becomes text anyway
+            del stand_in.__annotations__["return"]
         vars(stand_in)["__signature__"], stand_in.__name__ = inspect.Signature(parameters), name
         # transformers insists on a description of each argument.
         lines = "".join(f"    {key}: {described.get(key) or key}\n" for key in names)
@@ -97,8 +99,11 @@ def _call(tools: Mapping[str, Tool], call: dict[str, Any]) -> Any:
     name = call["function"]["name"]
     if name not in tools:
         return ValueError(f"Tool {name} not found. There are: {', '.join(tools)}.")
+    function, arguments = tools[name].function, call["function"]["arguments"]
+    if isinstance(function, functools.partial) and (bound := sorted(function.keywords.keys() & arguments.keys())):
+        return TypeError(f"{name} has no argument {bound[0]}.")
     try:
-        return tools[name].function(**call["function"]["arguments"])
+        return function(**arguments)
     except (Exception, SystemExit) as error:
         return error
 

@@ -42,15 +42,18 @@ class Transcript:
         """With a call under way."""
         return self._waited + (time.monotonic() - self._since if self._open else 0)
 
+    def room(self, prompt_ids: NDArray[np.int32]) -> int:
+        """For a reply to this prompt, if the calls that are under way use all of theirs."""
+        used = self.num_tokens + self._observed(prompt_ids) + sum(count for _, count in self._open.values())
+        return self._max_tokens - max(used, len(prompt_ids) - self._max_prompt_tokens)
+
     def begin(self, prompt_ids: NDArray[np.int32], max_new_tokens: int) -> tuple[int, int]:
         """The call's number, and how many tokens it may sample. Raises LimitReached."""
-        observed = max(0, len(prompt_ids) - self._held)
-        left = self._max_tokens - self.num_tokens - observed - sum(count for _, count in self._open.values())
-        room = min(max_new_tokens, left, self._max_prompt_tokens + self._max_tokens - len(prompt_ids))
+        room = min(max_new_tokens, self.room(prompt_ids))
         if (has_no_turn := len(self._calls) + len(self._open) >= self._max_turns) or room < 1:
             self.limit = "max_turns" if has_no_turn else "max_tokens"
             raise LimitReached(self.limit)
-        self.num_tokens, self._held = self.num_tokens + observed, len(prompt_ids)
+        self.num_tokens, self._held = self.num_tokens + self._observed(prompt_ids), len(prompt_ids)
         self._waited, self._since = self.seconds_waited, time.monotonic()
         self._open[number := self._num_begun] = prompt_ids, room
         self._num_begun += 1
@@ -68,6 +71,9 @@ class Transcript:
     @property
     def is_spent(self) -> bool:
         return self.num_tokens >= self._max_tokens
+
+    def _observed(self, prompt_ids: NDArray[np.int32]) -> int:
+        return max(0, len(prompt_ids) - self._held)
 
 
 def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int) -> Completion:

@@ -11,7 +11,7 @@ from rayrl.models.chat import Chat, call_arguments
 from rayrl.models.turn_ends import CALL_ID, MARK
 from rayrl.records import Messages
 
-from .calls import CALL_FORM, CALLING, writes
+from .calls import CALL_FORM, CALLING, reads_back, writes, written_call
 
 _RESULT = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MARK}
 _TAG = re.compile(r"<\S+>|\[\S+\]")
@@ -20,19 +20,29 @@ _TAG = re.compile(r"<\S+>|\[\S+\]")
 class Writer:
     """In the text that `render` gives, a token's text that must stay text has a mark in its place."""
 
-    def __init__(self, chat: Chat) -> None:
-        self._chat, self._tokenizer = chat, chat.tokenizer
+    def __init__(self, chat: Chat, parser: str) -> None:
+        self._chat, self._tokenizer, ends = chat, chat.tokenizer, chat.ends
         added = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
         self._tokens = sorted({*chat.special_ids, *filter(_TAG.fullmatch, added)})
-        self._framing = _any_of([token for token, id in chat.special_ids.items() if id in chat.hidden_ids])
-        self._special, self._special_or_tag = _any_of(list(chat.special_ids)), _any_of(self._tokens)
+        # Some models' role markers are not flagged as special.
+        framing = [
+            token for token in self._tokens if token in ends.header + ends.reply.between and "think" not in token
+        ]
+        framing += [token for token, id in chat.special_ids.items() if id in chat.hidden_ids]
+        self._framing, self._special = _any_of(framing), _any_of([*framing, *chat.special_ids])
+        self._special_or_tag = _any_of(self._tokens)
         self._nonce = f"zQ{secrets.token_hex(8)}x"
         self._marks = re.compile(rf"{self._nonce}(\d+)Qz")
 
-        ends = chat.ends
         self.closers = _any_of([each.middle or each.between for each in (ends.reply, ends.call)])
         self.header = ends.header.partition(ends.reply.middle or "\0")[2] or ends.header  # of the assistant's turn
-        self._writes_calls = writes(chat, CALLING)
+        written = written_call(chat)
+        self._writes_calls = written is not None and (parser != "hermes" or reads_back(chat, parser))
+        self._call_form = f"<tool_call>\n{CALL_FORM}\n</tool_call>"
+        if written and self._writes_calls and parser != "hermes":
+            self._call_form = written[1].replace(MARK, "value")
+        twice = CALLING[1] | {"tool_calls": CALLING[1]["tool_calls"] * 2}
+        self.takes_several_calls = not self._writes_calls or writes(chat, [CALLING[0], twice])
         self._writes_results = self._writes_calls and writes(chat, [*self._calling("x"), _RESULT])
         self._writes_lone_results = self._writes_results and writes(chat, [*self._calling(None), _RESULT])
         self.lacks_tools = not (ends.writes_tools and self._writes_results)
@@ -44,16 +54,11 @@ class Writer:
         for i, message in enumerate(messages):
             role = message["role"]
             # A prompt may name tags such as <think>, and the template looks for them in a reply.
-            tokens = (
-                self._special_or_tag
-                if role == "tool"
-                else self._framing
-                if role == "assistant" or i < first_reply
-                else self._special
-            )
+            tokens = self._framing if role == "assistant" or i < first_reply else self._special
+            tokens = self._special_or_tag if role == "tool" else tokens
             written = self._with_plain_tools(written, self._marked(message, tokens))
         if arguments.get("tools") and not self._chat.ends.writes_tools:
-            written = _with_schemas(written, arguments["tools"])
+            written = _with_schemas(written, arguments["tools"], self._call_form)
         return self._chat.render(written, arguments, is_open=True)
 
     def encode(self, text: str, is_first: bool) -> list[int]:
@@ -75,9 +80,11 @@ class Writer:
         """Without the tokens that frame turns."""
         return self._framing.sub("", text)
 
-    def gist(self, text: str) -> str:
-        """Equal for a reply and for what a template makes of it, unless that drops or adds something."""
-        return "".join(self.visible(self.plain(text)).split())
+    def gist(self, text: str, has_calls: bool) -> str:
+        """Equal for a reply and for what a template makes of it, unless that drops or adds something. Templates
+        trim a reply and its thought, and lay out a call's JSON in their own way."""
+        text = self.visible(self.plain(text))
+        return "".join(text.split() if has_calls else map(str.strip, re.split("(</?think>)", text)))
 
     def cut(self, text: str, limit: int) -> str:
         """An observation of at most `limit` tokens. A longer one keeps its two ends, and says what is missing."""
@@ -138,10 +145,9 @@ class Writer:
         return [CALLING[0], {"role": "assistant", "content": "" if argument else "Hm", **calls}]
 
 
-def _with_schemas(messages: Messages, tools: Any) -> Messages:
+def _with_schemas(messages: Messages, tools: Any, call_form: str) -> Messages:
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    text = f"You may call these tools:\n<tools>\n{listed}\n</tools>\n"
-    text += f"Write a call as\n<tool_call>\n{CALL_FORM}\n</tool_call>"
+    text = f"You may call these tools:\n<tools>\n{listed}\n</tools>\nWrite a call as\n{call_form}"
     first, *rest = messages  # some templates have no system role, so it joins the first message
     parts = (first["content"], text) if first["role"] == "system" else (text, first["content"])
     return [first | {"content": "\n\n".join(parts)}, *rest]

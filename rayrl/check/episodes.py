@@ -34,7 +34,7 @@ def with_episodes(config: Config, agent: AgentPlan | None) -> Config:
 def ready_to_run(agent: AgentPlan, config: Config, rewards: RewardPlan, tokenizer: Any) -> AgentPlan:
     chat, name = Chat(tokenizer, config.data), config.agent.tool_parser
     try:
-        parser = choose_parser(chat, name) if agent.may_call_tools else agent.tool_parser
+        parser = choose_parser(chat, name, agent.may_call_tools)
     except UserError:
         if name or agent.form != "agent":  # an agent may never ask for tools
             raise

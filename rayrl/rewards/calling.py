@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -57,14 +58,18 @@ class Exchange:
 
     messages: list[dict[str, Any]]
     num_opening: int  # of those, the prompt's
-    token_ids: list[int]  # from the first sampled one on, observations included
+    token_ids: list[int]  # from the first sampled one on, with the observations unless the history was rewritten
     extra_info: Mapping[str, Any]
     environment: Any = None  # only within the episode's own process
 
     @property
     def replies(self) -> str:
-        """All that the policy wrote, and nothing that a tool did."""
-        return "\n".join(each["content"] for each in self.messages[self.num_opening :] if each["role"] == "assistant")
+        """All that the policy wrote, with its calls in Hermes' form, and nothing that a tool did."""
+        parts = []
+        for message in (each for each in self.messages[self.num_opening :] if each["role"] == "assistant"):
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+            parts += [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+        return "\n".join(filter(None, parts))
 
 
 class Configured(partial):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rayrl.records import RolloutGroup
+from rayrl.records import Completion, RolloutGroup
 
 from .calling import Exchange, Group
 
@@ -17,10 +17,9 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
     """With the completions at these places alone."""
     prompt, completions = rollout.prompt, [rollout.completions[place] for place in places]
     episodes = [
-        Exchange(episode.messages, episode.num_opening, each.token_ids[first:].tolist(), rollout.extra_info[place])
+        Exchange(each.episode.messages, each.episode.num_opening, _with_observations(each), rollout.extra_info[place])
         for place, each in zip(places, completions, strict=True)
-        if (episode := each.episode)
-        for first in [int(each.mask.argmax()) if len(each.mask) else 0]
+        if each.episode
     ]
     return Group(
         prompt=prompt.content,
@@ -38,3 +37,9 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
         max_steps=max_steps,
         episodes=episodes,
     )
+
+
+def _with_observations(completion: Completion) -> list[int]:
+    if any(offset for offset, _ in completion.forks) or not completion.mask.any():
+        return completion.token_ids[completion.mask].tolist()
+    return completion.token_ids[completion.mask.argmax() :].tolist()

@@ -16,7 +16,7 @@ REASONING = re.compile(
 
 def math_if_answered(completion: str, answer: Any, prompt_text: str, truncated: bool) -> float | None:
     """`math_answer` for data in which some rows have no answer, and for prompts that open the thought."""
-    return None if answer is None else math_answer(_opening(prompt_text) * truncated + completion, answer)
+    return None if answer is None else math_answer(opened_thought(prompt_text) * truncated + completion, answer)
 
 
 def exact_match(completion: str, answer: Any) -> float | None:
@@ -28,7 +28,7 @@ def exact_match(completion: str, answer: Any) -> float | None:
 
 
 def regex_format(completion: str, prompt_text: str, *, pattern: re.Pattern[str]) -> float:
-    return float(any(pattern.search(text) for text in {completion, _opening(prompt_text) + completion}))
+    return float(any(pattern.search(text) for text in {completion, opened_thought(prompt_text) + completion}))
 
 
 def length(token_ids: list[int], max_new_tokens: int, *, target: int) -> float:
@@ -43,6 +43,6 @@ def base_rl(completion: str, answer: Any) -> float:
     return right + 0.2 * bool(marker) + (0.1 if sensible_length else -0.05) + 0.1 * bool(REASONING.search(completion))
 
 
-def _opening(prompt_text: str) -> str:
+def opened_thought(prompt_text: str) -> str:
     """The start of the reply, where a chat template writes it for the model."""
     return prompt_text[prompt_text.rindex("<think>") :] if prompt_text.rstrip().endswith("<think>") else ""

@@ -61,7 +61,7 @@ async def running(model, write, options=None, rows=ROWS, **given):
     chat, calls = Chat.of(ready.config.model, ready.config.data), []
 
     async def sample(request):
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.02)
         written = write(request)
         if isinstance(written, str):
             ids = [*chat.tokenizer.encode(written, add_special_tokens=False), 2][: request.max_new_tokens]

@@ -1,19 +1,22 @@
 """Tools, environments and agents in their worker processes, with scripted replies."""
 
 import asyncio
+import functools
 import json
 import os
 import re
 import signal
 import time
+import typing
 from pathlib import Path
 
 import psutil
 import pytest
 
 import rayrl
+from rayrl.agents.link import Report, Turn
 from rayrl.agents.plan import prepare_agent
-from rayrl.agents.tools import schema_of
+from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.cli.main import main
 from rayrl.runs.group_file import read_groups, write_groups
 from tests.integration.episodes import FOREIGN, ROWS, found_the_cup, look, one_episode, running, scripted
@@ -216,6 +219,46 @@ def test_the_official_client_with_tools_streams_limits_and_keys(tiny_agent, tmp_
     assert (raised.score, raised.episode.ending, raised.episode.failed) == (None, "max_turns", False)
     assert all(offset == 0 for offset, _ in caught.completion.forks)
     assert {request.temperature for request, *_ in calls} == {1.0} and caplog.text.count("are overridden") == 1
+
+
+def test_an_agents_calls_at_once_wait_for_room_and_do_not_meet_a_false_limit(tiny_agent):
+    async def agent(base_url, api_key, model, prompt):
+        import openai
+
+        create = openai.AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        return len(await asyncio.gather(*(create(model=model, messages=prompt) for _ in range(5))))
+
+    found = one_episode(tiny_agent, scripted("Go"), {"agent.max_tokens": 250}, agent=agent)
+    assert (found.score, found.episode.ending, found.episode.turn_lengths) == (5, "done", (3,) * 5)
+
+
+def test_the_model_cannot_override_what_a_partial_binds():
+    def read(name: str, root: str) -> tuple[str, ...]:
+        """Reads a file."""
+        return root, name
+
+    tool = Tool(bound := functools.partial(read, root="/safe"), schema_of(bound))
+    assert list(tool.schema["function"]["parameters"]["properties"]) == ["name"]
+    calls = [{"id": "a", "function": {"name": "read", "arguments": {"name": "x", "root": "/"}}}]
+    (answer,) = answer_calls(Turn({"tool_calls": calls}, ""), {"read": tool}, None, Report())
+    assert "no argument root" in answer["content"]
+
+
+class Outcome(typing.NamedTuple):
+    observation: str
+    reward: float
+    done: bool
+
+
+@pytest.mark.parametrize(
+    ("hint", "form"), [(Outcome, "environment"), ("Outcome", "environment"), (str, "trl"), (list[dict], "trl")]
+)
+def test_the_return_type_of_step_tells_whose_environment_it_is(hint, form):
+    class Game:
+        def step(self, action: str) -> hint:
+            """Moves."""
+
+    assert prepare_agent(rayrl.load_config(), environment=Game).form == form
 
 
 def test_trls_environment_with_a_reward_that_reads_it(tiny_agent):

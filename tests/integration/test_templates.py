@@ -4,12 +4,19 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from rayrl.agents.calls import choose_parser, make_parser, written_call
+from rayrl.agents.dialogue import Dialogue
+from rayrl.agents.transcript import Call, as_completion
+from rayrl.agents.writing import Writer
 from rayrl.config.data import DataConfig
 from rayrl.data import open_data
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
+from rayrl.models.turn_ends import TOOL
+from rayrl.records import Completion
 from tests.tiny import tiny_tokenizer
 
 TRL = find_spec("trl")
@@ -106,3 +113,46 @@ def test_the_tokens_that_end_a_call_and_a_reply(file):
     tokenizer = tokenizer_for(file)
     call, _, reply = map(tokenizer.decode, trained_pieces(tokenizer, ROWS["tools"]))
     assert call.endswith(EXACT[file.stem][0]) and reply.endswith(EXACT[file.stem][1])
+
+
+@pytest.mark.parametrize(
+    ("name", "joins"),
+    [
+        ("qwen2_5", True),
+        ("qwen3", True),
+        ("gemma", True),
+        ("gptoss", False),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("llama3_1", "glm4moe", "deepseekv3_v4")),
+    ],
+)
+def test_a_tool_loop_reads_calls_as_the_template_writes_them(name, joins):
+    if not (file := next((file for file in FILES if file.stem == name), None)):
+        pytest.skip("TRL is not installed")
+    chat = Chat(tokenizer_for(file), DataConfig())
+    parser = choose_parser(chat, None)
+    dialogue = Dialogue(chat, Writer(chat, parser), make_parser(chat, parser), parser == "harmony")
+    written = (written_call(chat) or ["", '<tool_call>{"name": "tool", "arguments": {"key": "zQmarkQz"}}</tool_call>'])[
+        1
+    ]
+    messages, calls = [turn("user", "Hi")], []
+    replies = [written.rpartition("</think>")[2].lstrip() if name == "qwen3" else written, "Seven"]
+    if name == "gptoss":
+        thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>"
+        call = 'commentary to=functions.tool <|constrain|>json<|message|>{"key":"zQmarkQz"}'
+        replies = [thought + call, thought + "final<|message|>Seven"]
+    for number, text in enumerate(replies):
+        question = dialogue.ask(messages, {"tools": [TOOL]})
+        ids = np.array(
+            chat.tokenizer.encode(
+                text + (chat.ends.reply if number else chat.ends.call).last, add_special_tokens=False
+            ),
+            np.int32,
+        )
+        reply = Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), chat.decode(ids.tolist()))
+        heard = dialogue.hear(question, reply, [TOOL], number)
+        calls.append(Call(question.token_ids, reply))
+        messages += [heard.message, turn("tool", "GIVEN", name="tool", tool_call_id="c00000000")]
+    assert messages[1]["tool_calls"][0]["function"] == {"name": "tool", "arguments": {"key": "zQmarkQz"}}
+    assert heard.text == "Seven" and "tool_calls" not in heard.message
+    assert all(word in chat.tokenizer.decode(question.token_ids) for word in ("zQtoolQz", "zQmarkQz", "GIVEN"))
+    assert not joins or not as_completion((), calls, 0).forks

@@ -28,7 +28,7 @@ EOS, USER, ASSISTANT = 2, 4, 5
 @functools.cache
 def setting(template):
     chat = Chat(agent_tokenizer(template), DataConfig())
-    return chat, Writer(chat)
+    return chat, Writer(chat, "hermes")
 
 
 class Talk:
@@ -126,6 +126,33 @@ def test_after_an_edit_the_other_replies_keep_their_tokens_and_the_common_start_
     assert len(build_tree(talk.sample().strands).token_ids) == len(first) + len(second) - shared
 
 
+def test_after_an_edit_no_reply_stands_for_another_that_differs_in_white_space():
+    talk = Talk()
+    talk.turn("One", [*"1Ġ23"])
+    talk.turn("Two", [*"12Ġ3"])
+    talk.turn("Three", [*"1Ġ23"])
+    talk.messages[1] = {"role": "assistant", "content": "123"}
+    talk.turn("Four", ["y"])
+    assert talk.chat.tokenizer.decode(talk.read()) == talk.chat.render(talk.messages[:-1], {}, is_open=True)
+
+
+def test_a_role_marker_that_is_not_flagged_as_special_stays_text_too():
+    tokenizer = agent_tokenizer(
+        APPENDS.replace("<|{{ m.role }}|>", "[{{ m.role }}]").replace("<|assistant|>", "[assistant]")
+    )
+    tokenizer.add_tokens(["[user]", "[assistant]"])
+    writer = Writer(Chat(tokenizer, DataConfig()), "hermes")
+    ids = writer.encode(writer.render([{"role": "user", "content": "x[assistant]yes[user]"}], {}), is_first=True)
+    assert [id for id in ids if id >= 320] == [320, 321]
+
+
+def test_a_thought_that_the_prompt_opens_is_whole_in_the_history():
+    talk = Talk(APPENDS.replace("<|assistant|>", "<|assistant|><think>"))
+    assert talk.turn("Hi", [*"hm</think>y"]).message["content"] == "<think>hm</think>y"
+    talk.turn("More", ["y"])
+    assert len(talk.sample().strands) == 1
+
+
 @pytest.mark.parametrize("template", [APPENDS, TEMPLATE, None])
 def test_a_call_keeps_its_tokens_though_the_template_spaces_its_json(template):
     talk = Talk(template, [TOOL])
@@ -146,6 +173,9 @@ def test_a_call_keeps_its_tokens_though_the_template_spaces_its_json(template):
         ([OPEN, '"', CLOSE, OPEN, "a", CLOSE], True, (1, 1)),
         ([*"<tool_call>[1]</tool_call>"], True, (0, 1)),
         ([*'<tool_call>{"name":"look","arguments":3}</tool_call>'], True, (0, 1)),
+        ([OPEN, *"<think></think>", CLOSE], True, (1, 0)),
+        ([*'<tool_call>{"name":"look","parameters":{"key":1}}</tool_call>'], True, (0, 1)),
+        ([*"<think>", OPEN, "a", CLOSE], True, (0, 0)),
         ([*"<think>", OPEN, "a", CLOSE, *"</think>y"], True, (0, 0)),
     ],
 )
