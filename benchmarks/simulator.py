@@ -17,6 +17,29 @@ from rayrl.sampling import Launch, Outcome, SamplingPolicy
 
 
 @dataclass(frozen=True)
+class Tools:
+    """Calls cut each completion into turns of equal length. Their times are log-normal."""
+
+    num_calls: int = 0
+    median_seconds: float = 0
+    sigma: float = 0
+    timeout: float = float("inf")
+    observation_tokens: int = 0
+
+    def describe(self) -> str:
+        return (
+            f"An episode has {self.num_calls} calls, evenly spaced. Each takes a log-normal time, with median "
+            f"{self.median_seconds:g} s, sigma {self.sigma:g} and a limit of {self.timeout:g} s, and adds "
+            f"{self.observation_tokens} tokens. Meanwhile the episode leaves its place on the engine; its earlier "
+            "turns stay cached until a sync."
+        )
+
+    def waits(self, request: RolloutRequest) -> list[list[float]]:
+        rng, shape = np.random.default_rng([request.seed, 1]), (request.num_completions, self.num_calls)
+        return (self.median_seconds * rng.lognormal(0, self.sigma, shape)).clip(max=self.timeout).tolist()
+
+
+@dataclass(frozen=True)
 class Workload:
     """Each prompt has a fixed pass rate, drawn from a beta distribution. Lengths are log-normal."""
 
@@ -27,6 +50,7 @@ class Workload:
     hard_over_easy: float  # how many times longer the answers are at pass rate 0 than at 1
     prompt_tokens: int
     num_prompts: int | None = None  # per pass; None is an endless stream
+    tools: Tools = Tools()
 
     def describe(self) -> str:
         return (
@@ -112,6 +136,14 @@ class _Job:
         return GroupSummary(verdict, scores, scores, tuple(self.lengths), oldest_version=self.version or 0)
 
 
+@dataclass
+class _Sequence:
+    job: _Job
+    turn_tokens: float
+    waits: list[float]  # of the calls to come
+    earlier_tokens: float = 0  # before this turn
+
+
 class _Engine:
     """Continuous batching, first come first served."""
 
@@ -120,8 +152,9 @@ class _Engine:
         self.time = 0.0  # accounted up to here; ahead of the clock during a prefill or a sync
         self.position = 0.0  # decoding iterations so far
         self.busy = self.decoded = 0.0
-        self.queue: deque[tuple[int, _Job]] = deque()
-        self.running: list[tuple[float, int, int, _Job]] = []  # a heap: last position, tie-break, length, job
+        self.queue: deque[_Sequence] = deque()
+        self.running: list[tuple[float, int, _Sequence]] = []  # a heap, by the position at which the turn ends
+        self.num_syncs = 0
         self.stamp = 0  # events made before the last change are void
         self._ties = itertools.count()
 
@@ -142,10 +175,10 @@ class _Engine:
 
     def fill(self, version: int) -> None:
         while self.queue and len(self.running) < self.hardware.max_sequences:
-            length, job = self.queue.popleft()
-            if job.version is None:
-                job.version = version
-            heapq.heappush(self.running, (self.position + length, next(self._ties), length, job))
+            sequence = self.queue.popleft()
+            if sequence.job.version is None:
+                sequence.job.version = version
+            heapq.heappush(self.running, (self.position + sequence.turn_tokens, next(self._ties), sequence))
 
 
 class Simulation:
@@ -170,7 +203,9 @@ class Simulation:
                 break
             if keys:
                 self._training = True
-                num_tokens = sum(sum(self._jobs[key].lengths) + self._workload.prompt_tokens for key in keys)
+                tools, lengths = self._workload.tools, [length for key in keys for length in self._jobs[key].lengths]
+                num_tokens = sum(lengths) + len(keys) * self._workload.prompt_tokens
+                num_tokens += len(lengths) * tools.num_calls * tools.observation_tokens
                 self._at(self._now + num_tokens * self._hardware.train_per_token, self._start_sync)
             for launch in self._policy.launches():
                 self._start(launch)
@@ -196,7 +231,7 @@ class Simulation:
         engine.stamp += 1
         if engine.running:
             time_left = max(0, engine.running[0][0] - engine.position) * engine.iteration_time()
-            self._at(engine.time + time_left, self._end_sequence, engine, engine.stamp)
+            self._at(engine.time + time_left, self._end_turn, engine, engine.stamp)
 
     def _start(self, launch: Launch) -> None:
         engine, job = self._engines[launch.engine], self._jobs.setdefault(launch.key, _Job(launch.key))
@@ -207,26 +242,41 @@ class Simulation:
         engine.advance(self._now)
         if not launch.continues:
             engine.prefill(self._workload.prompt_tokens)
-        engine.queue += [(length, job) for length in lengths]
+        for length, waits in zip(lengths, self._workload.tools.waits(launch.request), strict=True):
+            engine.queue.append(_Sequence(job, length / (len(waits) + 1), waits))
         self._reschedule(engine)
 
-    def _end_sequence(self, engine: _Engine, stamp: int) -> bool:
+    def _end_turn(self, engine: _Engine, stamp: int) -> bool:
         if stamp != engine.stamp:
             return False
         engine.advance(self._now)
-        job = heapq.heappop(engine.running)[-1]
+        sequence = heapq.heappop(engine.running)[-1]
         self._reschedule(engine)
+        if sequence.waits:
+            self._at(self._now + sequence.waits.pop(), self._end_call, engine, sequence, engine.num_syncs)
+            return False
+        job = sequence.job
         job.num_unfinished -= 1
         if not job.num_unfinished:
             self._policy.finished(job.key, job.summary())
         return not job.num_unfinished
 
+    def _end_call(self, engine: _Engine, sequence: _Sequence, num_syncs: int) -> bool:
+        observed = self._workload.tools.observation_tokens
+        sequence.earlier_tokens += sequence.turn_tokens + observed
+        engine.advance(self._now)
+        engine.prefill(observed if num_syncs == engine.num_syncs else sequence.earlier_tokens)
+        engine.queue.append(sequence)
+        self._reschedule(engine)
+        return False
+
     def _start_sync(self) -> bool:
         for engine in self._engines:
             engine.advance(self._now)
             engine.time += self._hardware.sync
-            written = sum(length - (end - engine.position) for end, _, length, _ in engine.running)
-            engine.prefill(written + self._workload.prompt_tokens * len({job.key for *_, job in engine.running}))
+            engine.num_syncs += 1
+            written = sum(s.earlier_tokens + s.turn_tokens - (end - engine.position) for end, _, s in engine.running)
+            engine.prefill(written + self._workload.prompt_tokens * len({s.job.key for *_, s in engine.running}))
             self._reschedule(engine)
         self._at(self._now + self._hardware.sync, self._end_sync)
         return False

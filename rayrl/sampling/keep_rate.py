@@ -3,11 +3,14 @@
 import math
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable
 
 from rayrl.config.sampling import SamplingConfig
 
 _MARGIN = 2.5  # standard deviations between the groups expected to be kept and the room for them
 _MAX_OVERSAMPLING = 16
+_SPARE_SHARE = 0.1  # of a batch: the mixed groups that an on-policy step expects to leave over, at most
+_MIN_SEEN = 24  # groups, before the rate is trusted that far
 
 
 class KeepRate:
@@ -40,13 +43,22 @@ class KeepRate:
 
     def groups_for(self, room: int) -> int:
         """The most groups to generate such that seldom more than `room` of them are kept."""
-        p = self.value
+        return self._most(room, lambda n: n * self.value + self._margin(n))
 
-        def high_yield(n: int) -> float:
-            # The variance of a binomial whose rate is itself estimated from `seen` groups.
-            return n * p + _MARGIN * math.sqrt(n * p * (1 - p) * (1 + n / self.seen))
+    def groups_to_fill(self, room: int) -> int:
+        """Groups to generate such that seldom fewer than `room` are kept, as far as the allowance for spares goes."""
+        if self.seen < _MIN_SEEN:
+            return room
+        allowance = _SPARE_SHARE * self._config.prompts_per_step
+        return self._most(room, lambda n: n * self.value - min(self._margin(n), allowance))
 
-        return room + bisect_right(range(room + 1, room * _MAX_OVERSAMPLING + 1), float(room), key=high_yield)
+    def _margin(self, n: int) -> float:
+        """For a binomial whose rate is itself estimated from `seen` groups."""
+        return _MARGIN * math.sqrt(n * self.value * (1 - self.value) * (1 + n / self.seen))
+
+    @staticmethod
+    def _most(room: int, yield_of: Callable[[int], float]) -> int:
+        return room + bisect_right(range(room + 1, room * _MAX_OVERSAMPLING + 1), float(room), key=yield_of)
 
     @property
     def too_low(self) -> bool:

@@ -290,8 +290,13 @@ class SamplingPolicy:
             return 0
         if config.mode == "resample":
             return config.prompts_per_round or config.prompts_per_step
-        if config.mode == "off" or not self._max_staleness:
+        if config.mode == "off":
             return room - num_undecided
+        if not self._max_staleness:
+            # Each wave of launches ends with its longest answer, so one should do. Short answers end first and skew
+            # the keep rate, so it is read only when the groups under way could not fill the step if all were kept.
+            is_short = room > num_undecided and not self._in_rounds
+            return (self._keep_rate.groups_to_fill(room) if is_short else room) - num_undecided
         # Filling all the room at once would make steps come in bursts, and stake too much on an early keep rate.
         most = math.ceil(max(3, self._max_staleness) / 2 * config.prompts_per_step)
         return self._keep_rate.groups_for(min(room, most)) - num_undecided
@@ -375,7 +380,7 @@ class SamplingPolicy:
                 self._flat_passes[prompt.id] = self._flat_passes.get(prompt.id, 0) + 1
 
     def _expire(self) -> None:
-        for group in list(self._waiting.values()):
+        for group in sorted(self._waiting.values(), key=lambda group: group.order):
             if self._step - group.version > self._max_staleness:
                 del self._waiting[group.key]
                 self._report(group, "expired", staleness=self._step - group.version)

@@ -39,7 +39,7 @@ def test_requests_carry_the_sampling_options():
 
 
 def test_seeds_differ_by_run_pass_prompt_attempt_and_part():
-    options = {"rows": 20, "epochs": 2, "max_staleness": 0, "probe_size": 2, "max_attempts": 3}
+    options = {"rows": 20, "epochs": 2, "max_staleness": 0, "probe_size": 2, "max_attempts": 3, "deterministic": True}
     seeds = [x.request.seed for seed in (0, 1) for x in Driver(by_chance(0.4), seed=seed, **options).run().launched]
     assert len(set(seeds)) == len(seeds) > 160
 

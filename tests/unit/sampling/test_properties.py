@@ -62,8 +62,15 @@ def test_each_prompt_has_one_final_fate_and_no_batch_is_too_stale(setup, order, 
         assert "unused" not in {outcome.fate for outcome in run.outcomes}
     if config.mode != "resample":
         assert all(len(batch) == config.prompts_per_step for batch in run.batches[:-1])
-    if config.mode == "off" or (config.mode == "oversample" and not bound):
+    if config.mode == "off":
         assert not {"expired", "unused"} & {outcome.fate for outcome in run.outcomes}
+
+
+@given(st.integers(0, 99), st.sampled_from([0.2, 0.5]), st.sampled_from([3, 20]))
+def test_on_policy_steps_take_the_mixed_groups_in_the_order_of_the_data_whichever_finish_first(order, rate, size):
+    options = {"prompts_per_step": size, "max_staleness": 0, "rows": 200}
+    run = Driver(by_chance(rate), **options).run(order)
+    assert run.trained_ids() == Driver(by_chance(rate), **options, deterministic=True).run().trained_ids()
 
 
 @given(setups([0]))

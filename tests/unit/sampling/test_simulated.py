@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from benchmarks.simulator import Hardware, Simulation, Workload
+from benchmarks.simulator import Hardware, Simulation, Tools, Workload
 from rayrl.config.sampling import SamplingConfig
 
 # Every completion has 10 tokens.
@@ -30,6 +30,29 @@ def test_a_sync_stops_the_engine_and_costs_a_second_prefill():
     # The first group takes 2 + 30 s. In 4.5 s of training, the second writes 1.5 tokens of each completion.
     first = 2 + 30 + 4.5 + 3
     assert trace.times == pytest.approx([first, first + (4 * 1.5 + 5) * 0.2 + 8.5 * 3 + 4.5 + 3])
+
+
+@pytest.mark.parametrize(("seconds", "prefilled"), [(1, 3), (100, 5 + 3)])
+def test_a_call_takes_its_time_and_after_a_sync_the_earlier_turns_are_prefilled_again(seconds, prefilled):
+    config = SamplingConfig(mode="off", prompts_per_step=1, group_size=1, max_staleness=0)
+    workload = replace(EVEN, tools=Tools(num_calls=1, median_seconds=seconds, observation_tokens=3))
+    simulation = Simulation(config, workload, SLOW, steps=1)
+    simulation._at(50, lambda: setattr(simulation._engines[0], "num_syncs", 1))
+    step = (5 + prefilled) * 0.2 + 10 * 1.5 + seconds + (5 + 10 + 3) * 0.1 + 3
+    assert simulation.run().times == pytest.approx([step])
+
+
+def test_on_policy_oversampling_keeps_up_with_ideal_rounds_and_wastes_less():
+    workload = Workload((0.116, 0.116), 1500, 0.6, 0.6, hard_over_easy=2, prompt_tokens=200)
+    hardware = Hardware(32, 256, 8e-3, 8e-5, prefill_per_token=4e-5, train_per_token=1e-5, sync=3)
+
+    def run(**options):
+        config = SamplingConfig(prompts_per_step=256, group_size=4, max_new_tokens=16384, max_staleness=0, **options)
+        return Simulation(config, workload, hardware, steps=6).run()
+
+    ours, ideal = run(), run(mode="resample", prompts_per_round=1900)
+    assert ours.times[-1] - ours.times[0] < 1.2 * (ideal.times[-1] - ideal.times[0])
+    assert ours.waste() < min(0.15, ideal.waste())
 
 
 def test_oversampling_halves_the_step_without_waste_or_favouring_short_answers():
