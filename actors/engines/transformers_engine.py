@@ -44,6 +44,7 @@ class TransformersEngine:
         self._waiting: list[tuple[RolloutRequest, asyncio.Future[list[Generation]]]] = []
         self._server: asyncio.Task[None] | None = None
         self._busy = asyncio.Lock()  # held to use the model
+        self._scoring = asyncio.Lock()
         self._running = asyncio.Event()
         self._running.set()
         self._received: dict[str, torch.Tensor] = {}
@@ -64,7 +65,9 @@ class TransformersEngine:
             logprobs = self._model(ids[None]).logits[0, :-1].float().log_softmax(-1)
             return logprobs.gather(1, ids[1:, None])[:, 0].tolist()
 
-        return await asyncio.to_thread(score)
+        async with self._scoring:  # a teacher is asked for many at once, and each holds all its logits
+            progress.advance()
+            return await asyncio.to_thread(score)
 
     async def ping(self) -> None:
         """The engine lives in the actor's process, so reaching it is the proof."""

@@ -14,7 +14,7 @@ from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import ONE_AT_A_TIME, Group
 from rayrl.rewards.combining import combine, without_need_of_scores
-from rayrl.rewards.groups import group_of, joined
+from rayrl.rewards.groups import group_of, joined, without_turn_rewards
 from rayrl.rewards.plan import EPISODE, Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result, Score, failed
 
@@ -65,7 +65,9 @@ class Scorer:
         rollout = joined(parts)
         prompt = rollout.prompt
         rewards = [each for each in self._plan.in_use(evaluation) if prompt.source in (each.sources or [prompt.source])]
-        is_needed = evaluation or self._plan.needs_scores
+        is_needed = self._plan.needs_scores
+        if any(reward.style == "judge" for reward in rewards):  # it takes the place of the environment's rewards
+            rollout = without_turn_rewards(rollout)
         if is_needed and all(reward.shaping for reward in rewards):
             self._warn_once(
                 prompt.source, "source", f"reward.sources leaves no reward for the rows of {prompt.source}."
@@ -88,9 +90,10 @@ class Scorer:
         if summary.verdict == "failed" and not summary.failures and rollout.results:
             message = f"Episodes of row {prompt.id} of {prompt.source} got no score, from their own code or a reward."
             self._warn_once("", "no score", f"{message} An agent that meets a limit must catch the error to give one.")
-        if self._filter and not evaluation and summary.verdict not in ("failed", "unscored"):
+        if self._filter and not evaluation and (summary.keep or summary.verdict != "failed"):
             try:
-                summary = replace(summary, keep=bool(await asyncio.to_thread(self._filter, scored.only_scored())))
+                shown = scored if summary.verdict == "unscored" else scored.only_scored()
+                summary = replace(summary, keep=bool(await asyncio.to_thread(self._filter, shown)))
             except Exception as error:
                 raise RunError(
                     f"The filter failed on row {prompt.id} of {prompt.source}:\n{failed(error).detail}"

@@ -16,7 +16,7 @@ from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig, PreTr
 from rayrl.algorithms.roles import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
-from rayrl.models.layers import auto_class
+from rayrl.models.layers import class_of
 from rayrl.models.source import OWN_KERNELS, ModelSource, resolve_model
 from rayrl.seeds import derive_seed
 
@@ -116,9 +116,10 @@ def _from_files(
             llm_int8_skip_modules=["score"] if head == "number" else None,
         )
     try:
-        if getattr(AutoConfig.from_pretrained(source.base, **source.hub_kwargs), "quantization_config", None):
+        shape = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
+        if getattr(shape, "quantization_config", None):
             raise ValueError("its weights are quantised. Use the unquantised model, with lora.quantize to save memory.")
-        model, report = auto_class(head).from_pretrained(
+        model, report = class_of(shape, head).from_pretrained(
             source.base, output_loading_info=True, **options, **source.hub_kwargs
         )
     except (OSError, ValueError) as error:

@@ -4,6 +4,7 @@ observations are stepped over."""
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,6 +59,11 @@ def from_values(samples: Sequence[Any], config: LossConfig, over_ranks: Callable
         sample.columns[RETURNS] = targets.astype(np.float32)
     explained = {"critic/explained_variance": float(1 - variances[2] / variances[1])} if variances[1] > 1e-12 else {}
     return {"critic/mean_return": float(means[1]), "critic/mean_value": float(means[3]), **explained}
+
+
+def ignoring_turns(estimator: Estimator, samples: Sequence[Any], *rest: Any) -> Metrics:
+    """For a user's advantage function, which replaces all the rewards. The copies share their columns."""
+    return estimator([replace(sample, turn_rewards=()) for sample in samples], *rest)
 
 
 def _estimate(sample: Any, config: LossConfig) -> tuple[Values, Values, Values]:

@@ -131,7 +131,7 @@ def bradley_terry(batch: ValueInput, config: LossConfig) -> Tensor:
     chosen, rejected = batch.values[0::2, 0], batch.values[1::2, 0]
     batch.metrics["train/reward_margin"] = chosen - rejected
     batch.metrics["train/preference_accuracy"] = chosen > rejected
-    margin = config.reward_margin + chosen.new_tensor([float(row.get("margin") or 0) for row in batch.rows[0::2]])
+    margin = config.reward_margin + chosen.new_tensor([row.get("margin", 0.0) for row in batch.rows[0::2]])
     ranking = (rejected + margin - chosen).logaddexp(chosen.new_zeros(()))
     return ranking + config.centering_coeff * (chosen + rejected).square()
 

@@ -140,7 +140,7 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
             f"An engine needs about {sum(engine.values()) / GIB:.1f} GiB per GPU and gets {room / GIB:.1f}. Raise "
             "rollout.tensor_parallel or rollout.gpu_memory_utilization, or lower sampling.max_new_tokens."
         )
-    if sum(teacher.values()) > config.rollout.gpu_share(False) * gpu_bytes:
+    if sum(teacher.values()) > config.teacher.gpu_memory_utilization * gpu_bytes:
         problems.append(
             f"The teacher needs about {sum(teacher.values()) / GIB:.1f} GiB per GPU. Raise teacher.tensor_parallel."
         )

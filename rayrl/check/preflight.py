@@ -25,7 +25,7 @@ from rayrl.runs.hub import check_login
 from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
 from .installation import check_environment
 from .resolve import chosen_engine
-from .roles import check_roles
+from .roles import check_roles, check_writes
 
 logger = logging.getLogger("rayrl")
 
@@ -74,6 +74,8 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         )
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
     _check_model(config, shape, generates, trains)
+    if generates or objective.head == "tokens":
+        check_writes(config.model)
     if trains:
         check_roles(config, objective, tokenizer)
     if agent and rewards:

@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
+from rayrl.algorithms.critic import CRITIC
 from rayrl.algorithms.objective import Objective
 from rayrl.algorithms.roles import TEACHER
 from rayrl.config import Config
 from rayrl.config.model import ModelConfig
 from rayrl.errors import UserError
-from rayrl.models.layers import blank_model
+from rayrl.models.layers import blank_model, has_own_scorer, is_classifier
 from rayrl.models.source import load_shape, load_tokenizer
 
 logger = logging.getLogger("rayrl")
@@ -16,23 +17,34 @@ logger = logging.getLogger("rayrl")
 
 def check_roles(config: Config, objective: Objective, tokenizer: Any) -> None:
     if objective.head == "number":
-        _check_head(config.model, "model.name")
+        _check_head(config.model)
+        if not has_own_scorer(load_shape(config.model)):
+            raise UserError(f"model.name: transformers has no class for a reward model made from {config.model.name}.")
     names = {role.name for role in objective.roles}
     for section, remedy in (("teacher", "--algo distill or loss.distill_coeff"), ("critic", "--algo ppo")):
         if getattr(config, section).name and section not in names:
             logger.warning(f"{section}.name has no effect without {remedy}.")
     if TEACHER in objective.roles:
         _check_teacher(config)
-    for role in objective.roles:
-        if role.option:
-            model = config.model_of(role)
-            try:
-                if model != config.model:
-                    _check_reads_the_same(model, config, tokenizer, role is TEACHER and config.teacher.num_actors > 0)
-            except UserError as error:
-                raise UserError(f"{role.option}: {str(error).removeprefix('model.name: ')}") from None
-            if role.head == "number":
-                _check_head(model, role.option)
+    if CRITIC in objective.roles and config.critic.warmup_steps >= (config.max_steps or float("inf")):
+        logger.warning("critic.warmup_steps takes up all of max_steps, so the policy is never trained.")
+    for role in (role for role in objective.roles if role.option):
+        model = config.model_of(role)
+        try:
+            if model != config.model:
+                _check_reads_the_same(model, config, tokenizer, role is TEACHER and config.teacher.num_actors > 0)
+            (_check_head if role.head == "number" else check_writes)(model)
+        except UserError as error:
+            raise UserError(f"{role.option}: {str(error).removeprefix('model.name: ')}") from None
+
+
+def check_writes(model: ModelConfig) -> None:
+    """With tied embeddings a reward model would load as a language model, and write nonsense."""
+    if is_classifier(load_shape(model)):
+        raise UserError(
+            f"model.name: {model.name} gives scores, and writes no text. Give it as reward.model or critic.name; "
+            "`rayrl train --algo reward_model` evaluates it on data.eval_path."
+        )
 
 
 def _check_teacher(config: Config) -> None:
@@ -67,10 +79,8 @@ def _check_reads_the_same(model: ModelConfig, config: Config, ours: Any, on_engi
         )
 
 
-def _check_head(model: ModelConfig, option: str) -> None:
-    shape = load_shape(model)
-    is_classifier = any(name.endswith("Classification") for name in shape.architectures or ())
-    if is_classifier and shape.num_labels != 1:
-        raise UserError(f"{option}: {model.name} has {shape.num_labels} outputs, and must have one.")
+def _check_head(model: ModelConfig) -> None:
+    if is_classifier(shape := load_shape(model)) and shape.num_labels != 1:
+        raise UserError(f"model.name: {model.name} has {shape.num_labels} outputs, and must have one.")
     if not hasattr(getattr(blank_model(model, "number"), "score", None), "weight"):
-        raise UserError(f"{option}: {model.name} must be a decoder, which transformers can give a `score` head.")
+        raise UserError(f"model.name: {model.name} must be a decoder, which transformers can give a `score` head.")

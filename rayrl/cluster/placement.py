@@ -120,7 +120,11 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     most_engines = sum(count // width for count in have.gpus)  # each is on one node
     colocate = config.cluster.colocate
     if colocate is None:
-        colocate = gpus == width if on_gpu else cores < 4 and sum(map(bool, have.cpus)) == 1
+        colocate = (
+            (gpus == width or (teachers > 0 and gpus < width))
+            if on_gpu
+            else cores < 4 and sum(map(bool, have.cpus)) == 1
+        )
     colocate = colocate and online and train
 
     if not on_gpu:

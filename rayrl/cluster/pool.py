@@ -14,8 +14,9 @@ from .supervision import ActorLost, ActorRaised, Handle, Ref, Replaceable, Super
 
 
 class ActorPool:
+    replaces_on_error = False  # else an error in a call ends the run
+
     def __init__(self, kind: str, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
-        self.size = size
         self._changed = asyncio.Event()
         self._loads: Counter[Replaceable] = Counter()
         self._actors = [
@@ -43,7 +44,9 @@ class ActorPool:
             except ActorRaised as error:
                 if isinstance(error.cause, ray.exceptions.RayError):
                     raise
-                raise RunError(f"{actor.name} failed:\n{error.traceback}") from None
+                if not self.replaces_on_error:
+                    raise RunError(f"{actor.name} failed:\n{error.traceback}") from None
+                actor.fail(handle, error)
             except ActorLost as error:
                 actor.fail(handle, error)
             finally:

@@ -25,6 +25,8 @@ class TeacherConfig(Section):
     """Engines of its own. With 0 it runs beside the learners, sharded as the policy is."""
     tensor_parallel: PositiveInt = 1
     """GPUs for each of those engines."""
+    gpu_memory_utilization: float = Field(0.85, gt=0, le=1)
+    """Share of each of those GPUs that vLLM takes."""
 
 
 class CriticConfig(Section):

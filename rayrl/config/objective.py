@@ -1,8 +1,10 @@
 """What a run's options, and the user's functions, make of its algorithm."""
 
 from dataclasses import replace
+from functools import partial
 
 from rayrl.algorithms import ALGORITHMS, AdvantageFunction, LossFunction
+from rayrl.algorithms.critic import ignoring_turns
 from rayrl.algorithms.objective import Objective
 from rayrl.errors import UserError
 from rayrl.records import Distribution
@@ -17,7 +19,8 @@ def objective_of(
     if advantage is not None:
         if algorithm.advantage is None:
             raise UserError(f"algo {config.algo} has no advantages, so it cannot take an advantage function.")
-        algorithm = replace(algorithm, advantage=advantage, whiten=False)
+        estimator = algorithm.estimator and partial(ignoring_turns, algorithm.estimator)
+        algorithm = replace(algorithm, advantage=advantage, whiten=False, estimator=estimator)
     if loss is not None:  # a tie is no pair, whatever the loss
         algorithm = replace(algorithm, loss=loss, scales_with_advantage=algorithm.pairwise, reads_rows=True)
     sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
@@ -18,6 +19,7 @@ from rayrl.models.spans import Conversation
 from rayrl.records import Completion, Messages, Prompt, ScoredGroup
 
 from .marks import is_trained
+from .messages import plain_name
 from .shapes import Content, Example, num_shared
 
 logger = logging.getLogger("rayrl")
@@ -65,7 +67,8 @@ class Renderer:
             raise Unusable("the prompt is empty")
         if len(token_ids) > self._config.max_prompt_tokens:
             raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({self._config.max_prompt_tokens})")
-        prompt = Prompt(id, epoch, tuple(token_ids), text, example.prompt, example.answer, source, example.columns)
+        columns = {**example.columns, "margin": _margin(example)} if self._use == "scoring" else example.columns
+        prompt = Prompt(id, epoch, tuple(token_ids), text, example.prompt, example.answer, source, columns)
         if self._for_episodes:
             if isinstance(content, str):
                 raise Unusable("its prompt is already templated, and an episode needs the messages")
@@ -198,9 +201,12 @@ class Renderer:
             )
         if not all(example.responses):
             raise Unusable("the response is empty")
-        margin = example.columns.get("margin") or 0
-        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", str(margin).strip()):
-            raise Unusable("its `margin` is no number")
+        if example.is_raw or (isinstance(example.prompt, str) and example.prompt.startswith(self._specials)):
+            self._announce(
+                example,
+                "a reward model reads a conversation, as `reward.model` will, so running text and transcripts go into "
+                "one user turn and one reply. Give them as messages if the model is to score real conversations",
+            )
         prompt = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
         rows = []
         for response in example.responses:
@@ -256,3 +262,15 @@ class Renderer:
         if news not in self._announced:
             self._announced.add(news)
             logger.warning("%s: %s.", example.where, news)
+
+
+def _margin(example: Example) -> float:
+    """0 where the cell is blank, which pandas writes as NaN."""
+    given = next((value for name, value in example.columns.items() if plain_name(name) == "margin"), None)
+    try:
+        margin = float("nan" if given is None or not str(given).strip() else given)
+    except (TypeError, ValueError, OverflowError):
+        raise Unusable("its `margin` is no number") from None
+    if math.isinf(margin):
+        raise Unusable("its `margin` is infinite")
+    return 0.0 if math.isnan(margin) else margin

@@ -120,5 +120,13 @@ def _answer_evaluator(config: Config, code: UserCode, data: Data, cluster: Clust
     assert code.rewards is not None
     functions = {reward.name: not reward.shaping for reward in code.rewards.in_use(evaluation=True)}
     return AnswerEvaluator(
-        data.eval_sets, config.eval, config.sampling, config.seed, cluster.engines, cluster.rewards, functions, write
+        data.eval_sets,
+        config.eval,
+        config.sampling,
+        config.seed,
+        cluster.engines,
+        cluster.rewards,
+        functions,
+        write,
+        code.rewards.needs_scores,
     )

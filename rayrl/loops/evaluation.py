@@ -37,10 +37,11 @@ class AnswerEvaluator:
         rewards: RewardFleet,
         functions: Mapping[str, bool],
         write_answers: Callable[[int, str, Sequence[ScoredGroup]], None],
+        needs_scores: bool = True,
     ) -> None:
         self._sets, self._config, self._sampling, self._seed = sets, config, sampling, seed
         self._engines, self._rewards, self._write_answers = engines, rewards, write_answers
-        self._functions = functions
+        self._functions, self._needs_scores = functions, needs_scores
         self.sample: tuple[str, str] | None = None  # a prompt and its answer, from the last evaluation
 
     async def __call__(self, step: int) -> Metrics:
@@ -49,7 +50,10 @@ class AnswerEvaluator:
             groups = await self._answer_all(prompts)
             await asyncio.to_thread(self._write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples, self._functions)
-            if count := results[name]["num_unscored"]:
+            if results[name]["unscored_share"] == 1 and not self._needs_scores:
+                logger.info(f"No reward scores the answers to {name}, so there is no accuracy, and no best/ by it.")
+                results[name] = {key: results[name][key] for key in ("mean_length", "num_prompts", "unscored_share")}
+            elif count := results[name]["num_unscored"]:
                 total = len(groups) * self._config.samples
                 logger.warning(f"Evaluating {name}, {count:,} of {total:,} answers got no score. They count as wrong.")
             self.sample = _sample(groups[0])

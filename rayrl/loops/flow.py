@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 
 from rayrl.cluster.engines import EngineFleet
-from rayrl.cluster.pool import ActorPool
 from rayrl.cluster.rewards import RewardFleet, StoredGroup
 from rayrl.cluster.supervision import ActorLost, Ref
+from rayrl.cluster.teachers import TeacherFleet
 from rayrl.errors import Refused
 from rayrl.records import Metrics, ScoredGroup
 from rayrl.sampling import Launch, Outcome, SamplingPolicy
@@ -24,7 +24,7 @@ class GroupFlow:
         prompts: ReadAhead,
         engines: EngineFleet,
         rewards: RewardFleet,
-        teachers: ActorPool,
+        teachers: TeacherFleet,
     ) -> None:
         self.policy, self._engines, self._rewards, self._teachers = policy, engines, rewards, teachers
         self.kept: dict[int, StoredGroup] = {}  # by key. Ray frees a group's tokens as soon as it is in neither dict
@@ -101,10 +101,10 @@ class GroupFlow:
 
     async def _generate_and_score(self, launch: Launch) -> None:
         key, policy = launch.key, self.policy
+        earlier = self._probes.pop(key, [])
         try:
-            parts = [*self._probes.pop(key, []), await self._engines.generate(launch.engine, launch.request)]
-            if self._teachers.size:
-                _, (parts[-1],) = await self._teachers.call("teach", parts[-1])
+            generated = await self._teachers.teach(await self._engines.generate(launch.engine, launch.request))
+            parts = [*earlier, generated]
             summary, self.kept[key] = await self._rewards.score(parts)
         except ActorLost:
             return policy.lost(key)

@@ -19,9 +19,9 @@ from rayrl.algorithms.roles import TEACHER
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.learners import LearnerGroup, LearnersLost
 from rayrl.cluster.placement import CPUS_PER_ACTOR, Placement, available_resources
-from rayrl.cluster.pool import ActorPool
 from rayrl.cluster.rewards import RewardFleet
 from rayrl.cluster.supervision import Handle, Supervisor
+from rayrl.cluster.teachers import TeacherFleet
 from rayrl.config import Config
 from rayrl.config.cluster import RolloutConfig
 from rayrl.config.model import ModelConfig
@@ -73,7 +73,7 @@ class Cluster:
     engines: EngineFleet
     rewards: RewardFleet
     learners: LearnerGroup
-    teachers: ActorPool
+    teachers: TeacherFleet
 
 
 @asynccontextmanager
@@ -85,7 +85,7 @@ async def start_cluster(
         factory = ActorFactory(config, placement, group, code, logs_dir)
         learners = LearnerGroup(factory.learner, placement.num_learners, supervisor)
         rewards = RewardFleet(factory.scorer, placement.num_scorers, supervisor)
-        teachers = ActorPool("teacher", factory.teacher, placement.num_teachers, supervisor)
+        teachers = TeacherFleet(factory.teacher, placement.num_teachers, supervisor)
         exact = config.model.dtype == config.rollout.dtype == "float32"
         engines = EngineFleet(
             factory.engine,
@@ -158,17 +158,15 @@ class ActorFactory:
     def teacher(self, name: str, index: int) -> Handle:
         """The policy's `engine_kwargs` are not for it."""
         config, placement, model = self._config, self._placement, self._config.model_of(TEACHER)
+        teacher, device = config.teacher, placement.device
         rollout = RolloutConfig(
-            engine=config.rollout.engine, dtype=config.rollout.dtype, tensor_parallel=placement.teacher_width
+            engine=config.rollout.engine,
+            dtype=config.rollout.dtype,
+            tensor_parallel=teacher.tensor_parallel,
+            gpu_memory_utilization=teacher.gpu_memory_utilization,
         )
-        spec = EngineSpec(
-            model,
-            rollout,
-            placement.device,
-            config.longest_rollout + 1,
-            _adapter_rank(model),
-            placement.device.collective,
-        )
+        length = config.longest_rollout + 1  # to score a text, an engine writes one more token
+        spec = EngineSpec(model, rollout, device, length, _adapter_rank(model), device.collective, config.deterministic)
         num_gpus = placement.teacher_width if placement.device is GPU else 0
         options = self._options(name, num_gpus, placement.teacher_bundle(index), ENGINE_ALLOCATOR)
         return launch(_remote(TeacherActor), options | {"max_concurrency": UNLIMITED}, name, spec, self._logs_dir)

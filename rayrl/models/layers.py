@@ -10,10 +10,34 @@ from rayrl.errors import UserError
 from .source import load_shape
 
 
-def auto_class(head: Head) -> Any:
+def class_of(shape: Any, head: Head) -> Any:
+    """What loads a model with this config. transformers has no class with a `score` head for some decoders."""
     import transformers
+    from transformers.modeling_layers import GenericForSequenceClassification
 
-    return transformers.AutoModelForCausalLM if head == "tokens" else transformers.AutoModelForSequenceClassification
+    if head == "tokens":
+        return transformers.AutoModelForCausalLM
+    if has_own_scorer(shape) or type(shape) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSequenceClassification
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
+    family = next(base for base in causal.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    members = {
+        "__module__": causal.__module__,
+        "from_config": classmethod(lambda cls, shape, **_: cls._from_config(shape)),
+    }
+    return type(f"{causal.__name__}Scorer", (GenericForSequenceClassification, family), members)
+
+
+def has_own_scorer(shape: Any) -> bool:
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+    return type(shape) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "AutoModelForSequenceClassification" in getattr(
+        shape, "auto_map", ()
+    )
+
+
+def is_classifier(shape: Any) -> bool:
+    return any(name.endswith("Classification") for name in shape.architectures or ())
 
 
 def blank_model(model: ModelConfig, head: Head = "tokens") -> Any:
@@ -23,7 +47,7 @@ def blank_model(model: ModelConfig, head: Head = "tokens") -> Any:
     shape = load_shape(model)
     try:
         with torch.device("meta"):
-            return auto_class(head).from_config(shape, trust_remote_code=model.trust_remote_code)
+            return class_of(shape, head).from_config(shape, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(f"model.name: cannot build {model.name}: {str(error).splitlines()[0]}") from error
 

@@ -1,6 +1,7 @@
 """From what the engines wrote to what reward functions see."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rayrl.records import Completion, RolloutGroup
 
@@ -11,6 +12,13 @@ def joined(parts: Sequence[RolloutGroup]) -> RolloutGroup:
     """`parts` are completions of one prompt."""
     names = ("completions", "raw_texts", "results", "extra_info")
     return RolloutGroup(parts[0].prompt, *(sum((getattr(part, name) for part in parts), ()) for name in names))
+
+
+def without_turn_rewards(rollout: RolloutGroup) -> RolloutGroup:
+    completions = (
+        replace(each, episode=each.episode and replace(each.episode, turn_rewards=())) for each in rollout.completions
+    )
+    return replace(rollout, completions=tuple(completions))
 
 
 def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, max_steps: int | None) -> Group:

@@ -27,7 +27,7 @@ MAY_CHANGE = {
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
     "max_rounds max_groups_per_engine",
-    "teacher": "tensor_parallel",
+    "teacher": "tensor_parallel gpu_memory_utilization",
 }
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from rayrl.config.data import DataConfig
 from rayrl.config.objective import objective_of
@@ -25,7 +26,7 @@ from tests.integration.learner_cases import (
     weights_of,
 )
 from tests.integration.test_gradients import BACKENDS, SMALL, _with_shares
-from tests.tiny import FAMILIES, SHAPE, save_tiny_scorer, tiny_tokenizer
+from tests.tiny import FAMILIES, SHAPE, save_tiny_model, save_tiny_scorer, tiny_tokenizer
 
 LORA = {"lora.rank": 4, "lora.alpha": 12}
 UNEVEN = partial(_with_shares, (3, 1))
@@ -166,6 +167,30 @@ def test_a_critic_from_the_policy_warms_up_at_its_own_rate(ranks, tiny_llama, op
         _warm_up, make_config(tiny_llama, "ppo", options), random_groups(tiny_llama, "ppo", {})
     )[0]
     assert first == [0, pytest.approx(1e-4, rel=0.01)] and second[0] == pytest.approx(0.1, rel=0.01)
+
+
+def test_a_decoder_for_which_transformers_has_no_classifier_is_a_critic_too(ranks, tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "granite", SHAPE)
+    folder = save_tiny_model(tmp_path, "granite")
+    [outcome] = ranks(1).run(train_step, make_config(folder, "ppo", {}), groups := random_groups(folder, "ppo", {}))
+    critic = reference.load(folder)
+    critic.score = torch.nn.Linear(128, 1, bias=False, dtype=torch.float64)
+    critic.score.weight.data = torch.as_tensor(outcome.critic.weights["score.weight"])
+    del critic.lm_head
+    rows, targets = reference.with_gae(reference.sequences("ppo", groups), critic, None, None, {})
+    _assert_gradient(outcome.critic, reference.value_loss(rows, targets, critic, 0.5)[0], critic, 0)
+    assert not outcome.notices
+
+
+@pytest.mark.parametrize(
+    ("cell", "margin"), [(" 0.5", 0.5), ("", 0), (float("nan"), 0), (None, 0), (2, 2), ("1,5", None)]
+)
+def test_a_margin_as_tables_hold_it(cell, margin):
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B", "Margin": each} for each in (1, cell)]
+    data = open_data(
+        DataConfig(shuffle=False), "preference", tiny_tokenizer(), seed=0, num_epochs=1, dataset=rows, use="scoring"
+    )
+    assert [pair.prompt.columns["margin"] for pair in data.train] == ([1] if margin is None else [1, margin])
 
 
 PAIRS = [

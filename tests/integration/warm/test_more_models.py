@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rayrl
 from rayrl.cli.main import main
+from rayrl.cluster.teachers import TeacherFleet
 from rayrl.runs.jsonl import read_rows
 from tests.integration.episodes import ROWS
 from tests.integration.warm import runs
@@ -56,10 +57,35 @@ def test_a_teacher_on_its_own_engine_teaches_as_one_beside_the_learner(tiny_agen
     assert (tmp_path / "1" / "logs" / "teacher-0.log").exists()
 
 
-def test_distillation_needs_no_reward_and_drops_no_group(tiny_llama, tiny_teacher, tmp_path, caplog):
-    options = {"algo": "distill", "teacher.name": tiny_teacher, "sampling.mode": "oversample", "max_steps": 5}
+@pytest.mark.slow
+def test_a_teacher_whose_engine_dies_is_replaced(tiny_llama, tiny_teacher, tmp_path, monkeypatch, capsys):
+    teach, broken = TeacherFleet.teach, []
+
+    async def after_a_fault(fleet, group):
+        if not broken:
+            broken.append(fleet._actors[0].handle.__ray_call__.remote(lambda actor: delattr(actor._engine, "_model")))
+            await broken[0]
+        return await teach(fleet, group)
+
+    monkeypatch.setattr(TeacherFleet, "teach", after_a_fault)
+    options = {"algo": "distill", "teacher.name": tiny_teacher, "teacher.num_actors": 1}
     result = runs.train(tiny_llama, tmp_path, options, dataset=PROMPTS, rewards=None)
-    assert {row["fate"] for row in read_rows(tmp_path / "groups.jsonl")} == {"trained"}
+    assert result.metrics["step"] == 3 and "Restarting teacher-0" in capsys.readouterr().err
+
+
+def test_distillation_needs_no_reward_and_drops_only_what_a_filter_does(tiny_llama, tiny_teacher, tmp_path, caplog):
+    options = {"algo": "distill", "teacher.name": tiny_teacher, "sampling.mode": "oversample", "max_steps": 5}
+    result = runs.train(
+        tiny_llama,
+        tmp_path,
+        options,
+        dataset=PROMPTS,
+        eval_dataset=PROMPTS[:2],
+        rewards=None,
+        filter=lambda group: group.prompt.id != 7,
+    )
+    assert [row["prompt_id"] for row in read_rows(tmp_path / "groups.jsonl") if row["fate"] != "trained"] == [7]
+    assert "eval/accuracy" not in result.metrics and result.metrics["eval/mean_length"] > 0
     assert result.metrics["train/grad_norm"] > 0 and "reward/mean" not in result.metrics
     assert {row["name"] for row in read_rows(tmp_path / "advice.jsonl")} <= {
         "cut_off"
@@ -132,20 +158,22 @@ def test_check_refuses_models_that_do_not_fit_and_counts_the_memory_of_those_tha
 ):
     other, classifier = save_tiny_model(tmp_path / "other"), save_tiny_scorer(tmp_path / "two", num_labels=2)
     tiny_tokenizer(["new"]).save_pretrained(other)
-    command = f"check --model.name {tiny_llama} --data.path builtin:arithmetic:test --gpus 4 --algo"
+    command = "check --data.path builtin:arithmetic:test --gpus 4 --algo"
     cases = {
         f"distill --teacher.name {other}": "another tokenizer",
         "distill": "set teacher.name",
+        f"distill --teacher.name {classifier}": "teacher.name: ",
+        f"ppo --model.name {classifier}": "writes no text",
         "distill --teacher.name nowhere/": "teacher.name: nowhere/ is neither",
         f"distill --teacher.name {tiny_teacher} --teacher.num_actors 1 --sampling.temperature 0.5": "temperature 1",
         f"ppo --critic.name {other}": "critic.name: ",
         f"ppo --critic.name {classifier}": "has 2 outputs",
     }
     for flags, message in cases.items():
-        assert main(f"{command} {flags}".split()) == 2
+        assert main(f"{command} {flags} {'' if 'model.name' in flags else f'--model.name {tiny_llama}'}".split()) == 2
         assert message in capfd.readouterr().err
     flags = f"ppo --loss.distill_coeff 1 --teacher.name {tiny_teacher}"
     flags += " --teacher.num_actors 1 --teacher.tensor_parallel 2 --sampling.max_new_tokens 8"
-    assert main(f"{command} {flags}".split()) == 0
+    assert main(f"{command} {flags} --model.name {tiny_llama}".split()) == 0
     output = capfd.readouterr().out
     assert "1 learner x 1 GPU, 1 teacher x 2 GPUs" in output and "critic 0.0" in output and "teacher's engine" in output

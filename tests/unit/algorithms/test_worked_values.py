@@ -57,7 +57,7 @@ def test_a_clipped_value_has_no_gradient():
 
 
 @pytest.mark.parametrize(
-    ("row", "centering", "expected"), [({}, 0, 0.3133), ({"margin": "0.5"}, 0, 0.4741), ({"margin": 0.5}, 0.01, 0.5141)]
+    ("row", "centering", "expected"), [({}, 0, 0.3133), ({"margin": 0.5}, 0, 0.4741), ({"margin": 0.5}, 0.01, 0.5141)]
 )
 def test_bradley_terry(row, centering, expected):
     batch = ValueInput(torch.tensor([[1.5], [0.5]]), None, rows=[row, row])

@@ -16,6 +16,7 @@ PUBLIC_KEYS = [
     "teacher.name",
     "teacher.num_actors",
     "teacher.tensor_parallel",
+    "teacher.gpu_memory_utilization",
     "critic.name",
     "critic.lr",
     "critic.warmup_steps",
