@@ -33,12 +33,12 @@ class CriticConfig(Section):
     name: str | None = None
     """Hub id or folder of the model that `ppo`'s critic starts from, such as a reward model. Default: `model.name`."""
     lr: NonNegativeFloat | None = None
-    """Its learning rate, which is constant. Default: three times `optim.lr`, and at least 1e-5."""
+    """Its learning rate, which is constant. Default: `optim.lr`, and at least 1e-5."""
     warmup_steps: NonNegativeInt = 0
     """Steps at the start in which only the critic is trained."""
 
     def rate(self, policy_lr: float) -> float:
-        return max(1e-5, 3 * policy_lr) if self.lr is None else self.lr
+        return max(1e-5, policy_lr) if self.lr is None else self.lr
 
 
 class LoraConfig(Section):
