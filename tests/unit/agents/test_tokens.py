@@ -206,3 +206,12 @@ def test_limits_count_replies_and_observations_but_not_the_prompt():
     assert call(transcript, 20) == 3
     with pytest.raises(LimitReached, match="max_turns"):
         call(transcript, 5)
+
+
+def test_an_episode_is_as_stale_as_its_oldest_token():
+    def call(first, last):
+        arrays = (np.ones(1, kind) for kind in (np.int32, np.float32, bool))
+        return Call(np.ones(3, np.int32), Completion(*arrays, first_version=first, last_version=last))
+
+    episode = as_completion([1, 1, 1], [call(3, 4), call(4, 4), call(5, 6)], version=7)
+    assert (episode.first_version, episode.last_version) == (3, 6)
