@@ -152,7 +152,7 @@ class Saboteur:
         if what == "episode workers' parent":
             pid = await handle.__ray_call__.remote(_leave_only_the_parent)
         if what == "vLLM process":
-            (pid,) = (child.pid for child in psutil.Process(pid).children() if "EngineCor" in child.name())
+            (pid,) = (child.pid for child in psutil.Process(pid).children() if "EngineCor" in child.cmdline()[0])
         self._armed = tuple(faults[0]), pid
 
     async def _strike_an_episode(self, fault: Fault) -> None:

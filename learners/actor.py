@@ -20,6 +20,7 @@ from rayrl.cluster.actor_process import ActorProcess, Report
 from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
+from rayrl.imports import quick_imports
 from rayrl.records import Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
@@ -68,17 +69,19 @@ class LearnerActor:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def open_rendezvous(self) -> str:
-        from rayrl.cluster.broadcast import Rendezvous
+        with quick_imports():
+            from rayrl.cluster.broadcast import Rendezvous
 
         self._rendezvous = Rendezvous(self._process.address)
         return self._rendezvous.url
 
     def start(self, rendezvous: str) -> None:
-        import torch.distributed as dist
+        with quick_imports(for_good=True):
+            import torch.distributed as dist
 
-        from rayrl.cluster.broadcast import join
+            from rayrl.cluster.broadcast import join
 
-        from .learner import Learner
+            from .learner import Learner
 
         spec, timeout = self._spec, self._spec.config.cluster.timeout
         # Ray shows each actor its own GPU alone, so that one is always number 0.

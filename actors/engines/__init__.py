@@ -1,5 +1,6 @@
 """The libraries that generate, behind one interface."""
 
+from rayrl.imports import quick_imports
 from rayrl.models.chat import Chat
 from rayrl.models.source import load_shape
 
@@ -8,7 +9,8 @@ from .base import Engine, EngineSpec
 
 async def create_engine(spec: EngineSpec, chat: Chat) -> Engine:
     if spec.rollout.engine == "vllm":
-        from .vllm_engine import VllmEngine
+        with quick_imports(for_good=True):
+            from .vllm_engine import VllmEngine
 
         engine = VllmEngine(spec, load_shape(spec.model).get_text_config(), chat)
         await engine.pass_on_notices()

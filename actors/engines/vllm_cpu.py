@@ -1,13 +1,17 @@
 """Shortcuts through vLLM's CPU backend, for work that rayrl does not need. Results are the same without them."""
 
+import multiprocessing
+import os
 from collections.abc import Sequence
 from typing import Any
 
+import ray
 import torch
 import vllm
 from torch import Tensor
 
 from .categorical import draw
+from .vllm_twins import sharing_methods
 
 WRITTEN_FOR = "0.32.0"  # they replace internals, whose meaning may change in any other version
 
@@ -21,12 +25,26 @@ def take_shortcuts() -> list[str]:
     if not shortcuts_fit():
         return [f"rayrl's CPU shortcuts are for vLLM {WRITTEN_FOR}, so vLLM {vllm.__version__} generates more slowly."]
     notices = []
-    for shortcut in (_skip_ranks, _draw_by_blocks, _fuse_norms, _share_the_adapter):
+    for shortcut in (_skip_ranks, _draw_by_blocks, _fuse_norms, _share_the_adapter, _share_between_twins):
         try:
             shortcut()
         except (ImportError, AttributeError, KeyError) as error:  # a build that was patched
             notices.append(f"One of rayrl's CPU shortcuts does not fit this vLLM, which will be slower: {error!r}")
     return notices
+
+
+def fork_the_engine() -> None:
+    """In the actor. vLLM would spawn its engine's process, which then imports all that the actor has just imported.
+
+    It spawns so that the process may use Ray, and OpenMP after its parent has. Neither happens here.
+    """
+    from vllm.v1.engine import utils
+
+    os.register_at_fork(
+        after_in_child=lambda: ray._raylet.setproctitle("VLLM::EngineCore")
+    )  # else it shows as the actor
+    torch._dynamo.config.disable = os.environ.get("TORCH_COMPILE_DISABLE") == "1"  # torch read it before it was set
+    _replace(utils, "get_mp_context", lambda: multiprocessing.get_context("fork"))
 
 
 def _skip_ranks() -> None:
@@ -63,8 +81,17 @@ def _share_the_adapter() -> None:
     def add_to_logits(self: Any, y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float, **_: Any) -> None:
         _add_lora(self, y, x, [a], [b], scale, [min(y.shape[-1], b.shape[-2])])
 
+    def add_to_embeddings(_: Any, y: Tensor, x: Tensor, b: Tensor, **__: Any) -> None:
+        y.add_(x @ b[0, 0].T)
+
     _replace(PunicaWrapperCPU, "add_lora_linear", _add_lora)
+    _replace(PunicaWrapperCPU, "add_lora_embedding", add_to_embeddings)
     _replace(PunicaWrapperCPU, "add_lora_logits", add_to_logits)
+
+
+def _share_between_twins() -> None:
+    for replacement in sharing_methods():
+        _replace(*replacement)
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:

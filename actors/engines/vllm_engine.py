@@ -28,7 +28,7 @@ from rayrl.models.source import resolve_model
 from rayrl.records import RolloutRequest
 
 from .base import EngineSpec, Generation, Received
-from .vllm_cpu import shortcuts_fit
+from .vllm_cpu import fork_the_engine, shortcuts_fit
 
 logger = logging.getLogger("rayrl")
 
@@ -47,6 +47,8 @@ class VllmEngine:
         self._asleep: set[str] = set()
         self._written = 0  # tokens of unfinished requests, at the last ping
         os.environ.update(_environment(spec) | os.environ)
+        if spec.device.kind == "cpu" and spec.rollout.tensor_parallel == 1 and shortcuts_fit():
+            fork_the_engine()
         try:
             self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(spec, shape)), usage_context=USAGE)
         except (TypeError, ValueError, VLLMValidationError) as error:

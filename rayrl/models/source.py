@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rayrl.config.model import ModelConfig
 from rayrl.errors import UserError
+from rayrl.imports import quick_imports
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -57,7 +58,8 @@ def resolve_model(model: ModelConfig) -> ModelSource:
 
 def load_tokenizer(model: ModelConfig) -> "PreTrainedTokenizerBase":
     """An adapter's own tokenizer if it has one, else its base's."""
-    from transformers import AutoTokenizer
+    with quick_imports():
+        from transformers import AutoTokenizer
 
     source = resolve_model(model)
     has_own = source.adapter and Path(source.adapter, "tokenizer_config.json").is_file()

@@ -51,7 +51,7 @@ def reusing_actors():
 
 
 def _fork_vllm_from_a_server(actor):
-    """vLLM would import itself again for each engine's own process."""
+    """This process may have computed with OpenMP in an earlier run, so the engine cannot be forked from it."""
     from rayrl.actors import engines
 
     create = engines.create_engine
@@ -61,7 +61,10 @@ def _fork_vllm_from_a_server(actor):
     async def create_engine(spec, chat):
         if spec.rollout.engine != "vllm":
             return await create(spec, chat)
-        with patch("vllm.v1.engine.utils.get_mp_context", lambda: context):
+        with (
+            patch("vllm.v1.engine.utils.get_mp_context", lambda: context),
+            patch("rayrl.actors.engines.vllm_engine.fork_the_engine"),
+        ):
             return await create(spec, chat)
 
     engines.create_engine = create_engine

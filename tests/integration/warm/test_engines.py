@@ -51,6 +51,31 @@ def test_seeds_decide_the_samples(stack):
     assert len({tuple(ids) for ids in tokens(0, 100) + tokens(last, 200)}) == 16
 
 
+def test_completions_that_begin_alike_are_those_that_each_seed_gives_alone(stack):
+    """The prompts differ only in a block that is cached, so what is left to compute of them looks the same."""
+    prompts, options = [PROMPT, (PROMPT[0], 99, *PROMPT[2:])], {"top_k": 2, "max_new_tokens": 6}
+    alone = [
+        stack.sample(token_ids=ids, num_completions=1, seed=seed, **options).completions[0]
+        for ids in prompts
+        for seed in range(8)
+    ]
+
+    async def in_one_batch():
+        handle = stack.cluster.engines._actors[0].handle
+        await handle.pause.remote()
+        groups = asyncio.gather(*(stack.sample_async(token_ids=ids, seed=0, **options) for ids in prompts))
+        await asyncio.sleep(0.5)
+        await handle.resume.remote(stack.version, None)
+        return await groups
+
+    together = [one for group in stack.run(in_one_batch()) for one in group.completions]
+    starts = [len({tuple(one.token_ids[:length]) for one in together[:8]}) for length in (2, 6)]
+    assert starts[0] < starts[1]  # they were twins, and parted
+    for one, other in zip(together, alone, strict=True):
+        assert one.token_ids.tolist() == other.token_ids.tolist()
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+
+
 def test_more_seeded_prompts_than_one_prefill_holds(stack):
     async def sample_all():
         prompts = [tuple(range(first, first + 95)) for first in range(10, 70)]
