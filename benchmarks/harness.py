@@ -44,20 +44,37 @@ def cached(name: str, measure: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
+def checkout(commit: str) -> Path:
+    """The project's files as they were at that commit."""
+    folder = WORK / commit
+    folder.mkdir(parents=True, exist_ok=True)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=HERE.parent)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
 def run_module(
-    name: str, module: str, options: Mapping[str, Any], env: Mapping[str, str] | None = None, seconds: int = 0
+    name: str,
+    module: str,
+    options: Mapping[str, Any],
+    env: Mapping[str, str] | None = None,
+    seconds: int = 0,
+    commit: str | None = None,
 ) -> Any:
-    """Runs a module in a fresh process, which passes what it measured to `serve`. `seconds` is a limit, unless 0."""
+    """Runs a module in a fresh process, which passes what it measured to `serve`. `seconds` is a limit, unless 0.
+    With a `commit`, both the module and rayrl are that commit's."""
 
     def measure() -> Any:
         folder = WORK / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
+        home = checkout(commit) if commit else None
+        variables = {**os.environ, **(env or {}), **({"PYTHONPATH": str(home)} if home else {})}
         print(f"measuring {name}", flush=True)
         job = json.dumps({"folder": str(folder), "started": time.time(), "options": options})
         with (folder / "output.txt").open("w") as output:
             command = ["timeout", "--foreground", "--kill-after=20", str(seconds), sys.executable, "-m", module, job]
-            subprocess.run(command, env={**os.environ, **(env or {})}, stdout=output, stderr=output, check=True)
+            subprocess.run(command, cwd=home, env=variables, stdout=output, stderr=output, check=True)
         return json.loads((folder / "result.json").read_text())
 
     return cached(name, measure)

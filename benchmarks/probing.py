@@ -7,6 +7,7 @@ from benchmarks.harness import WORK, arithmetic_task, machine, run_module, save_
 
 TRAINING_STEPS = 6
 OPTIONS = {
+    "sampling.mode": "oversample",
     "sampling.group_size": 16,
     "sampling.max_staleness": 0,
     "learner.updates_per_step": 1,
@@ -32,7 +33,7 @@ def measure(name: str, options: dict) -> dict:
 
 
 def main() -> None:
-    measure("training", {"max_steps": TRAINING_STEPS, "keep_model": True})
+    measure("training", {"sampling.mode": "oversample", "max_steps": TRAINING_STEPS, "keep_model": True})
     # Another seed gives mostly other prompts than those it was trained on.
     models = {"untrained": {}, "trained": {"model.name": str(WORK / "probing/training/run/final"), "seed": 1}}
     rows, costs, expected = [], {}, []
@@ -50,7 +51,7 @@ def main() -> None:
     header = ["", "prompts kept", "tokens per trained group", "saving", "seconds generating, per step"]
     notes = (
         "Means and ranges over 3 steps of 16 trained groups of 16, with the weights held still. The trained model has "
-        f"had {TRAINING_STEPS} steps of the quickstart's settings. On the very groups of the runs without probes, the "
+        f"had {TRAINING_STEPS} steps of `oversample`. On the very groups of the runs without probes, the "
         f"expected saving by probe size is {', and '.join(expected)}. {machine()}"
     )
     save_table("probing", "What probing saves", header, rows, notes)

@@ -1,8 +1,10 @@
 """Seconds per step at equal work: 16 prompts x 8 completions of up to 24 tokens, no filter, one update."""
 
+import argparse
 from statistics import fmean
 
 from benchmarks.harness import DTYPE, arithmetic_task, machine, run_module, save_bars, save_table, spread
+from benchmarks.time_to_accuracy import OFF, RELEASE
 from rayrl.loops.wiring import LEARNER_ALLOCATOR
 
 # The peer gets rayrl's allocator settings, and no gradient checkpointing.
@@ -13,7 +15,8 @@ TRL = {
 }
 if DTYPE == "bfloat16":
     TRL["micro-batches of 16, no float32 master weights"] = {"micro_batch": 16, "weights": "bfloat16"}
-EQUAL_WORK = {"sampling.mode": "off", "sampling.max_staleness": 0, "learner.updates_per_step": 1}
+EQUAL_WORK = OFF | {"learner.updates_per_step": 1}
+STEPS = 4
 
 
 def after_first_step(result: dict, metric: str) -> list[float]:
@@ -22,28 +25,33 @@ def after_first_step(result: dict, metric: str) -> list[float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--settings", type=int, default=len(TRL), help="how many of TRL's to run; the first is its best"
+    )
     results = {}
-    for index, (name, options) in enumerate(TRL.items()):
+    for index, (name, options) in enumerate(list(TRL.items())[: parser.parse_args().settings]):
         results[f"TRL, {name}"] = run_module(
-            f"step_time/trl-{index}", "benchmarks.run_trl", options | {"max_steps": 2}, LEARNER_ALLOCATOR
+            f"step_time/trl-{index}", "benchmarks.run_trl", options | {"max_steps": STEPS}, LEARNER_ALLOCATOR
         )
-    options = arithmetic_task() | EQUAL_WORK | {"data.eval_path": [], "max_steps": 8}
-    results["rayrl"] = run_module("step_time/rayrl", "benchmarks.run_rayrl", options)
+    options = arithmetic_task() | EQUAL_WORK | {"data.eval_path": [], "max_steps": STEPS}
+    results[f"rayrl at {RELEASE}"] = run_module("step_time/release", "benchmarks.run_rayrl", options, commit=RELEASE)
+    ours = results["rayrl"] = run_module("step_time/rayrl", "benchmarks.run_rayrl", options)
     times = {name: after_first_step(result, "time/step") for name, result in results.items()}
     rows = [
         [
             name,
             spread(values),
             spread(after_first_step(results[name], "sampling/tokens_generated"), ".0f"),
-            f"{fmean(values) / fmean(times['rayrl']):.1f}",
-            f"{values[0] / times['rayrl'][0]:.1f}",
+            f"{fmean(values) / fmean(times['rayrl']):.2f}",
         ]
         for name, values in times.items()
     ]
-    header = ["trainer", "seconds", "tokens generated", "over rayrl", "the same, for step 2 alone"]
+    header = ["trainer", "seconds", "tokens generated", "over rayrl"]
+    wait, train, sync = (fmean(after_first_step(ours, f"time/{phase}")) for phase in ("wait", "train", "sync"))
     notes = (
-        "TRL's step 2, and the mean and range of rayrl's steps 2 to 8. Answers get shorter as the model learns, which "
-        f"favours the longer run, so the last column is the stricter one. {machine()}"
+        f"Means and ranges over steps 2 to {STEPS} of each. Of rayrl's step, generating takes {wait:.1f} s, training "
+        f"{train:.1f} s and the sync {sync:.1f} s. {machine()}"
     )
     save_table("step_time", "Time per step at equal work", header, rows, notes)
     save_bars("step_time", "seconds per step", times)

@@ -10,38 +10,44 @@ from rayrl.loops.wiring import LEARNER_ALLOCATOR
 
 TARGET, EVAL_EVERY, MAX_STEPS = 0.28, 3, 15
 TRL = {"micro_batch": 8, "updates_per_step": 2}  # its fastest with float32 master weights
+RELEASE = "5fad32e"
+OFF = {"sampling.mode": "off", "sampling.max_staleness": 0}
+OVERSAMPLE = OFF | {"sampling.mode": "oversample", "sampling.max_staleness": 1}
 MODES = {
-    "off": {"sampling.mode": "off", "sampling.max_staleness": 0},
-    "resample": {"sampling.mode": "resample"},
-    "oversample": {},
-    "retries": {"sampling.max_attempts": 3},
-    "probing": {"sampling.probe_size": 4},
+    "off": OFF,
+    "resample": OFF | {"sampling.mode": "resample"},
+    "oversample": OVERSAMPLE,
+    "retries": OVERSAMPLE | {"sampling.max_attempts": 3},
+    "probing": OVERSAMPLE | {"sampling.probe_size": 4},
 }
+SETTINGS = MODES | {RELEASE: OFF, "quickstart": {}}
 
 
 def measure(name: str, seed: int) -> list[dict]:
-    """The steps of one run, by TRL or in one of `MODES`."""
+    """The steps of one run, by TRL or with one of `SETTINGS`."""
     options = {"seed": seed, "max_steps": MAX_STEPS, "target": TARGET}
     if name == "TRL":
         options |= TRL | {"eval_every": EVAL_EVERY}
         return run_module(f"time_to_accuracy/trl-{seed}", "benchmarks.run_trl", options, LEARNER_ALLOCATOR)["steps"]
-    options |= arithmetic_task() | MODES[name] | {"eval.every": EVAL_EVERY, "eval.before": False, "eval.temperature": 1}
-    return run_module(f"time_to_accuracy/{name}-{seed}", "benchmarks.run_rayrl", options)["steps"]
+    options |= arithmetic_task() | SETTINGS[name]
+    options |= {"eval.every": EVAL_EVERY, "eval.before": False, "eval.temperature": 1}
+    commit = name if name == RELEASE else None
+    return run_module(f"time_to_accuracy/{name}-{seed}", "benchmarks.run_rayrl", options, commit=commit)["steps"]
 
 
 def training_seconds(name: str, steps: list[dict]) -> float:
     """From the launch until the last weights existed, less the evaluations on the way."""
     *earlier, last = (step["time/eval"] for step in steps if "time/eval" in step)
-    if earlier and name != "TRL" and load_config("quickstart", MODES[name]).sampling.staleness_limit:
+    if earlier and name != "TRL" and load_config("quickstart", SETTINGS[name]).sampling.staleness_limit:
         # These go on generating for later steps during an evaluation, so only its own cost is taken off.
         earlier = [min(step["time/eval"] for step in measure("off", 0) if "time/eval" in step)] * len(earlier)
     return steps[-1]["seconds"] - last - sum(earlier)
 
 
-def compare(benchmark: str, title: str, names: Sequence[str], notes: str) -> None:
+def compare(benchmark: str, title: str, names: Sequence[str], notes: str, num_seeds: int = 3) -> None:
     """Runs each trainer in turn for each seed, and sets their times against the first one's."""
     parser = argparse.ArgumentParser(description=title)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=num_seeds)
     seeds = range(parser.parse_args().seeds)
     runs = [{name: measure(name, seed) for name in names} for seed in seeds]
     seconds = {name: [training_seconds(name, run[name]) for run in runs] for name in names}
@@ -55,6 +61,7 @@ def compare(benchmark: str, title: str, names: Sequence[str], notes: str) -> Non
                 f"{sum(steps[-1]['eval/accuracy'] >= TARGET for steps in own)} of {len(own)}",
                 spread(seconds[name], ".0f"),
                 f"{fmean(seconds[name]) / fmean(seconds[names[0]]):.2f}",
+                spread([steps[1]["seconds"] - steps[1]["time/step"] for steps in own], ".0f") if name != "TRL" else "",
                 spread([steps[-1]["step"] for steps in own], ".0f"),
                 spread(tokens, ".0f"),
                 ", ".join(f"{steps[-1]['eval/accuracy']:.1%}" for steps in own),
@@ -68,7 +75,8 @@ def compare(benchmark: str, title: str, names: Sequence[str], notes: str) -> Non
         "for earlier ones. Where generation runs ahead during those, only the cost of the quickest evaluation alone is "
         "taken off. Tokens are those of the groups that had been trained on or dropped by the end."
     )
-    header = ["", "reached it", "seconds", f"over {names[0]}", "steps", "thousand tokens generated", "last scores"]
+    header = ["", "reached it", "seconds", f"over {names[0]}", "of those, to start", "steps"]
+    header += ["thousand tokens generated", "last scores"]
     save_table(benchmark, title, header, rows, f"{notes}\n\n{method} {machine()}")
     save_bars(benchmark, f"seconds to {TARGET:.0%}", seconds)
 
@@ -78,5 +86,5 @@ if __name__ == "__main__":
         "time_to_accuracy",
         f"Time to {TARGET:.0%} sampled accuracy",
         ["TRL", "oversample"],
-        "`oversample` is rayrl's default. A step trains on 16 groups of 8 in two updates; rayrl's are all mixed.",
+        "A step trains on 16 groups of 8 in two updates; rayrl's are all mixed.",
     )

@@ -13,6 +13,8 @@ sampling:
   prompts_per_step: 16
   group_size: 8
   max_new_tokens: 24
+  mode: "off"  # engine and learner take turns, so replacing flat groups would save nothing
+  max_staleness: 0
 learner:
   updates_per_step: 2
 optim:

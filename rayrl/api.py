@@ -26,6 +26,7 @@ from rayrl.monitoring.report import write_report
 from rayrl.records import Metrics
 from rayrl.rewards.code import code_of
 from rayrl.runs import RunFolder, hub
+from rayrl.runs.folder import as_begun
 from rayrl.runs.mirror import Mirror
 from rayrl.runs.redaction import masking_secrets
 from rayrl.storage import is_url, path_of
@@ -74,7 +75,7 @@ def train(
     started = time.monotonic()
     functions: dict[str, Any] = {"advantage": advantage, "loss": loss, "filter": filter}
     with console_logging(), masking_secrets(config.model_dump(mode="json")):
-        config = resolve_paths(config)
+        config = as_begun(resolve_paths(config))
         check_callbacks(callbacks)
         given = {"rewards": rewards, "judge": judge, "tools": tools, "environment": environment, "agent": agent}
         ready = prepare(config, dataset=dataset, eval_dataset=eval_dataset, **given | functions)

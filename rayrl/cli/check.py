@@ -25,7 +25,7 @@ from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.models.source import declared_stop_ids
 from rayrl.records import Prompt
-from rayrl.runs.folder import check_folder
+from rayrl.runs.folder import as_begun, check_folder
 from rayrl.runs.redaction import masking_secrets
 from rayrl.storage import path_of
 
@@ -42,7 +42,7 @@ def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Itera
     """Lines for the user. `gpus` and `gpu_memory` describe a cluster to plan for, in place of this machine."""
     with masking_secrets(config.model_dump(mode="json")), _saying_each_thing_once():
         has_folder = "output_dir" in config.model_fields_set
-        yield from _check(resolve_paths(config), gpus, gpu_memory, has_folder)
+        yield from _check(as_begun(resolve_paths(config)), gpus, gpu_memory, has_folder)
 
 
 def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder: bool) -> Iterator[str]:

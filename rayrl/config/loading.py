@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from rayrl.errors import UserError
 from rayrl.section import Section
 
 from .options import Option, find_option, is_section
+from .retuned import RETUNED, Retuned
 from .schema import Config
 from .yaml_file import Unquoted, read_yaml
 
@@ -26,6 +28,7 @@ def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, 
     overridden = dict(_flatten(overrides or {}))
     if str(name_or_path) in recipes() and overridden.keys() & ACTOR_COUNTS:
         from_file.pop(("cluster", "colocate"), None)  # it would tie the two counts together
+    retuned = _retuned_keys(from_file, {".".join(key) for key in overridden})
     nested: dict[str, Any] = {}
     for key, value in [*from_file.items(), *overridden.items()]:
         parent = nested
@@ -35,10 +38,12 @@ def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, 
             parent = parent[name]
         parent[key[-1]] = value
     try:
-        return Config.model_validate(nested)
+        config = Config.model_validate(nested)
     except ValidationError as error:
         sources = {".".join(key): f"{name_or_path}: " for key in from_file.keys() - overridden.keys()}
         raise UserError("\n".join(_explain(problem, sources) for problem in error.errors())) from None
+    config._retuned = Retuned({key: attrgetter(key)(config) for key in retuned})
+    return config
 
 
 def recipes() -> dict[str, Path]:
@@ -64,6 +69,18 @@ def read_settings(name_or_path: str | Path | None) -> dict[Key, Any]:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return settings
+
+
+def _retuned_keys(from_file: dict[Key, Any], given: set[str]) -> list[str]:
+    """Of a recipe, by name or as a file. Those that the `given` options cannot work with are taken out of it."""
+    kept = []
+    for name, keys in RETUNED.items():
+        for key, rivals in keys.items() if from_file == read_settings(recipes()[name]) else ():
+            if not given.isdisjoint(rivals):
+                del from_file[tuple(key.split("."))]
+            elif key not in given:
+                kept.append(key)
+    return kept
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[Key, Any]]:

@@ -18,6 +18,7 @@ from .cluster import ClusterConfig, RolloutConfig
 from .data import DataConfig
 from .deepspeed_file import apply_deepspeed_file
 from .model import CriticConfig, LearnerConfig, LoraConfig, ModelConfig, OptimConfig, TeacherConfig
+from .retuned import Retuned
 from .reward import RewardConfig
 from .run import CheckpointConfig, EvalConfig, HubConfig, LogConfig
 from .sampling import SamplingConfig
@@ -55,6 +56,8 @@ class Config(Section):
     hub: HubConfig = HubConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    _retuned: Retuned = Retuned()
+
     @property
     def num_epochs(self) -> int | None:
         """Passes over the data; None is no limit."""
@@ -74,6 +77,18 @@ class Config(Section):
     @property
     def longest_sequence(self) -> int:
         return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens
+
+    def resuming(self, recorded: Mapping[str, Any]) -> Self:
+        """With a run's recorded values, by dotted key, in place of those that its recipe has changed since."""
+        config = self
+        for key, value in self._retuned.values.items():
+            if key in recorded and attrgetter(key)(self) == value:  # else the user has set it since it was loaded
+                section, _, name = key.rpartition(".")
+                update = {name: recorded[key]}
+                config = config.model_copy(
+                    update={section: getattr(config, section).model_copy(update=update)} if section else update
+                )
+        return config
 
     def model_of(self, role: Role) -> ModelConfig:
         name = role.option and attrgetter(role.option)(self)

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ import yaml
 from rayrl.config import Config
 from rayrl.errors import UserError
 from rayrl.records import Metrics, ScoredGroup
-from rayrl.storage import is_url, reaching
+from rayrl.storage import is_url, path_of, reaching
 
 from .atomic import move, recover, remove_folder, write_file, writing_folder
 from .checkpoints import Checkpoint, CheckpointStore, Draft, Groups, ObjectCheckpointStore
@@ -22,7 +22,7 @@ from .code_file import CODE_FILE, Codes, record_code
 from .jsonl import Row, read_rows
 from .logs import LOG_FILES, RunLogs
 from .mirror import Mirror
-from .options import Change, find_changes
+from .options import Change, by_dotted_name, find_changes
 from .redaction import Redactor, masking_secrets, without_secrets
 
 logger = logging.getLogger("rayrl")
@@ -41,6 +41,15 @@ def read_status(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     return status if isinstance(status, dict) and {"finished", "options"} <= status.keys() else None
+
+
+def as_begun(config: Config) -> Config:
+    """A run that has trained goes on with its own values where its recipe has changed. `output_dir` is resolved."""
+    home = path_of(config.output_dir)
+    with suppress(OSError), reaching(home):  # `check_folder` says what is wrong
+        if (status := read_status(home)) and (status["finished"] or any(_store(home, config).steps())):
+            return config.resuming(by_dotted_name(status["options"]))
+    return config
 
 
 def check_folder(home: Path, config: Config) -> list[Change]:

@@ -1,0 +1,13 @@
+"""Wall time to 28% sampled accuracy with the quickstart's settings, beside the first release at its quickest."""
+
+from benchmarks.time_to_accuracy import RELEASE, TARGET, compare
+
+if __name__ == "__main__":
+    compare(
+        "against_release",
+        f"The quickstart beside the first release, to {TARGET:.0%} sampled accuracy",
+        [RELEASE, "quickstart"],
+        f"Commit {RELEASE} runs in mode `off` at staleness 0, on the same libraries. The quickstart's settings were "
+        "chosen on other seeds.",
+        num_seeds=5,
+    )

@@ -1,0 +1,77 @@
+"""The quickstart's recipe has changed since its release. Nothing that relied on the released one notices."""
+
+import pytest
+import yaml
+
+from rayrl import UserError, load_config
+from rayrl.config.loading import recipes
+from rayrl.config.retuned import RETUNED
+from rayrl.runs import RunFolder
+from rayrl.runs.folder import as_begun, check_folder
+from rayrl.runs.options import find_changes
+
+RELEASED = """
+algo: dapo
+output_dir: runs/quickstart
+max_steps: 15
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {path: "builtin:arithmetic", eval_path: "builtin:arithmetic:test", max_prompt_tokens: 256}
+sampling: {prompts_per_step: 16, group_size: 8, max_new_tokens: 24}
+learner: {updates_per_step: 2}
+optim: {lr: 3.0e-5}
+"""
+
+
+def released(**options):
+    return load_config(None, yaml.safe_load(RELEASED) | options)
+
+
+def begin(config, folder, state):
+    with RunFolder(folder, config) as run:
+        run.restore()
+        if state == "saved":
+            with run.saving(1, {}):
+                pass
+        if state == "finished":
+            run.finish()
+
+
+def test_every_value_that_has_changed_is_listed():
+    changes = find_changes(released().model_dump(mode="json"), load_config("quickstart").model_dump(mode="json"))
+    assert {change.name for change in changes} == RETUNED["quickstart"].keys()
+
+
+@pytest.mark.parametrize("source", ["quickstart", recipes()["quickstart"]])
+@pytest.mark.parametrize("option", [{"probe_size": 4}, {"max_attempts": 3}, {"skip_after": 2}])
+def test_options_that_avoid_flat_groups_still_start(source, option):
+    assert load_config(source).sampling.mode == "off"
+    assert load_config(source, {"sampling": option}).sampling.mode == "oversample"
+    with pytest.raises(UserError, match="mode is off"):
+        load_config(source, {"sampling": option | {"mode": "off"}})
+
+
+@pytest.mark.parametrize("state", ["saved", "finished"])
+@pytest.mark.parametrize("algo", ["dapo", "grpo", "online_dpo"])
+def test_a_run_goes_on_with_the_settings_that_it_began_with(tmp_path, algo, state):
+    options = {"algo": algo, "output_dir": str(tmp_path)}
+    begin(released(**options), tmp_path, state)
+    config = as_begun(load_config("quickstart", options))
+    assert config == released(**options) and check_folder(tmp_path, config) == []
+
+
+def test_what_the_user_sets_wins_over_the_runs_record(tmp_path):
+    options = {"output_dir": str(tmp_path)}
+    begin(released(**options), tmp_path, "saved")
+    sampling = as_begun(load_config("quickstart", options | {"sampling.max_staleness": 0})).sampling
+    assert (sampling.mode, sampling.max_staleness) == ("oversample", 0)
+    loaded = load_config("quickstart", options)
+    edited = loaded.model_copy(update={"sampling": loaded.sampling.model_copy(update={"max_staleness": 3})})
+    assert as_begun(edited).sampling.max_staleness == 3
+    with pytest.raises(UserError, match=r"cannot resume .* sampling\.mode"):
+        check_folder(tmp_path, as_begun(load_config("quickstart", options | {"sampling.mode": "off"})))
+
+
+def test_a_run_that_saved_nothing_starts_again_with_todays_recipe(tmp_path):
+    options = {"output_dir": str(tmp_path)}
+    begin(released(**options), tmp_path, "nothing")
+    assert as_begun(load_config("quickstart", options)) == load_config("quickstart", options)
