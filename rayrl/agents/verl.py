@@ -139,11 +139,15 @@ def read_tool_file(name: str, home: str) -> list[Callable[..., Any]]:
     path = given if given.is_file() else home / given
     try:
         content = yaml.safe_load(path.read_bytes())
-        entries = [(each["class_name"], each.get("config") or {}, each.get("tool_schema")) for each in content["tools"]]
+        entries = [
+            (each["class_name"].strip(), {**(each.get("config") or {})}, each.get("tool_schema"))
+            for each in content["tools"]
+        ]
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"The tool file {name} cannot be read: {error}") from None
-    except (TypeError, KeyError, RecursionError):
-        raise UserError(f"The tool file {name} must hold `tools:`, a list whose entries have a `class_name`.") from None
+    except (TypeError, KeyError, AttributeError, RecursionError):
+        shape = "a list whose entries have a `class_name`, and perhaps a mapping `config`"
+        raise UserError(f"The tool file {name} must hold `tools:`, {shape}.") from None
     sys.path += {str(path.parent.absolute())} - set(sys.path)
     tools: list[Callable[..., Any]] = []
     for class_name, config, schema in entries:

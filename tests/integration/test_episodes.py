@@ -305,13 +305,15 @@ def untyped(key):
         ({"tools": [lambda: 1]}, "with a docstring"),
         ({"tools": [untyped]}, "key is missing a type hint"),
         ({"tools": [look, look]}, "Two tools are named look"),
-        ({"tools": ["loop.yaml"]}, "must hold `tools:`"),
+        *(({"tools": [f"{name}.yaml"]}, "must hold `tools:`") for name in ("loop", "unnamed", "flat")),
     ],
 )
 def test_what_cannot_run_is_refused_before_the_start(given, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "loop.py").write_text("from verl.experimental.agent_loop import AgentLoopBase")
     (tmp_path / "loop.yaml").write_text("- look")
+    (tmp_path / "unnamed.yaml").write_text("tools:\n  - class_name:")
+    (tmp_path / "flat.yaml").write_text("tools:\n  - class_name: loop.Look\n    config: native")
     with pytest.raises(rayrl.UserError, match=message):
         prepare_agent(rayrl.load_config(), **given)
 
