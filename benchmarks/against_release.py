@@ -6,8 +6,8 @@ if __name__ == "__main__":
     compare(
         "against_release",
         f"The quickstart beside the first release, to {TARGET:.0%} sampled accuracy",
-        [RELEASE, "quickstart"],
-        f"Commit {RELEASE} runs in mode `off` at staleness 0, on the same libraries. The quickstart's settings were "
-        "chosen on other seeds.",
+        [RELEASE, "quickstart", "two passes"],
+        f"Commit {RELEASE} runs on the same libraries, in mode `off` at staleness 0 as the quickstart does. "
+        "`two passes` is the quickstart with `learner.passes_per_step` 2.",
         num_seeds=5,
     )

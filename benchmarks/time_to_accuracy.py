@@ -20,7 +20,7 @@ MODES = {
     "retries": OVERSAMPLE | {"sampling.max_attempts": 3},
     "probing": OVERSAMPLE | {"sampling.probe_size": 4},
 }
-SETTINGS = MODES | {RELEASE: OFF, "quickstart": {}}
+SETTINGS = MODES | {RELEASE: OFF, "quickstart": {}, "two passes": {"learner.passes_per_step": 2}}
 
 
 def measure(name: str, seed: int) -> list[dict]:

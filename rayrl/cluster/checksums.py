@@ -36,7 +36,9 @@ def checksum(tensor: Tensor) -> Tensor:
     whole = len(data) - len(data) % ROW_BYTES
     columns = pad(data[whole:], (0, whole + ROW_BYTES - len(data))).view(torch.int64)
     if whole:
-        columns += data[:whole].view(torch.int64).view(-1, ROW_WORDS).sum(dim=0)
+        rows = data[:whole].view(torch.int64).view(-1, ROW_WORDS)
+        # NumPy takes one thread. torch's would wait for each other, since the sync's other end has cores busy too.
+        columns += torch.from_numpy(rows.numpy().sum(axis=0)) if rows.is_cpu else rows.sum(dim=0)
     return (columns * _factors(data.device)).sum()
 
 
