@@ -4,6 +4,7 @@ from math import comb
 from statistics import fmean
 
 from benchmarks.harness import WORK, arithmetic_task, machine, run_module, save_bars, save_table, spread
+from benchmarks.time_to_accuracy import OVERSAMPLE
 
 TRAINING_STEPS = 6
 OPTIONS = {
@@ -33,7 +34,7 @@ def measure(name: str, options: dict) -> dict:
 
 
 def main() -> None:
-    measure("training", {"sampling.mode": "oversample", "max_steps": TRAINING_STEPS, "keep_model": True})
+    measure("training", OVERSAMPLE | {"max_steps": TRAINING_STEPS, "keep_model": True})
     # Another seed gives mostly other prompts than those it was trained on.
     models = {"untrained": {}, "trained": {"model.name": str(WORK / "probing/training/run/final"), "seed": 1}}
     rows, costs, expected = [], {}, []

@@ -12,7 +12,7 @@ TARGET, EVAL_EVERY, MAX_STEPS = 0.28, 3, 15
 TRL = {"micro_batch": 8, "updates_per_step": 2}  # its fastest with float32 master weights
 RELEASE = "5fad32e"
 OFF = {"sampling.mode": "off", "sampling.max_staleness": 0}
-OVERSAMPLE = OFF | {"sampling.mode": "oversample", "sampling.max_staleness": 1}
+OVERSAMPLE = {"sampling.mode": "oversample", "sampling.max_staleness": 1}
 MODES = {
     "off": OFF,
     "resample": OFF | {"sampling.mode": "resample"},

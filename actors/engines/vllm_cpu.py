@@ -40,9 +40,8 @@ def fork_the_engine() -> None:
     """
     from vllm.v1.engine import utils
 
-    os.register_at_fork(
-        after_in_child=lambda: ray._raylet.setproctitle("VLLM::EngineCore")
-    )  # else it shows as the actor
+    # Without a title of its own it would show as the actor.
+    os.register_at_fork(after_in_child=lambda: ray._raylet.setproctitle("VLLM::EngineCore"))
     torch._dynamo.config.disable = os.environ.get("TORCH_COMPILE_DISABLE") == "1"  # torch read it before it was set
     _replace(utils, "get_mp_context", lambda: multiprocessing.get_context("fork"))
 

@@ -6,13 +6,12 @@ from typing import Any
 from rayrl.agents.calls import choose_parser
 from rayrl.agents.plan import AgentPlan
 from rayrl.config import Config
+from rayrl.config.schema import with_options
 from rayrl.data.shapes import Kind
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.models.source import load_shape
 from rayrl.rewards import RewardPlan
-
-from .resolve import with_options
 
 NUM_BLANK_ROWS = 1024
 

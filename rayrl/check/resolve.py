@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rayrl.cluster.gpus import Gpu, check_gpus
 from rayrl.cluster.placement import Placement
 from rayrl.config import Config
+from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.storage import is_url, path_of
@@ -79,8 +79,3 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
         },
         cluster={"colocate": placement.colocate},
     )
-
-
-def with_options(config: Config, **sections: dict[str, Any]) -> Config:
-    changed = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
-    return config.model_copy(update=changed)

@@ -75,7 +75,9 @@ def _retuned_keys(from_file: dict[Key, Any], given: set[str]) -> list[str]:
     """Of a recipe, by name or as a file. Those that the `given` options cannot work with are taken out of it."""
     kept = []
     for name, keys in RETUNED.items():
-        for key, rivals in keys.items() if from_file == read_settings(recipes()[name]) else ():
+        if not from_file or from_file != read_settings(recipes()[name]):
+            continue
+        for key, rivals in keys.items():
             if not given.isdisjoint(rivals):
                 del from_file[tuple(key.split("."))]
             elif key not in given:

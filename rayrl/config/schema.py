@@ -78,18 +78,6 @@ class Config(Section):
     def longest_sequence(self) -> int:
         return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens
 
-    def resuming(self, recorded: Mapping[str, Any]) -> Self:
-        """With a run's recorded values, by dotted key, in place of those that its recipe has changed since."""
-        config = self
-        for key, value in self._retuned.values.items():
-            if key in recorded and attrgetter(key)(self) == value:  # else the user has set it since it was loaded
-                section, _, name = key.rpartition(".")
-                update = {name: recorded[key]}
-                config = config.model_copy(
-                    update={section: getattr(config, section).model_copy(update=update)} if section else update
-                )
-        return config
-
     def model_of(self, role: Role) -> ModelConfig:
         name = role.option and attrgetter(role.option)(self)
         return self.model.model_copy(update={"name": name, "revision": None}) if name else self.model
@@ -147,6 +135,11 @@ class Config(Section):
                 )
             if algorithm.scores == "valued" and sampling.mode != "off":
                 raise UserError("A group of one is always flat, so `sampling.group_size` 1 needs `sampling.mode` off.")
+
+
+def with_options(config: Config, **sections: dict[str, Any]) -> Config:
+    changed = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
+    return config.model_copy(update=changed)
 
 
 def check_compatible(learner: LearnerConfig, lora: LoraConfig) -> None:

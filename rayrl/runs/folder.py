@@ -6,12 +6,14 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
 from rayrl.config import Config
+from rayrl.config.schema import with_options
 from rayrl.errors import UserError
 from rayrl.records import Metrics, ScoredGroup
 from rayrl.storage import is_url, path_of, reaching
@@ -45,10 +47,17 @@ def read_status(path: Path) -> dict[str, Any] | None:
 
 def as_begun(config: Config) -> Config:
     """A run that has trained goes on with its own values where its recipe has changed. `output_dir` is resolved."""
+    # A value that differs from the recipe's was set by the user after the config was loaded.
+    keys = [key for key, value in config._retuned.values.items() if attrgetter(key)(config) == value]
+    if not keys:
+        return config
     home = path_of(config.output_dir)
     with suppress(OSError), reaching(home):  # `check_folder` says what is wrong
         if (status := read_status(home)) and (status["finished"] or any(_store(home, config).steps())):
-            return config.resuming(by_dotted_name(status["options"]))
+            recorded = by_dotted_name(status["options"])
+            for key in recorded.keys() & keys:
+                section, name = key.split(".")
+                config = with_options(config, **{section: {name: recorded[key]}})
     return config
 
 
