@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rayrl.agents.plan import AgentPlan
+from rayrl.config.schema import with_options
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, Prompt, RolloutGroup, RolloutRequest
 from rayrl.rewards.plan import EPISODE
 from rayrl.rewards.results import Score
-
-from .resolve import with_options
 
 if TYPE_CHECKING:
     from actors.episodes.runner import Episodes
