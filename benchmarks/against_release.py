@@ -6,8 +6,7 @@ if __name__ == "__main__":
     compare(
         "against_release",
         f"The quickstart beside the first release, to {TARGET:.0%} sampled accuracy",
-        [RELEASE, "quickstart", "two passes"],
-        f"Commit {RELEASE} runs on the same libraries, in mode `off` at staleness 0 as the quickstart does. "
-        "`two passes` is the quickstart with `learner.passes_per_step` 2.",
-        num_seeds=5,
+        [RELEASE, "quickstart"],
+        f"Commit {RELEASE} runs on the same libraries, in mode `off` at staleness 0 as the quickstart does.",
+        seeds=range(10, 15),  # nothing was tuned on these
     )

@@ -44,11 +44,13 @@ def training_seconds(name: str, steps: list[dict]) -> float:
     return steps[-1]["seconds"] - last - sum(earlier)
 
 
-def compare(benchmark: str, title: str, names: Sequence[str], notes: str, num_seeds: int = 3) -> None:
+def compare(benchmark: str, title: str, names: Sequence[str], notes: str, seeds: Sequence[int] = (0, 1, 2)) -> None:
     """Runs each trainer in turn for each seed, and sets their times against the first one's."""
     parser = argparse.ArgumentParser(description=title)
-    parser.add_argument("--seeds", type=int, default=num_seeds)
-    seeds = range(parser.parse_args().seeds)
+    parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
+    parser.add_argument("--also", nargs="+", default=[], choices=SETTINGS)
+    arguments = parser.parse_args()
+    seeds, names = arguments.seeds, [*names, *arguments.also]
     runs = [{name: measure(name, seed) for name in names} for seed in seeds]
     seconds = {name: [training_seconds(name, run[name]) for run in runs] for name in names}
     rows = []
@@ -68,7 +70,7 @@ def compare(benchmark: str, title: str, names: Sequence[str], notes: str, num_se
             ]
         )
     method = (
-        f"{'One seed' if len(seeds) == 1 else f'Means and ranges over {len(seeds)} seeds'}. One answer is sampled at "
+        f"Means and ranges over the seeds {', '.join(map(str, seeds))}. One answer is sampled at "
         f"temperature 1 for each of 300 held-out prompts every {EVAL_EVERY} steps, and a run ends at the first score "
         f"of {TARGET:.0%} or more, or after {MAX_STEPS} steps, when it counts as if it had got there. That score has "
         "a standard error of 2.6 points. The clock runs from the launch until the last evaluation begins, and stops "
