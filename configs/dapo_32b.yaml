@@ -28,6 +28,7 @@ rollout:
 learner:
   zero_stage: 3
   gradient_checkpointing: true
+  sequence_parallel: 4  # a sequence has up to 22,528 tokens
   updates_per_step: 16
 loss:
   clip_low: 0.2

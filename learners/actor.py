@@ -8,7 +8,6 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +24,6 @@ from rayrl.records import Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
 CANARY_TOKENS = 48
-# A rank may wait in a collective for as long as another advances. It is the controller that sees a hang.
-COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -75,13 +72,15 @@ class LearnerActor:
         self._rendezvous = Rendezvous(self._process.address)
         return self._rendezvous.url
 
-    def start(self, rendezvous: str) -> None:
+    def start(self, rendezvous: str) -> int:
+        """Returns how many ranks share each sequence."""
         with quick_imports(for_good=True):
             import torch.distributed as dist
 
             from rayrl.cluster.broadcast import join
 
             from .learner import Learner
+            from .mesh import COLLECTIVE_TIMEOUT
 
         spec, timeout = self._spec, self._spec.config.cluster.timeout
         # Ray shows each actor its own GPU alone, so that one is always number 0.
@@ -97,6 +96,7 @@ class LearnerActor:
         self._release_gpu_memory()
         for notice in self._learner.notices:
             logging.getLogger("rayrl").warning(notice)
+        return self._learner.sequence_ranks.size
 
     def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | Exception | None:
         """If the step was abandoned: None, or the error that was the cause."""

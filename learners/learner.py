@@ -29,8 +29,9 @@ from rayrl.storage import is_url
 
 from . import mesh
 from .backends import Backend, Model, create_backend
+from .forward.micro_batch import MicroBatch
 from .forward.packing import count_micro_batches, cut
-from .forward.passes import ForwardPass, MicroBatch, TokenLogprobs
+from .forward.passes import ForwardPass, TokenLogprobs
 from .sample import Sample
 from .tally import Tally
 
@@ -69,7 +70,6 @@ class Learner:
 
     def __init__(self, config: Config, objective: Objective, device: Device) -> None:
         self._objective = objective
-        self._budget = config.learner.micro_batch_tokens or device.micro_batch_tokens
         self._untruncated = Distribution(objective.distribution.temperature)
         self._abandoning = self._updating = False
 
@@ -81,13 +81,18 @@ class Learner:
         for role in sorted(objective.roles - {OLD}, key=attrgetter("column")):
             self._add(role, config, device)
         models = [self.backend.policy, *self._readers.values()]
-        self._forward = ForwardPass(models, self.backend.torch_device, bfloat16=config.model.dtype == "bfloat16")
+        asked = mesh.sequence_ranks(config.learner.sequence_parallel, device.kind)
+        self._forward = ForwardPass(models, self.backend.torch_device, asked, config.model.dtype == "bfloat16")
+        self.sequence_ranks = self._forward.ranks
+        self._budget = (config.learner.micro_batch_tokens or device.micro_batch_tokens) * self.sequence_ranks.size
         self.notices: list[str] = []
         if not self._forward.packed:
             self.notices.append(
                 f"{config.model.name} cannot be packed, so the learner pads its micro-batches. The updates are the "
                 "same, but take more time and memory: lower learner.micro_batch_tokens if memory runs out."
             )
+        if self.sequence_ranks != asked:
+            self.notices.append("learner.sequence_parallel needs packing, so each learner computes whole sequences.")
         if not objective.is_regularised and (config.loss.kl_coeff or config.loss.entropy_coeff):
             self.notices.append(f"loss.kl_coeff and loss.entropy_coeff have no effect under algo {config.algo}.")
 
@@ -99,7 +104,7 @@ class Learner:
         early = first_pass if self._objective.estimates_from_old else first_pass[1:] if self._main in trained else []
         if OLD in self._objective.roles and early:
             self._write_old([unit for update in early for unit in update.units], step)
-        estimates = self._objective.estimate(list(step.samples.values()), settings.kl_coeff, mesh.total)
+        estimates = self._objective.estimate(list(step.samples.values()), settings.kl_coeff, self.sequence_ranks.total)
         updates, applied, num_skipped = list(chain(*share.passes)), Tally(), 0
         for update in updates:
             totals = [self._accumulate(model, update, step) for model in trained]
@@ -109,11 +114,11 @@ class Learner:
                 norm, step.updated = model.backend.step(settings.lr if model.lr is None else model.lr), True
                 num_skipped += not math.isfinite(norm)
                 if math.isfinite(norm):
-                    applied.add(f"{model.name}/loss", mesh.total(total))
+                    applied.add(f"{model.name}/loss", self.sequence_ranks.total(total))
                     applied.add(f"{model.name}/grad_norm", norm)
         self._updating = False
 
-        tally = step.tally.over_ranks()
+        tally = step.tally.over_ranks(self.sequence_ranks)
         return {
             "train/loss": 0.0,
             "train/grad_norm": 0.0,
@@ -153,8 +158,8 @@ class Learner:
         step, updates = self._begin(StepSettings(version=0, lr=0.0), share, tokens), share.passes[0]
         batches = (batch for update in updates for batch in self._micro_batches(update.units, step))
         total = sum(float(self._main.loss(batch, step)) for batch in batches)
-        tally = step.tally.over_ranks()
-        sums = {"loss": mesh.total(total)}
+        tally = step.tally.over_ranks(self.sequence_ranks)
+        sums = {"loss": self.sequence_ranks.total(total)}
         weights = {"loss": float(sum(update.denominator for update in updates))}
         for name, source in (("accuracy", "train/preference_accuracy"), ("reward_margin", "train/reward_margin")):
             if source in tally.sums:
@@ -226,7 +231,7 @@ class Learner:
         found = self._forward(self.backend.policy, batch, distribution)
         if batch.samples[0] is FILLER:
             return found
-        step.tally.add("train/tokens_computed", batch.inputs["input_ids"].numel())
+        step.tally.add("train/tokens_computed", batch.num_tokens)
         if not step.updated and OLD in self._objective.roles:
             batch.write(OLD.column, found.logprobs)
             batch.write(OLD_TRUNCATED, found.truncated_logprobs)
@@ -261,7 +266,7 @@ class Learner:
         inputs = ValueInput(values, batch.mask, {}, batch.columns(), [sample.row or {} for sample in batch.samples])
         if role:
             return self._guarded(partial(self._objective.total_of, role), inputs, values, step)
-        step.tally.add("train/tokens_computed", batch.inputs["input_ids"].numel())
+        step.tally.add("train/tokens_computed", batch.num_tokens)
         return self._guarded(partial(self._objective.total, kl_coeff=0.0), inputs, values, step)
 
     def _guarded(self, total_of: Callable[[Any], Tensor], inputs: Any, output: Tensor, step: _Step) -> Tensor:

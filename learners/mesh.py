@@ -1,6 +1,10 @@
 """The learner's ranks: which this one is, and what all must learn of. But for `rank` and `size`, all is collective."""
 
+import functools
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -9,6 +13,9 @@ from safetensors import SafetensorError
 from rayrl.errors import UserError
 
 T = TypeVar("T")
+
+# A rank may wait in a collective for as long as another advances. It is the controller that sees a hang.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 def rank() -> int:
@@ -23,10 +30,6 @@ def from_all_ranks(value: T) -> list[T]:
     values: list[Any] = [None] * size()
     dist.all_gather_object(values, value)
     return values
-
-
-def total(value: Any) -> Any:
-    return sum(from_all_ranks(value))
 
 
 def on_all_ranks(action: Callable[[], object]) -> None:
@@ -45,3 +48,43 @@ def on_all_ranks(action: Callable[[], object]) -> None:
 
 def on_first_rank(action: Callable[[], object]) -> None:
     on_all_ranks(action if rank() == 0 else lambda: None)
+
+
+@dataclass(frozen=True)
+class SequenceRanks:
+    """The mesh's second axis: neighbours that hold the same samples, and each compute a slice of their tokens.
+
+    Weights and optimizer are sharded over all ranks alike, and the gradient is a sum over them all.
+    """
+
+    size: int = 1
+    rank: int = 0
+    group: Any = None
+
+    def once_each(self, value: T) -> list[T]:
+        """From all ranks, a value that neighbours have in common."""
+        return from_all_ranks(value)[:: self.size]
+
+    def total(self, value: Any) -> Any:
+        return sum(self.once_each(value))
+
+
+@functools.cache
+def sequence_ranks(count: int, device_kind: str) -> SequenceRanks:
+    if count == 1:
+        return SequenceRanks()
+    lend_to_deepspeed(device_kind)
+    group = dist.group.WORLD if count == size() else dist.new_subgroups(count, timeout=COLLECTIVE_TIMEOUT)[0]
+    return SequenceRanks(count, rank() % count, group)
+
+
+def lend_to_deepspeed(device_kind: str) -> None:
+    """Comes before any other use of DeepSpeed."""
+    os.environ["DS_ACCELERATOR"] = device_kind  # read when it is imported
+    import deepspeed
+    from deepspeed.utils import groups
+
+    # It would compile a shared-memory all-reduce, and open a second process group with its own sockets.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    groups._WORLD_GROUP = dist.group.WORLD
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, dist_init_required=False)

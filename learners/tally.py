@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rayrl.records import Metrics
 
-from . import mesh
+from .mesh import SequenceRanks
 
 
 class Tally:
@@ -22,9 +22,9 @@ class Tally:
     def add_values(self, name: str, values: Tensor) -> None:
         self.add(name, float(values.detach().sum()), values.numel())
 
-    def over_ranks(self) -> "Tally":
+    def over_ranks(self, ranks: SequenceRanks) -> "Tally":
         merged = Tally()
-        for tally in mesh.from_all_ranks(self):
+        for tally in ranks.once_each(self):
             for name, total in tally.sums.items():
                 merged.add(name, total, tally.counts[name])
         return merged

@@ -22,6 +22,9 @@ SHARING = {
     "test_backends": "ranks",
     "test_episode_gradients": "ranks",
     "test_roles": "ranks",
+    "test_sequence_parallel": "ranks",
+    "test_hybrids": "ranks",
+    "test_image_gradients": "ranks",
 }
 LONGEST = ["warm", "test_faults", "ranks", "test_job", "test_placement"]
 LESSONS = [

@@ -244,6 +244,10 @@ def lora_gradient(of_merged, weights, scale):
     return found
 
 
+def as_tensors(arrays):
+    return {name: torch.as_tensor(values) for name, values in arrays.items()}
+
+
 def relative_error(found, expected):
     error = sum((torch.as_tensor(found[name]) - value).square().sum() for name, value in expected.items())
     return (error / sum(value.square().sum() for value in expected.values())).sqrt().item()

@@ -17,6 +17,15 @@ SHAPE = {
     "head_dim": 64,
     "max_position_embeddings": 1024,
 }
+DELTA = {
+    **SHAPE,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+MAMBA = {**SHAPE, "mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
 FAMILIES = {
     "llama": {**SHAPE, "tie_word_embeddings": True},
     "qwen2": SHAPE,
@@ -30,6 +39,30 @@ FAMILIES = {
     },
     "gpt2": {"n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 1024},
     "qwen3_moe": {**SHAPE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "qwen3_5_text": DELTA,
+    "qwen3_next": {**DELTA, "mlp_only_layers": [0, 1]},
+    "olmo_hybrid": DELTA,
+    "granitemoehybrid": {**MAMBA, "layer_types": ["mamba", "attention"], "num_local_experts": 0, "mamba_n_groups": 2},
+    "bamba": {**MAMBA, "attn_layer_indices": [1]},
+    "falcon_h1": {**MAMBA, "mamba_d_ssm": 256},
+    "nemotron_h": {
+        **{key: value for key, value in SHAPE.items() if key != "num_hidden_layers"},
+        "hybrid_override_pattern": "M*-",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+    },
+    "kimi_linear": {
+        **SHAPE,
+        "num_key_value_heads": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "dense"],
+        "linear_num_heads": 2,
+        "linear_head_dim": 32,
+    },
+    "lfm2": {**SHAPE, "layer_types": ["conv", "full_attention"]},
+    "jamba": {**SHAPE, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
 }
 
 

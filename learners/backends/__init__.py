@@ -1,11 +1,10 @@
 """The libraries that spread training over ranks, behind one interface."""
 
-import os
-
 from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.device import Device
 
+from .. import mesh
 from .base import Backend, Model
 
 __all__ = ["Backend", "Model", "create_backend"]
@@ -18,7 +17,7 @@ def create_backend(config: Config, device: Device, head: Head = "tokens") -> Bac
 
         return FsdpBackend(config, device, head)
 
-    os.environ["DS_ACCELERATOR"] = device.kind  # read when DeepSpeed is imported
+    mesh.lend_to_deepspeed(device.kind)
     from .zero import ZeroBackend
 
     return ZeroBackend(config, device, head)

@@ -7,7 +7,6 @@ from typing import Any
 
 import deepspeed
 import torch.distributed as dist
-from deepspeed.utils import groups
 from torch import Tensor, nn
 
 from rayrl.algorithms.roles import Head
@@ -27,10 +26,6 @@ class ZeroBackend(Backend):
         self._settings = deepspeed_config(config.learner, config.model.dtype, config.optim.max_grad_norm, device)
         self._stage = self._settings["zero_optimization"]["stage"]
         self.lockstep = self._stage > 0
-        # DeepSpeed would compile a shared-memory all-reduce, and open a second process group with its own sockets.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        groups._WORLD_GROUP = dist.group.WORLD
-        deepspeed.init_distributed(device.collective, auto_mpi_discovery=False, dist_init_required=False)
         super().__init__(config, device, head, sharded=self._stage == 3)
 
     def backward(self, loss: Tensor) -> None:

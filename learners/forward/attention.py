@@ -16,16 +16,18 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .packing import Tree
+from .sequence import Slice
 
 TREE_ATTENTION = "rayrl_tree"
+DEEP = 512  # nodes on a path, from which a call for each branch is cheap beside its work
 
 
 class TreeAttention:
     """One micro-batch's indices and masks, built once and shared by all layers."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: Tree, device: torch.device, own: Slice | None = None) -> None:
         self.windows: set[int | None] = set()  # those that the layers asked for
-        self._tree, self._device = tree, device
+        self._tree, self._device, self._slice = tree, device, own or Slice(len(tree.token_ids))
         self._masks: dict[int | None, Tensor] = {}
         self._depth = max(map(len, tree.branches))
         # Each block copies its ancestors' keys, so deep trees get large blocks.
@@ -34,11 +36,17 @@ class TreeAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
     ) -> Tensor:
-        """[N, H, D] and twice [N, K, D] to [N, H, D]."""
+        """Of this rank's slice: [N, H, D] and twice [N, K, D] to [N, H, D]."""
         self.windows.add(window)
+        num_heads = query.shape[1]
+        query, key, value = (self._slice.by_heads(states, num_heads) for states in (query, key, value))
         if softcap is None and _has_flash_kernel(query, value):
-            return self.by_branches(query, key, value, scale, window)
-        return self.by_blocks(query, key, value, scale, window, softcap)
+            output = self.by_branches(query, key, value, scale, window)
+        elif softcap is None and (window or self._depth) >= self._depth and self._paths_are_cheaper:
+            output = self.by_paths(query, key, value, scale)
+        else:
+            output = self.by_blocks(query, key, value, scale, window, softcap)
+        return self._slice.by_nodes(output, num_heads)
 
     def by_branches(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """FlashAttention. A branch's own nodes are the last of its path, which is how that kernel aligns them."""
@@ -52,6 +60,21 @@ class TreeAttention:
         )
         assert isinstance(output, Tensor)
         return output
+
+    def by_paths(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """A causal call on each branch's whole path. It needs no mask, whose size is the square of the depth."""
+        keys, query_starts, _ = self._branches
+        dtype = query.dtype if query.is_cuda else torch.float32
+        if query.is_cuda:  # where grouped heads would fall to the kernel that stores the scores
+            key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+        lengths, outputs = list(map(len, self._tree.branches)), []
+        paths = (_gather(states, keys).to(dtype).split(lengths) for states in (key, value))
+        for own, *path in zip(query.to(dtype).split(query_starts.diff().tolist()), *paths, strict=True):
+            inputs = [pad(own, (0, 0, 0, 0, len(path[0]) - len(own), 0)), *path]
+            q, k, v = (states.transpose(0, 1)[None] for states in inputs)
+            output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=not query.is_cuda)
+            outputs.append(output[0, :, -len(own) :].transpose(0, 1))
+        return torch.cat(outputs).to(query.dtype)
 
     def by_blocks(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
@@ -76,6 +99,11 @@ class TreeAttention:
             grouped = heads != key.shape[1]
             output = scaled_dot_product_attention(queries, key, value, mask, scale=scale, enable_gqa=grouped)
         return output.transpose(1, 2).flatten(0, 1)[:size].to(query.dtype)
+
+    @cached_property
+    def _paths_are_cheaper(self) -> bool:
+        scores = sum(len(path) ** 2 for path in self._tree.branches) / 2
+        return self._depth >= DEEP and scores <= self._block_keys.numel() * self._block_size
 
     @cached_property
     def _branches(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,10 +14,13 @@ from rayrl.records import Distribution
 
 from .. import mesh
 from ..backends import Model
+from ..mesh import SequenceRanks
 from ..sample import Sample
-from .attention import TREE_ATTENTION, TreeAttention
+from .attention import TREE_ATTENTION
 from .logprobs import target_logprobs
-from .packing import Indices, build_tree
+from .micro_batch import MicroBatch
+from .packing import Indices
+from .recurrence import divert_to_tree
 
 # Logits that exist at a time. Of a micro-batch with more, all chunks but the last are recomputed going backward.
 CHUNK_LOGITS = 1 << 27
@@ -31,66 +34,11 @@ class TokenLogprobs(NamedTuple):
     truncated_logprobs: Tensor  # after top-k and top-p, as a sampler would report them
 
 
-class MicroBatch:
-    """The model's inputs for some samples: one prefix tree if `packed`, else a padded row for each strand."""
-
-    def __init__(self, samples: Sequence[Sample], device: torch.device, packed: bool) -> None:
-        self.samples = samples
-        strands = [strand for sample in samples for strand in sample.strands]
-        self.attention: TreeAttention | None = None
-        if packed:
-            tree = build_tree(strands)
-            self.attention = TreeAttention(tree, device)
-            inputs, paths = {"input_ids": tree.token_ids[None], "position_ids": tree.positions[None]}, tree.paths
-        else:
-            lengths = np.array([len(strand.token_ids) - 1 for strand in strands])
-            real = np.arange(lengths.max()) < lengths[:, None]
-            token_ids = np.zeros(real.shape, np.int64)
-            token_ids[real] = np.concatenate([strand.token_ids[:-1] for strand in strands])
-            inputs = {"input_ids": token_ids, "attention_mask": real.astype(np.int64)}
-            paths = list(np.arange(real.size).reshape(real.shape))
-        self.inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
-
-        # Each trained token is a target, predicted at the node before it. The head wants them sorted by node.
-        nodes = np.concatenate([path[strand.trained - 1] for strand, path in zip(strands, paths, strict=True)])
-        targets = np.concatenate([strand.token_ids[strand.trained] for strand in strands], dtype=np.int64)
-        order = np.argsort(nodes, kind="stable")
-        self.nodes, self.rows = np.unique(nodes[order], return_inverse=True)
-        self.targets = torch.as_tensor(targets[order], device=device)
-        counts = torch.tensor([sample.num_trained for sample in samples])
-        self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
-        self._unsort = torch.as_tensor(np.argsort(order), device=device)
-
-    def columns(self) -> dict[str, Tensor]:
-        """The samples' columns and their `token_ids`, as [B, T]."""
-        joined = {
-            name: np.concatenate([each.columns[name] for each in self.samples]) for name in self.samples[0].columns
-        }
-        tensors = {name: torch.as_tensor(values, device=self.mask.device) for name, values in joined.items()}
-        return {"token_ids": self.unsort(self.targets)} | {name: self._spread(each) for name, each in tensors.items()}
-
-    def write(self, column: str, values: Tensor) -> None:
-        for sample, own in zip(self.samples, self.rows_of(values), strict=True):
-            sample.columns[column] = own
-
-    def rows_of(self, values: Tensor) -> list[np.ndarray]:
-        """[B, T] to one array per sample."""
-        ends = np.cumsum([sample.num_trained for sample in self.samples])
-        return np.split(values.detach()[self.mask].cpu().numpy(), ends[:-1])
-
-    def unsort(self, values: Tensor) -> Tensor:
-        """One value per target to [B, T]."""
-        return self._spread(values[self._unsort])
-
-    def _spread(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
-
-
 class ForwardPass:
     """Packs if, for every model, that gives what its own forward pass gives. Every call is collective."""
 
-    def __init__(self, models: Sequence[Model], device: torch.device, bfloat16: bool) -> None:
-        self._device = device
+    def __init__(self, models: Sequence[Model], device: torch.device, ranks: SequenceRanks, bfloat16: bool) -> None:
+        self._device, self.ranks = device, ranks
         distinct = {model.module: model for model in reversed(models)}  # under LoRA the reference is the policy's
         plain = {module: _own_attention(module) for module in distinct}
         fits = []
@@ -98,14 +46,15 @@ class ForwardPass:
             module.set_attn_implementation(plain[module])
             fits.append(self._try_packing(model, tolerance=0.1 if bfloat16 else 1e-3))
         self.packed = all(mesh.from_all_ranks(all(fits)))
+        self.ranks = ranks if self.packed else SequenceRanks()
         for module in distinct:
             module.set_attn_implementation(TREE_ATTENTION if self.packed else plain[module])
 
     def prepare(self, samples: Sequence[Sample]) -> MicroBatch:
-        return MicroBatch(samples, self._device, self.packed)
+        return MicroBatch(samples, self._device, self.packed, self.ranks)
 
     def __call__(self, model: Model, batch: MicroBatch, distribution: Distribution) -> TokenLogprobs:
-        forward = _padded if batch.attention is None else _packed
+        forward = _packed if batch.layers else _padded
         return TokenLogprobs(*map(batch.unsort, model.run(lambda module: forward(module, batch, distribution))))
 
     def output(self, model: Model, batch: MicroBatch, distribution: Distribution) -> Tensor:
@@ -118,19 +67,21 @@ class ForwardPass:
     def _try_packing(self, model: Model, tolerance: float) -> bool:
         """Switches to the tree's attention and compares. `tolerance` is a share of the log-probs' spread."""
         config = model.module.config.get_text_config()
-        kinds = set(getattr(config, "layer_types", None) or ())
-        if not model.module.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
+        kinds = getattr(config, "layer_types", None) or ()
+        needs = divert_to_tree(model.module, kinds)
+        if needs is None or not (needs or model.module.is_backend_compatible()):
             return False
         a, b, c, d = np.random.default_rng(0).integers(config.vocab_size, size=(4, 8)).tolist()
         samples = [Sample.of_tokens(token_ids) for token_ids in (a + b, a + c, d + b)]
-        plain, packed = (MicroBatch(samples, self._device, packed) for packed in (False, True))
+        plain, packed = (MicroBatch(samples, self._device, packed, self.ranks) for packed in (False, True))
         expected = self.output(model, plain, Distribution())
         model.module.set_attn_implementation(TREE_ATTENTION)
         error = (self.output(model, packed, Distribution()) - expected).abs().mean()
         # These samples are shorter than a real window, so see that the layers name theirs.
         has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
-        assert packed.attention is not None
-        return bool(error <= tolerance * expected.std() + 1e-5) and has_window == any(packed.attention.windows)
+        attention, recurrence = packed.layers.values()
+        all_served = has_window == any(attention.windows) and recurrence.served == needs
+        return bool(error <= tolerance * expected.std() + 1e-5) and all_served
 
 
 def _own_attention(model: PreTrainedModel) -> str:
@@ -153,7 +104,7 @@ def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distributio
         return target_logprobs(_after_the_head(project(hidden), config), rows, targets, distribution)
 
     def all_chunks(hidden: Tensor) -> tuple[Tensor, ...]:
-        chunks, count = [], -(-len(hidden) // max(1, CHUNK_LOGITS // config.vocab_size))
+        chunks, count = [], max(1, -(-len(hidden) // max(1, CHUNK_LOGITS // config.vocab_size)))
         for start, end in pairwise(len(hidden) * i // count for i in range(count + 1)):
             span = slice(*np.searchsorted(batch.rows, [start, end]).tolist())
             arguments = (hidden[start:end], batch.rows[span] - start, batch.targets[span])
@@ -163,7 +114,7 @@ def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distributio
             )
         return tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
 
-    output = model.base_model(**batch.inputs, use_cache=False, tree_attention=batch.attention)
+    output = model.base_model(**batch.inputs, use_cache=False, **batch.layers)
     hidden = output.last_hidden_state.squeeze(0).index_select(0, torch.as_tensor(batch.nodes).to(batch.mask.device))
     # ZeRO-3 gathers the head for each call of it, and again going backward. So all chunks lie within one call.
     head.forward = all_chunks
@@ -174,8 +125,7 @@ def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distributio
 
 
 def _values(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
-    tree = {} if batch.attention is None else {"tree_attention": batch.attention}
-    hidden = model.base_model(**batch.inputs, use_cache=False, **tree).last_hidden_state.flatten(0, 1)
+    hidden = model.base_model(**batch.inputs, use_cache=False, **batch.layers).last_hidden_state.flatten(0, 1)
     nodes, rows = (torch.as_tensor(indices, device=hidden.device) for indices in (batch.nodes, batch.rows))
     return model.score(hidden.index_select(0, nodes)).float()[rows, 0]
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,14 +24,15 @@ OVERHEAD = 3 * GIB  # of each process: CUDA context, communication buffers and f
 NF4_BYTES = 0.52  # per weight, with its share of the scales
 
 # Ways to shrink a learner: first those that leave the update as it is.
-SAVINGS = {
-    "learner.gradient_checkpointing": True,
-    "learner.micro_batch_tokens": 2048,
-    "learner.zero_stage": 3,
-    "learner.offload_optimizer": True,
-    "lora.rank": 16,
-    "lora.quantize": True,
-}
+SAVINGS = [
+    ("learner.gradient_checkpointing", True),
+    ("learner.micro_batch_tokens", 2048),
+    ("learner.zero_stage", 3),
+    *(("learner.sequence_parallel", size) for size in (2, 4, 8, 16)),
+    ("learner.offload_optimizer", True),
+    ("lora.rank", 16),
+    ("lora.quantize", True),
+]
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def learner_memory(config: Config, size: ModelSize, placement: Placement) -> dic
         frozen = 0 if role is TEACHER and config.teacher.num_actors else own.num_parameters * width * weight_share
         parts[role.name] = sum(state(own).values()) if role.loss else frozen
 
-    tokens = max(learner.micro_batch_tokens or placement.device.micro_batch_tokens, config.longest_sequence)
+    longest = config.longest_sequence / math.gcd(learner.sequence_parallel, ranks)
+    tokens = max(learner.micro_batch_tokens or placement.device.micro_batch_tokens, longest)
     layer = 12 * size.hidden_size + 4 * size.mlp_size  # the values that a Llama layer keeps for the backward pass
     kept = size.num_layers * size.hidden_size + layer if learner.gradient_checkpointing else size.num_layers * layer
     return parts | {"activations": tokens * (kept + size.vocab_size) * width, "overhead": OVERHEAD}
@@ -165,7 +168,7 @@ def _learner_advice(config: Config, size: ModelSize, placement: Placement, gpu_b
             return float("inf")
 
     changes: dict[str, Any] = {}
-    for key, value in SAVINGS.items():
+    for key, value in SAVINGS:
         if peak(changes) > gpu_bytes and peak(changes | {key: value}) < peak(changes):
             changes[key] = value
     if peak(changes) > gpu_bytes:

@@ -76,6 +76,7 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
         rollout={"engine": engine, "dtype": dtype if rollout.dtype == "auto" else rollout.dtype},
         learner={
             "zero_stage": 0 if shards_nothing and learner.zero_stage < 3 else learner.zero_stage,
+            "sequence_parallel": placement.sequence_parallel,
         },
         cluster={"colocate": placement.colocate},
     )

@@ -28,7 +28,12 @@ class LearnerGroup:
         self._watchers: list[asyncio.Task[None]] = []
         self._advanced = 0.0  # when a rank was last seen to
         self.gpus: list[str] = []  # by rank
+        self._sequence_parallel = 1  # neighbouring ranks that get the same share
         self.in_mid_step = False  # the weights may then be those of no step
+
+    @property
+    def num_shares(self) -> int:
+        return self.size // self._sequence_parallel
 
     async def start(self) -> None:
         self._ranks = [self._create(f"learner-{rank}", rank) for rank in range(self.size)]
@@ -37,7 +42,7 @@ class LearnerGroup:
         self.in_mid_step = False
         self.gpus = [gpu for gpus in await self._call("locate") for gpu in gpus]
         (rendezvous,) = await self._call("open_rendezvous", ranks=self._ranks[:1])
-        await self._call("start", rendezvous)
+        self._sequence_parallel, *_ = await self._call("start", rendezvous)
         self._watchers = [self._supervisor.spawn(self._watch(rank)) for rank in range(self.size)]
 
     def stop(self) -> None:
@@ -47,8 +52,8 @@ class LearnerGroup:
             ray.kill(handle)
 
     async def train(self, settings: StepSettings, shares: list[Share], parts: list[list[Any]]) -> Metrics | None:
-        """By rank: a share, and its tokens or references to them. None if the step was abandoned."""
-        own = [(share, *tokens) for share, tokens in zip(shares, parts, strict=True)]
+        """`parts` has each share's tokens, or references to them. None if the step was abandoned."""
+        own = self._by_rank(shares, parts)
         self.in_mid_step = True
         result = (await self._call("train", settings, own=own, label=f"train step {settings.version + 1}"))[0]
         self.in_mid_step = False
@@ -61,7 +66,7 @@ class LearnerGroup:
         return (await self._call("abandon", ranks=self._ranks[:1]))[0]
 
     async def evaluate(self, shares: list[Share], parts: list[list[Any]]) -> tuple[Metrics, Metrics]:
-        return (await self._call("evaluate", own=[(s, *tokens) for s, tokens in zip(shares, parts, strict=True)]))[0]
+        return (await self._call("evaluate", own=self._by_rank(shares, parts)))[0]
 
     async def checksums(self) -> dict[str, int]:
         return (await self._call("checksums"))[0]
@@ -89,6 +94,10 @@ class LearnerGroup:
         timeout = self._config.sync_timeout + self._config.health_timeout
         await self._gather([rank.send_weights.remote() for rank in self._ranks], timeout)
         self._engines = engines
+
+    def _by_rank(self, shares: list[Share], parts: list[list[Any]]) -> list[tuple]:
+        pairs = zip(shares, parts, strict=True)
+        return [(share, *tokens) for share, tokens in pairs for _ in range(self._sequence_parallel)]
 
     async def _call(
         self, method: str, *args: Any, own: Sequence[tuple] = (), ranks: Sequence[Handle] = (), label: str = ""

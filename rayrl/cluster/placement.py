@@ -1,5 +1,6 @@
 """Decides how many engines and learners run, and what each asks of the cluster."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -35,6 +36,7 @@ class Placement:
     threads: int  # of each engine worker and learner
     num_teachers: int = 0  # engines
     teacher_width: int = 1  # GPUs each
+    sequence_parallel: int = 1
 
     @property
     def shares_gpus(self) -> bool:
@@ -68,9 +70,10 @@ class Placement:
 
     def describe(self) -> str:
         on_gpu = self.device is GPU
+        sharing = f" ({self.sequence_parallel} to a sequence)" if self.sequence_parallel > 1 else ""
         parts = [
             _count(self.num_engines, "rollout actor") + (f" x {_count(self.tensor_parallel, 'GPU')}" if on_gpu else ""),
-            _count(self.num_learners, "learner") + (" x 1 GPU" if on_gpu else ""),
+            _count(self.num_learners, "learner") + (" x 1 GPU" if on_gpu else "") + sharing,
             _count(self.num_teachers, "teacher") + (f" x {_count(self.teacher_width, 'GPU')}" if on_gpu else ""),
             _count(self.num_scorers, "reward actor") + (" x 1 GPU" if self.scorer_gpus else ""),
         ]
@@ -112,6 +115,8 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     teachers = config.teacher.num_actors if train and config.loss.distill_coeff else 0
     teacher_width = config.teacher.tensor_parallel if teachers else 1
     cores = max(1, *have.cpus)
+    # The number of learners is a multiple of `sequence_parallel`, unless only a recipe chose that: it then gives way.
+    multiple = config.learner.sequence_parallel if train and not config._retuned.has("learner.sequence_parallel") else 1
 
     # A reward model gets GPUs only if that leaves some for the policy.
     gpus = sum(have.gpus) - teachers * teacher_width
@@ -128,9 +133,10 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     colocate = colocate and online and train
 
     if not on_gpu:
-        engines, learners = (1 if count is None else count for count in (engines, learners))
+        engines, learners = 1 if engines is None else engines, multiple if learners is None else learners
     elif colocate:
-        engines = engines or max(1, learners // width if learners else min(gpus // width, most_engines))
+        fitting = _round_down(min(gpus // width, most_engines), multiple // math.gcd(multiple, width))
+        engines = engines or (max(1, learners // width) if learners else fitting)
         learners = learners or engines * width
         if learners != engines * width:
             raise UserError(
@@ -139,10 +145,12 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
             )
     else:
         if engines is None:
-            share = gpus // 2 if learners is None else gpus - learners
+            share = gpus - (_round_down(gpus - gpus // 2, multiple) if learners is None else learners)
             engines = max(1, min(share // width, most_engines))
         if learners is None:
-            learners = max(1, gpus - engines * width)
+            learners = _round_down(gpus - engines * width, multiple)
+    if learners % multiple:
+        raise UserError(f"learner.sequence_parallel ({multiple}) must divide the number of learners ({learners}).")
 
     generating = engines * width + teachers * teacher_width
     at_once = max(generating, learners) if colocate else generating + learners
@@ -158,7 +166,13 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
         threads,
         teachers,
         teacher_width,
+        math.gcd(config.learner.sequence_parallel, learners or 1),
     )
+
+
+def _round_down(count: int, multiple: int) -> int:
+    """But never to nothing."""
+    return max(1, count // multiple) * multiple
 
 
 def _count(number: int, noun: str) -> str:

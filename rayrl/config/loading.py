@@ -26,9 +26,9 @@ def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, 
     """`name_or_path` is a recipe's name or a YAML file. `overrides` has dotted keys, nested dicts, or both."""
     from_file = read_settings(name_or_path)
     overridden = dict(_flatten(overrides or {}))
+    retuned = _retuned_keys(from_file, {".".join(key) for key in overridden})
     if str(name_or_path) in recipes() and overridden.keys() & ACTOR_COUNTS:
         from_file.pop(("cluster", "colocate"), None)  # it would tie the two counts together
-    retuned = _retuned_keys(from_file, {".".join(key) for key in overridden})
     nested: dict[str, Any] = {}
     for key, value in [*from_file.items(), *overridden.items()]:
         parent = nested

@@ -70,8 +70,10 @@ class LearnerConfig(Section):
     """Recompute activations in the backward pass, to save memory."""
     num_actors: PositiveInt | None = None
     """Learner ranks, one GPU each. Default: the GPUs that the rollout actors leave, or 1 on CPU."""
+    sequence_parallel: PositiveInt = 1
+    """Learner ranks that share each sequence, for those too long for one GPU. It never changes the update."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens per forward pass. It changes memory and speed, never the update. Default: 8192, or 2048 on CPU."""
+    """Tokens per rank and forward pass. Changes memory and speed, never the update. Default: 8192; 2048 on CPU."""
     updates_per_step: PositiveInt = 1
     """Optimizer updates that each pass over a step's batch is split into."""
     passes_per_step: PositiveInt = 1

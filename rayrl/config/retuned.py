@@ -9,7 +9,8 @@ RETUNED: dict[str, dict[str, tuple[str, ...]]] = {
     "quickstart": {
         "sampling.mode": ("sampling.probe_size", "sampling.max_attempts", "sampling.skip_after"),
         "sampling.max_staleness": (),
-    }
+    },
+    "dapo_32b": {"learner.sequence_parallel": ()},
 }
 
 
@@ -18,3 +19,6 @@ class Retuned:
     """Those of a config's keys that only its recipe chose. A run that has begun keeps its own values for them."""
 
     values: Mapping[str, Any] = field(default_factory=dict, compare=False)  # so configs are equal if their options are
+
+    def has(self, key: str) -> bool:
+        return key in self.values

@@ -44,7 +44,7 @@ class Trainer:
             outlines = await asyncio.to_thread(list, (with_advantages(group, algorithm.advantage) for group in whole))
         else:
             outlines = [group.outline for group in groups]
-        shares = await asyncio.to_thread(plan_step, outlines, self.objective, self.learners.size, **options)
+        shares = await asyncio.to_thread(plan_step, outlines, self.objective, self.learners.num_shares, **options)
         wanted = [list(share.advantages) for share in shares]
         if isinstance(groups[0], StoredGroup):
             return shares, await self.rewards.deal(groups, wanted, algorithm.reads_rows)

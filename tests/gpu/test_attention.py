@@ -39,12 +39,15 @@ def path_by_path(tree, query, key, value, window):
 @pytest.mark.parametrize("key_heads", [HEADS, 1])
 @pytest.mark.parametrize(
     ("kernel", "dtype", "tolerance"),
-    [("by_branches", torch.bfloat16, 0.02), ("by_blocks", torch.bfloat16, 0.02), ("by_blocks", torch.float32, 1e-5)],
+    [
+        *((kernel, torch.bfloat16, 0.02) for kernel in ("by_branches", "by_paths", "by_blocks")),
+        *((kernel, torch.float32, 1e-5) for kernel in ("by_paths", "by_blocks")),
+    ],
 )
 def test_outputs_and_gradients(device, kernel, dtype, tolerance, key_heads, window):
     if kernel == "by_branches" and (device is not GPU or torch.cuda.get_device_capability() < (8, 0)):
         pytest.skip("FlashAttention needs a GPU of compute capability 8.0")
-    tree = branching_tree()
+    tree, window = branching_tree(), None if kernel == "by_paths" else window
     torch.manual_seed(0)
     *states, upstream = (
         torch.randn(len(tree.token_ids), heads, SIZE).to(dtype) for heads in (HEADS, key_heads, key_heads, HEADS)
@@ -56,8 +59,8 @@ def test_outputs_and_gradients(device, kernel, dtype, tolerance, key_heads, wind
         return [tensor.cpu().double() for tensor in (output, *torch.autograd.grad(output, inputs, upstream.to(output)))]
 
     attend = getattr(TreeAttention(tree, torch.device(device.kind)), kernel)
-    softcap = [None] if kernel == "by_blocks" else []
-    found = with_gradients(lambda *inputs: attend(*inputs, SIZE**-0.5, window, *softcap), device.kind)
+    options = {"by_branches": [window], "by_paths": [], "by_blocks": [window, None]}[kernel]
+    found = with_gradients(lambda *inputs: attend(*inputs, SIZE**-0.5, *options), device.kind)
     expected = with_gradients(lambda *inputs: path_by_path(tree, *inputs, window), torch.float64)
     for name, got, want in zip(("output", "query", "key", "value"), found, expected, strict=True):
         assert (got - want).norm() < tolerance * want.norm(), name

@@ -116,9 +116,10 @@ def plan(config, objective, groups, num_ranks, version=0):
     return plan_step(outlines, objective, num_ranks, **counts, shuffle=(config.seed, version))
 
 
-def own_share(config, objective, groups, version=0):
+def own_share(config, objective, groups, version=0, width=None):
     """On a rank: its share and its tokens, and no others."""
-    share = plan(config, objective, groups, mesh.size(), version)[mesh.rank()]
+    width = width or config.learner.sequence_parallel
+    share = plan(config, objective, groups, mesh.size() // width, version)[mesh.rank() // width]
     return share, *deal(dict(enumerate(to_records(groups))), [share.advantages], with_rows=True)
 
 
@@ -145,7 +146,7 @@ def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, objectiv
         chunk = chunk_rows * VOCAB_SIZE if chunk_rows else passes.CHUNK_LOGITS
         patches.enter_context(patch.object(passes, "CHUNK_LOGITS", chunk))
         settings = StepSettings(version, LR, config.loss.kl_coeff)
-        metrics = learner.train(settings, *own_share(config, objective, groups, version))
+        metrics = learner.train(settings, *own_share(config, objective, groups, version, learner.sequence_ranks.size))
     outcome = None
     for model, weights in reversed(list(zip(models, before, strict=True))):
         gradient = {name: (weights[name] - after) / LR for name, after in weights_of(model).items()}
@@ -162,7 +163,8 @@ def last_update(config, groups):
 
 def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, step=train_step, **arguments):
     """Asserts that the last update has the reference's gradient. Returns each rank's outcome, and token counts."""
-    config, groups = make_config(folder, algo, options), random_groups(folder, algo, options)
+    config = make_config(folder, algo, options)
+    groups = arguments.pop("groups", None) or random_groups(folder, algo, options)
     off_policy = config.learner.passes_per_step > 1
     outcomes = ranks.run(step, config, groups, (nudge, -nudge, 0, LR) if off_policy else (LR,), **arguments)
     outcome = outcomes[0]
@@ -189,3 +191,14 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
     if not off_policy:
         assert abs(outcome.metrics["train/loss"] - loss.item()) < tolerance * max(1, abs(loss.item()))
     return outcomes, counts
+
+
+def long_groups(lengths, prompt_length, group_size=4):
+    """For SFT's loss, which needs no sampler. Answers share an opening with every other one of their group."""
+    rng = np.random.default_rng(0)
+    groups = []
+    for own in np.reshape(lengths, (-1, group_size)):
+        prompt, opening = rng.integers(6, VOCAB_SIZE, prompt_length).tolist(), rng.integers(6, VOCAB_SIZE, 2).tolist()
+        answers = [opening * (i % 2) + rng.integers(6, VOCAB_SIZE, size).tolist() for i, size in enumerate(own)]
+        groups += [{"prompt": prompt, "completions": [completion(tokens, 1)]} for tokens in answers]
+    return groups

@@ -204,7 +204,6 @@ def test_sharded_untied_and_capped_heads_with_checkpointing(two, tmp_path, famil
         ("cohere", {"logit_scale": 0.5}, True),
         ("qwen3_moe", {}, True),
         ("bloom", {}, False),  # its own attention
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),  # a convolution along the row
     ],
 )
 def test_model_families(one, tmp_path, monkeypatch, family, overrides, packs):

@@ -80,3 +80,10 @@ def test_recipes_fit_the_gpus_that_they_name(recipe, size, nodes, gib):
     config = load_config(recipe)
     placement = plan_placement(config, Resources((64,) * len(nodes), nodes))
     assert list(describe_memory(config, size, placement, gib * GIB))[-1] == f"  That should fit in {gib} GiB."
+
+
+def test_a_sequence_that_is_too_long_for_one_gpu_is_shared(caplog):
+    learner = {"zero_stage": 3, "gradient_checkpointing": True}
+    arguments = placed(16, learner=learner, sampling={"max_new_tokens": 128_000})
+    list(describe_memory(*arguments, 80 * GIB))
+    assert "It should fit with: --learner.sequence_parallel 2\n" in caplog.text

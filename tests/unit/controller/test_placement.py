@@ -99,3 +99,29 @@ def test_a_recipe_does_not_colocate_actors_that_the_user_has_counted():
 def test_gpus_that_would_take_turns_get_advice(options, is_advised, caplog):
     resolve.resolve_hardware(load_config(None, options), plan((4,), options))
     assert ("--cluster.colocate true" in caplog.text) == is_advised
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "expected"),
+    [
+        ((0,), {}, (1, 4)),
+        ((8,), {}, (4, 4)),
+        ((6,), {}, (2, 4)),
+        ((6, 6), {}, (8, 4)),
+        ((6,), {"algo": "sft"}, (0, 4)),
+        ((6,), {"cluster.colocate": True, "rollout.tensor_parallel": 2}, (2, 4)),
+    ],
+)
+def test_learners_come_in_whole_sets_that_share_a_sequence(gpus, options, expected):
+    placement = plan(gpus, {"learner.sequence_parallel": 4, **options})
+    assert (placement.num_engines, placement.num_learners) == expected
+    assert "(4 to a sequence)" in placement.describe()
+
+
+@pytest.mark.parametrize(("learners", "expected"), [(8, 4), (6, 2), (1, 1)])
+def test_a_recipes_sequence_parallel_gives_way_and_a_users_does_not(learners, expected):
+    options, have = {"learner.num_actors": learners}, Resources((64, 64), (8, 8))
+    config = load_config("dapo_32b", options)
+    assert resolve.resolve_hardware(config, plan_placement(config, have)).learner.sequence_parallel == expected
+    with pytest.raises(UserError, match=rf"sequence_parallel \(5\) must divide the number of learners \({learners}\)"):
+        plan_placement(load_config("dapo_32b", options | {"learner.sequence_parallel": 5}), have)

@@ -62,6 +62,8 @@ def test_each_path_attends_as_if_alone(samples, window, softcap):
     query, key, value = (torch.randn(len(tree.token_ids), heads, 4) for heads in (4, 2, 2))
     layout = TreeAttention(tree, torch.device("cpu"))
     outputs = [layout(query, key, value, 0.7, window, softcap)]
+    if not softcap and not window:
+        outputs.append(layout.by_paths(query, key, value, 0.7))
     if not softcap:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(attention, "varlen_attn", slow_varlen)

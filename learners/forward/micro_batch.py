@@ -1,0 +1,76 @@
+"""Some samples as a model's inputs, and the way back from its outputs to each sample's trained tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..mesh import SequenceRanks
+from ..sample import Sample
+from .attention import TreeAttention
+from .packing import build_tree
+from .recurrence import TreeRecurrence
+from .sequence import Slice
+
+
+class MicroBatch:
+    """This rank's slice of one prefix tree if `packed`, else a padded row for each strand."""
+
+    def __init__(self, samples: Sequence[Sample], device: torch.device, packed: bool, ranks: SequenceRanks) -> None:
+        self.samples = samples
+        strands = [strand for sample in samples for strand in sample.strands]
+        self.layers: dict[str, Any] = {}  # what stands in for those in which a token reads others
+        if packed:
+            tree = build_tree(strands)
+            self.num_tokens, paths = len(tree.token_ids), tree.paths
+            self._slice = own = Slice(self.num_tokens, ranks)
+            self.layers["tree_attention"] = TreeAttention(tree, device, own)
+            self.layers["tree_recurrence"] = TreeRecurrence(tree, device, own)
+            inputs = {"input_ids": own.of(tree.token_ids[None]), "position_ids": own.of(tree.positions[None])}
+        else:
+            lengths = np.array([len(strand.token_ids) - 1 for strand in strands])
+            real = np.arange(lengths.max()) < lengths[:, None]
+            token_ids = np.zeros(real.shape, np.int64)
+            token_ids[real] = np.concatenate([strand.token_ids[:-1] for strand in strands])
+            inputs = {"input_ids": token_ids, "attention_mask": real.astype(np.int64)}
+            self.num_tokens, paths = real.size, list(np.arange(real.size).reshape(real.shape))
+            self._slice = own = Slice(self.num_tokens)
+        self.inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
+
+        # Each trained token is a target, predicted at the node before it. The head wants them sorted by node.
+        nodes = np.concatenate([path[strand.trained - 1] for strand, path in zip(strands, paths, strict=True)])
+        targets = np.concatenate([strand.token_ids[strand.trained] for strand in strands], dtype=np.int64)
+        order = np.argsort(nodes, kind="stable")
+        self._own = slice(*np.searchsorted(nodes[order], [own.start, own.stop]).tolist())
+        self.nodes, self.rows = np.unique(nodes[order][self._own] - own.start, return_inverse=True)
+        self._all_targets = torch.as_tensor(targets, device=device)
+        self.targets = torch.as_tensor(targets[order][self._own], device=device)
+        counts = torch.tensor([sample.num_trained for sample in samples])
+        self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
+        self._unsort = torch.as_tensor(np.argsort(order), device=device)
+
+    def columns(self) -> dict[str, Tensor]:
+        """The samples' columns and their `token_ids`, as [B, T]."""
+        joined = {
+            name: np.concatenate([each.columns[name] for each in self.samples]) for name in self.samples[0].columns
+        }
+        tensors = {name: torch.as_tensor(values, device=self.mask.device) for name, values in joined.items()}
+        return {name: self._spread(each) for name, each in ({"token_ids": self._all_targets} | tensors).items()}
+
+    def write(self, column: str, values: Tensor) -> None:
+        for sample, own in zip(self.samples, self.rows_of(values), strict=True):
+            sample.columns[column] = own
+
+    def rows_of(self, values: Tensor) -> list[np.ndarray]:
+        """[B, T] to one array per sample."""
+        ends = np.cumsum([sample.num_trained for sample in self.samples])
+        return np.split(values.detach()[self.mask].cpu().numpy(), ends[:-1])
+
+    def unsort(self, values: Tensor) -> Tensor:
+        """One value for each of this rank's targets to [B, T]."""
+        return self._spread(self._slice.join(values, self._own, len(self._unsort))[self._unsort])
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
