@@ -110,8 +110,10 @@ class LearnerActor:
         except Abandoned as abandoned:
             return abandoned.args[0]
         if tokens:
-            prompt_ids, completion, _ = tokens[min(tokens)]
-            self._canary = [*prompt_ids.tolist(), *completion.token_ids.tolist()]
+            first, slot = tokens[min(tokens)], self._learner.vision and self._learner.vision.token_id
+            self._canary = [
+                id for id in [*first.prompt_ids.tolist(), *first.completion.token_ids.tolist()] if id != slot
+            ]
         self._process.show("waiting", settings.version + 1)
         self._release_gpu_memory()
         return metrics

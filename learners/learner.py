@@ -24,11 +24,13 @@ from rayrl.config import Config
 from rayrl.config.model import TeacherConfig
 from rayrl.device import Device
 from rayrl.errors import RunError, UserError
+from rayrl.models.vision import Vision
 from rayrl.records import Distribution, Key, Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
 from . import mesh
 from .backends import Backend, Model, create_backend
+from .forward.images import Towers
 from .forward.micro_batch import MicroBatch
 from .forward.packing import count_micro_batches, cut
 from .forward.passes import ForwardPass, TokenLogprobs
@@ -82,7 +84,10 @@ class Learner:
             self._add(role, config, device)
         models = [self.backend.policy, *self._readers.values()]
         asked = mesh.sequence_ranks(config.learner.sequence_parallel, device.kind)
-        self._forward = ForwardPass(models, self.backend.torch_device, asked, config.model.dtype == "bfloat16")
+        place, self.vision = self.backend.torch_device, Vision.of(config.model, config.data)
+        modules = [model.module for model in models]
+        self._towers = Towers(self.vision, modules, place, self.backend.lockstep) if self.vision else None
+        self._forward = ForwardPass(models, place, asked, self._towers, config.model.dtype == "bfloat16")
         self.sequence_ranks = self._forward.ranks
         self._budget = (config.learner.micro_batch_tokens or device.micro_batch_tokens) * self.sequence_ranks.size
         self.notices: list[str] = []
@@ -187,7 +192,8 @@ class Learner:
     @torch.no_grad()
     def _begin(self, settings: StepSettings, share: Share, tokens: Tokens) -> _Step:
         """Roles read the policy's own micro-batches, so that equal weights give equal bits."""
-        step = _Step(settings, {key: Sample.of(*tokens[key], value) for key, value in share.advantages.items()})
+        ids = self._towers.begin_step() if self._towers else None
+        step = _Step(settings, {key: Sample.of(tokens[key], value, ids) for key, value in share.advantages.items()})
         for column, model in self._readers.items():
             for update in share.passes[0]:
                 for batch in self._micro_batches(update.units, step):

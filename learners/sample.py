@@ -1,7 +1,7 @@
 """What a learner computes on: tokens, and named columns over those that are trained."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayrl.algorithms.roles import SAMPLER, TEACHER
-from rayrl.records import Completion, Strand
+from rayrl.models.vision import ImageIds
+from rayrl.records import Dealt, Strand
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +25,13 @@ class Sample:
     turn_rewards: tuple[tuple[int, float], ...] = ()  # each with the place in the columns of its turn's last token
 
     @classmethod
-    def of(
-        cls, prompt_ids: NDArray[np.int32], completion: Completion, row: Mapping[str, Any] | None, advantage: float
-    ) -> "Sample":
+    def of(cls, dealt: Dealt, advantage: float, image_ids: ImageIds | None = None) -> "Sample":
+        """With `image_ids`, each picture's slots hold its own id."""
+        prompt_ids, completion, row, images = dealt
+        if images or completion.images:
+            assert image_ids is not None
+            prompt_ids = image_ids.written(prompt_ids, images)
+            completion = replace(completion, token_ids=image_ids.written(completion.token_ids, completion.images))
         columns = {SAMPLER: completion.logprobs[completion.mask]} if len(completion.logprobs) else {}
         if completion.teacher_logprobs:
             columns[TEACHER.column] = np.frombuffer(completion.teacher_logprobs, np.float32)

@@ -19,6 +19,15 @@ Verdict = Literal["mixed", "all_wrong", "all_right", "failed", "unscored"]
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture as its file, which each reader decodes in the same way."""
+
+    data: bytes = field(repr=False)
+    width: int  # once it is upright
+    height: int
+
+
+@dataclass(frozen=True)
 class Prompt:
     """One row of data, ready for the model."""
 
@@ -32,6 +41,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole row, unchanged
     messages: Messages | None = None  # what an episode begins with: `content`, with the system prompt and the like
     template_arguments: Mapping[str, Any] | None = None  # the row's own, for an episode's later turns
+    images: tuple[Image, ...] = ()  # those that `token_ids` has places for, in order
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,7 @@ class Completion:
     forks: tuple[tuple[int, int], ...] = ()
     episode: Episode | None = None
     teacher_logprobs: bytes = b""  # float32, of the trained tokens, if the teacher has engines of its own
+    images: tuple[Image, ...] = ()  # those of later turns, which `token_ids` has places for
 
     @property
     def length(self) -> int:
@@ -216,8 +227,16 @@ class StepSettings:
     kl_coeff: float = 0.0
 
 
-# What a rank is sent: its completions, without their text, each with its prompt's ids and perhaps its row.
-Tokens = dict[Key, tuple[NDArray[np.int32], Completion, Mapping[str, Any] | None]]
+class Dealt(NamedTuple):
+    """A completion, without its text, as a rank is sent it. A group's share their prompt, so it travels once."""
+
+    prompt_ids: NDArray[np.int32]
+    completion: Completion
+    row: Mapping[str, Any] | None
+    images: tuple[Image, ...] = ()  # the prompt's
+
+
+Tokens = dict[Key, Dealt]
 
 
 def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
@@ -235,7 +254,8 @@ def deal(groups: Mapping[int, ScoredGroup], wanted: Iterable[Iterable[Key]], wit
     """For each rank, those of its keys that lie in these groups."""
     prompts = {number: np.array(group.prompt.token_ids, np.int32) for number, group in groups.items()}
     rows = {number: group.prompt.columns for number, group in groups.items() if with_rows}
-    return [
-        {(g, i): (prompts[g], groups[g].completions[i].without_text(), rows.get(g)) for g, i in keys if g in groups}
-        for keys in wanted
-    ]
+
+    def dealt(g: int, i: int) -> Dealt:
+        return Dealt(prompts[g], groups[g].completions[i].without_text(), rows.get(g), groups[g].prompt.images)
+
+    return [{(g, i): dealt(g, i) for g, i in keys if g in groups} for keys in wanted]

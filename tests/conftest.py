@@ -83,6 +83,14 @@ def tiny_scorer(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """`tiny_vlm(family)` is the folder of a tiny model that reads images."""
+    from tests.tiny_vision import save_tiny_vlm
+
+    return functools.cache(lambda family="idefics3": save_tiny_vlm(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def tiny_agent(tmp_path_factory):
     """The folder of a tiny model that calls a tool."""
     return save_tiny_agent(tmp_path_factory.mktemp("agent"))

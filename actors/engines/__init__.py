@@ -12,7 +12,7 @@ async def create_engine(spec: EngineSpec, chat: Chat) -> Engine:
         with quick_imports(for_good=True):
             from .vllm_engine import VllmEngine
 
-        engine = VllmEngine(spec, load_shape(spec.model).get_text_config(), chat)
+        engine = VllmEngine(spec, load_shape(spec.model), chat)
         await engine.pass_on_notices()
         return engine
     from .transformers_engine import TransformersEngine

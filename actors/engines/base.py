@@ -20,7 +20,7 @@ class EngineSpec:
     lora_rank: int  # 0 if the engine gets no adapter
     transport: str  # of the weights: gloo, nccl or ipc
     deterministic: bool = False
-    data: DataConfig = field(default_factory=DataConfig)  # for its chat template
+    data: DataConfig = field(default_factory=DataConfig)  # for its chat template and processor
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from transformers import (
-    AutoModelForCausalLM,
     GenerationConfig,
     LogitsProcessor,
     StoppingCriteria,
@@ -19,9 +18,11 @@ from rayrl.cluster import progress
 from rayrl.cluster.broadcast import GlooChannel
 from rayrl.cluster.checksums import WeightChecksums
 from rayrl.errors import Refused
+from rayrl.models import tower
 from rayrl.models.chat import Chat
-from rayrl.models.source import OWN_KERNELS, resolve_model
-from rayrl.records import RolloutRequest
+from rayrl.models.layers import class_of
+from rayrl.models.source import OWN_KERNELS, load_shape, resolve_model
+from rayrl.records import Image, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
 
@@ -37,10 +38,8 @@ class TransformersEngine:
         self._chat = chat
         self._device = torch.device(spec.device.kind)
         self._dtype = getattr(torch, spec.rollout.dtype)
-        source = resolve_model(spec.model)
-        self._use(
-            AutoModelForCausalLM.from_pretrained(source.base, dtype=self._dtype, **OWN_KERNELS, **source.hub_kwargs)
-        )
+        source, loader = resolve_model(spec.model), class_of(load_shape(spec.model), "tokens")
+        self._use(loader.from_pretrained(source.base, dtype=self._dtype, **OWN_KERNELS, **source.hub_kwargs))
         self._waiting: list[tuple[RolloutRequest, asyncio.Future[list[Generation]]]] = []
         self._server: asyncio.Task[None] | None = None
         self._busy = asyncio.Lock()  # held to use the model
@@ -165,8 +164,23 @@ class TransformersEngine:
             generation_config=GenerationConfig(max_new_tokens=requests[0].max_new_tokens, use_cache=True),
             logits_processor=[sampler],
             stopping_criteria=[_AllFinished(sampler)],
+            **self._seen([image for request, _ in rows for image in request.prompt.images], ids),
         )
         return sampler.generations
+
+    @torch.no_grad()
+    def _seen(self, images: list[Image], ids: torch.Tensor) -> dict[str, Any]:
+        """The arguments for a batch's pictures, each of which is encoded once."""
+        vision, model = self._chat.vision, getattr(self._model, "get_base_model", lambda: self._model)()
+        if not (vision and images):
+            return {}
+        distinct = list(dict.fromkeys(images))
+        encoded = dict(zip(distinct, tower.encode(model, vision, distinct, self._device), strict=True))
+        features, grids = zip(*map(encoded.__getitem__, images), strict=True)
+        seen = tower.as_argument(model, torch.cat(features))
+        if tower.has_grid(model):
+            seen |= {"image_grid_thw": torch.stack(grids), "mm_token_type_ids": (ids == vision.token_id).int()}
+        return seen
 
 
 class _Sampler(LogitsProcessor):
@@ -184,6 +198,8 @@ class _Sampler(LogitsProcessor):
         progress.advance()
         temperature = self._settings.temperature
         logits = scores / (temperature or 1.0)
+        if self._chat.vision:  # no picture would fill it
+            logits[:, self._chat.vision.token_id] = -torch.inf
         for warper in self._warpers:
             logits = warper(input_ids, logits)
         logprobs = logits.log_softmax(-1)

@@ -1,5 +1,6 @@
 """The engine on vLLM's AsyncLLM."""
 
+import asyncio
 import itertools
 import logging
 import os
@@ -23,9 +24,11 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 from rayrl.cluster import progress
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.errors import Refused, RunError, UserError
+from rayrl.images import pixels_of
 from rayrl.models.chat import Chat
 from rayrl.models.source import resolve_model
-from rayrl.records import RolloutRequest
+from rayrl.models.vision import Vision, has_tower
+from rayrl.records import Prompt, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
 from .vllm_cpu import fork_the_engine, shortcuts_fit
@@ -41,7 +44,7 @@ DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the cont
 class VllmEngine:
     def __init__(self, spec: EngineSpec, shape: Any, chat: Chat) -> None:
         self._chat = chat
-        self._stop_ids = [id for id in chat.stop_ids if id < shape.vocab_size]
+        self._stop_ids = [id for id in chat.stop_ids if id < shape.get_text_config().vocab_size]
         self._request_ids = map(str, itertools.count())
         self._adapter: LoRARequest | None = None
         self._asleep: set[str] = set()
@@ -50,7 +53,8 @@ class VllmEngine:
         if spec.device.kind == "cpu" and spec.rollout.tensor_parallel == 1 and shortcuts_fit():
             fork_the_engine()
         try:
-            self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(spec, shape)), usage_context=USAGE)
+            arguments = AsyncEngineArgs(**engine_arguments(spec, shape, chat.vision))
+            self._llm = AsyncLLM.from_engine_args(arguments, usage_context=USAGE)
         except (TypeError, ValueError, VLLMValidationError) as error:
             raise UserError(
                 f"vLLM refused {spec.model.name} or rollout.engine_kwargs: {error}\n"
@@ -64,7 +68,8 @@ class VllmEngine:
 
     async def generate(self, request: RolloutRequest) -> list[Generation]:
         output = await self._generate(
-            list(request.prompt.token_ids),
+            await self._input(request.prompt),
+            logit_bias=self._chat.vision and {self._chat.vision.token_id: -100.0},  # no picture would fill it
             n=request.num_completions,
             seed=request.seed,
             max_tokens=request.max_new_tokens,
@@ -85,7 +90,9 @@ class VllmEngine:
         ]
 
     async def token_logprobs(self, token_ids: list[int]) -> list[float]:
-        output = await self._generate(token_ids, priority=-2, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        output = await self._generate(
+            tokens_input(token_ids), priority=-2, max_tokens=1, prompt_logprobs=0, detokenize=False
+        )
         return _chosen(output.prompt_logprobs)
 
     async def ping(self) -> None:
@@ -136,13 +143,35 @@ class VllmEngine:
             raise RunError("vLLM kept the old adapter. Try --rollout.engine transformers.")
         await self._llm.add_lora(self._adapter)
 
-    async def _generate(self, token_ids: list[int], priority: int, **options: Any) -> Any:
+    async def _input(self, prompt: Prompt) -> Any:
+        """vLLM expands the image tokens itself, and must arrive at those that the learner will read."""
+        token_ids, vision = list(prompt.token_ids), self._chat.vision
+        if not prompt.images:
+            return tokens_input(token_ids)
+        assert vision is not None
+        pictures = await asyncio.to_thread(list, map(pixels_of, prompt.images))
+        given: Any = {
+            "prompt_token_ids": vision.collapse(token_ids, prompt.images),
+            "multi_modal_data": {"image": pictures},
+        }
+        try:
+            [found] = await self._llm.renderer.render_cmpl_async([given])
+        except (ValueError, VLLMClientError) as error:
+            raise Refused(str(error)) from None
+        if found["prompt_token_ids"] != token_ids:  # type: ignore[typeddict-item]
+            raise RunError(
+                f"vLLM gives the images of row {prompt.id} other tokens than the model's processor does. Leave out "
+                "data.image_processor_kwargs, or use --rollout.engine transformers."
+            )
+        return found
+
+    async def _generate(self, prompt: Any, priority: int, **options: Any) -> Any:
         try:
             params = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True, **options)
         except VLLMValidationError as error:
             raise UserError(f"vLLM refused the `sampling` or `eval` options: {error}") from None
         outputs = self._llm.generate(
-            tokens_input(token_ids),
+            prompt,
             params,
             next(self._request_ids),
             lora_request=self._adapter,
@@ -163,7 +192,7 @@ class VllmEngine:
             self._asleep -= set(tags)
 
 
-def engine_arguments(spec: EngineSpec, shape: Any) -> dict[str, Any]:
+def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None) -> dict[str, Any]:
     """Defaults, then the user's `engine_kwargs`, then what training depends on."""
     source = resolve_model(spec.model)
     rollout = spec.rollout
@@ -188,6 +217,15 @@ def engine_arguments(spec: EngineSpec, shape: Any) -> dict[str, Any]:
     if spec.lora_rank:
         ranks = get_args(MaxLoRARanks)
         defaults["max_lora_rank"] = min(rank for rank in ranks if rank >= spec.lora_rank)
+    if vision:
+        defaults |= {
+            "limit_mm_per_prompt": {"video": 0},
+            "mm_processor_kwargs": vision.options or None,
+            "mm_processor_cache_gb": 0,  # a pause would clear it under the requests that wait
+            "enable_tower_connector_lora": spec.lora_rank > 0 and spec.model.vision_tower == "trained",
+        }
+    elif has_tower(shape):
+        defaults["language_model_only"] = True
     if spec.device.kind == "cuda":
         defaults["gpu_memory_utilization"] = rollout.gpu_share(colocated=spec.transport == "ipc")
     else:
@@ -197,7 +235,7 @@ def engine_arguments(spec: EngineSpec, shape: Any) -> dict[str, Any]:
             "max_num_seqs": 256,
             "enable_chunked_prefill": False,  # the CPU backend crashes when it splits the prompt of a seeded request
             "max_num_batched_tokens": max(512, spec.max_tokens),  # a pause waits for the step, then discards it
-            "kv_cache_memory_bytes": _cpu_cache_bytes(spec, shape),  # the default is most of the machine's memory
+            "kv_cache_memory_bytes": _cpu_cache_bytes(spec, shape.get_text_config()),  # by default, most of all memory
         }
         if shortcuts_fit():  # one kernel in place of ten operations
             defaults["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}

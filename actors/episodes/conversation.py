@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,11 +13,13 @@ from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.link import Report, Schema, Turn
 from rayrl.agents.plan import AgentPlan
-from rayrl.agents.transcript import Transcript, as_completion
+from rayrl.agents.transcript import Transcript, as_completion, with_images
 from rayrl.agents.writing import Writer
-from rayrl.errors import LimitReached, Refused, Unusable
+from rayrl.errors import LimitReached, Refused, Unusable, UserError
+from rayrl.images import PLACE, as_written, images_in, read_image
 from rayrl.models.chat import Chat
-from rayrl.records import Completion, Episode, Messages, RolloutGroup, RolloutRequest
+from rayrl.models.vision import ImageIds
+from rayrl.records import Completion, Episode, Image, Messages, RolloutGroup, RolloutRequest
 from rayrl.rewards.calling import Group
 from rayrl.rewards.groups import group_of
 from rayrl.rewards.plan import EPISODE
@@ -67,6 +69,7 @@ class Conversation:
         self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser, setting.plan.tool_parser == "harmony")
         self._messages: Messages = []  # those of the last call, with its reply
         self._cut: dict[str, str] = {}
+        self._images: dict[Image | str, Image] = {image: image for image in request.prompt.images}  # those checked
         self._num_opening = self._num_calls = self._num_bad_calls = 0
         self._text = self._raw_text = ""
         self._is_cut_off = False
@@ -95,16 +98,17 @@ class Conversation:
             )
         question = self._dialogue.ask(messages, {**arguments, **({"tools": tools} if tools else {})})
         self._num_opening = self._num_opening or len(messages)
-        number, completion = await self._call(question.token_ids, options)
+        token_ids, images = await self._expanded(question.token_ids, images_in(messages))
+        number, completion = await self._call(token_ids, options, images)
         turn = self._dialogue.hear(question, completion, [] if options.get("tool_choice") == "none" else tools, number)
         self._messages, self._text = [*messages, turn.message], turn.text
         self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
         self._num_bad_calls += len(turn.bad_calls)
-        return turn, question.token_ids, completion
+        return turn, token_ids, completion
 
-    async def complete(self, token_ids: list[int], options: dict[str, Any]) -> Completion:
-        calls, read = self.transcript.calls, np.array(token_ids, np.int32)
-        _, completion = await self._call(read, options)
+    async def complete(self, token_ids: list[int], options: dict[str, Any], given: Sequence[Any] = ()) -> Completion:
+        calls, (read, images) = self.transcript.calls, await self._expanded(np.array(token_ids, np.int32), given)
+        _, completion = await self._call(read, options, images)
         held = np.concatenate([calls[-1].prompt_ids, calls[-1].reply.token_ids]) if calls else read[:0]
         extends = np.array_equal(held, read[: len(held)])
         observation = self._setting.chat.decode(read[len(held) * extends :].tolist())
@@ -113,15 +117,18 @@ class Conversation:
         return completion
 
     def cut(self, observation: str) -> str:
+        if PLACE in observation:
+            return PLACE.join(map(self.cut, observation.split(PLACE)))
         if observation not in self._cut:
             self._cut[observation] = self._setting.writer.cut(observation, self._config.agent.max_observation_tokens)
         return self._cut[observation]
 
     def as_text(self) -> str:
         """A row with no chat template gets none here: OpenRLHF's feedback goes on from the prompt as it stands."""
-        prompt = self._request.prompt
-        if self._setting.chat.has_template or not isinstance(prompt.content, str):
-            return self._setting.chat.tokenizer.decode(prompt.token_ids)
+        prompt, chat = self._request.prompt, self._setting.chat
+        if chat.has_template or not isinstance(prompt.content, str):
+            ids = chat.vision.collapse(prompt.token_ids, prompt.images) if chat.vision else prompt.token_ids
+            return chat.tokenizer.decode(ids)
         return "\n\n".join(message["content"] for message in prompt.messages or ())
 
     def as_group(self) -> Group:
@@ -141,16 +148,19 @@ class Conversation:
         episode = Episode(
             failure.kind if failure else ending,
             failure is not None,
-            self._messages,
+            as_written(self._messages),
             min(self._num_opening, max(0, len(self._messages) - 1)),
-            tuple(len(reply.token_ids) for _, reply in calls),
+            tuple(len(call.reply.token_ids) for call in calls),
             tuple(report.turn_rewards[: len(calls)]),
             transcript.num_tokens,
             self._num_calls,
             max(report.num_tool_errors, self._num_bad_calls),
         )
+        prompt, version, vision = self._request.prompt, self._setting.version(), self._setting.chat.vision
         completion = replace(
-            as_completion(self._request.prompt.token_ids, calls, self._setting.version()),
+            with_images(prompt, calls, version, ImageIds(vision))
+            if vision
+            else as_completion(prompt.token_ids, calls, version),
             text=self._text,
             finish_reason="stop" if ending == "done" else "length",
             episode=episode,
@@ -162,7 +172,31 @@ class Conversation:
             results[plan.own_score] = report.score
         return RolloutGroup(self._request.prompt, (completion,), (self._raw_text,), (results,), (report.extra_info,))
 
-    async def _call(self, token_ids: NDArray[np.int32], options: Mapping[str, Any]) -> tuple[int, Completion]:
+    async def _expanded(
+        self, token_ids: NDArray[np.int32], given: Sequence[Any]
+    ) -> tuple[NDArray[np.int32], tuple[Image, ...]]:
+        """From one token for each picture to all that the model reads."""
+        vision, limit = self._setting.chat.vision, self._config.data.max_image_pixels
+        if not vision:
+            if given:
+                raise Unusable(f"it has an image, and {self._config.model.name} reads only text in this run")
+            return token_ids, ()
+
+        def expand() -> tuple[NDArray[np.int32], tuple[Image, ...]]:
+            for each in given:
+                if each not in self._images:
+                    self._images[each] = read_image(each, limit)
+            images = tuple(self._images[each] for each in given)
+            return np.array(vision.expand(token_ids.tolist(), images)[0], np.int32), images
+
+        try:
+            return await asyncio.to_thread(expand)
+        except UserError as error:
+            raise Unusable(str(error)) from None
+
+    async def _call(
+        self, token_ids: NDArray[np.int32], options: Mapping[str, Any], images: tuple[Image, ...]
+    ) -> tuple[int, Completion]:
         request = self._request
         self._note_overrides(options)
         wanted = options.get("max_completion_tokens") or options.get("max_tokens") or request.max_new_tokens
@@ -185,7 +219,7 @@ class Conversation:
         try:
             own = replace(
                 request,
-                prompt=replace(request.prompt, token_ids=tuple(token_ids.tolist())),
+                prompt=replace(request.prompt, token_ids=tuple(token_ids.tolist()), images=images),
                 num_completions=1,
                 seed=derive_seed(self._seed, number),
                 max_new_tokens=room,
@@ -199,7 +233,7 @@ class Conversation:
             self.refusal = Failure("refused", f"The engine refused a model call: {error}")
             raise
         finally:
-            self.transcript.end(number, reply)
+            self.transcript.end(number, reply, images)
             self._call_ended.set()
         self._text, self._is_cut_off = reply.text, reply.finish_reason == "length"
         return number, reply

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from rayrl.data.messages import read_messages
 from rayrl.errors import LimitReached, Refused, Unusable, UserError
+from rayrl.images import unwrapped
 from rayrl.models.chat import call_arguments
 
 from .conversation import Conversation
@@ -105,7 +106,9 @@ class Endpoint:
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
     async def _answer(self, conversation: Conversation, asked: ChatRequest) -> dict[str, Any]:
-        messages = [_as_held(message, conversation) for message in read_messages(asked.messages, "messages")]
+        messages = [
+            _as_held(message, conversation) for message in read_messages(asked.messages, "messages", with_images=True)
+        ]
         options, choices, num_sampled = dict(asked), [], 0
         for index in range(asked.n or 1):
             turn, read, reply = await conversation.reply(
@@ -150,6 +153,10 @@ def _key(request: web.Request) -> str:
 
 def _as_held(message: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
     """Without what clients add to a reply that they send back, which a template might write out."""
+    if "images" in message:
+        message = message | {"images": list(map(unwrapped, message["images"]))}
+        if not all(isinstance(image, str) and image.startswith("data:") for image in message["images"]):
+            raise UserError("An image must come as a `data:` URL: the endpoint opens no file and no address.")
     if message["role"] == "tool":
         return message | {"content": conversation.cut(message["content"])}
     if "tool_calls" in message:

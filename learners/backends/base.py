@@ -126,7 +126,8 @@ class Backend(ABC):
 
     def load(self, folder: Path) -> None:
         """Reads what `save` wrote, on any backend and any number of ranks."""
-        self._updates = load_state(folder, self._pieces(), self._shapes, self._config.optim.name, self.torch_device)
+        optimizer, tower = self._config.optim.name, self._policy.tower_layers
+        self._updates = load_state(folder, self._pieces(), self._shapes, optimizer, self.torch_device, tower)
         for state in self._optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(self._updates)

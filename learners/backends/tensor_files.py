@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rayrl.cluster import progress
 from rayrl.errors import UserError
+from rayrl.models.layers import unwrapped_name
 from rayrl.storage import open_for_seeking, reaching, writing
 
 from .. import mesh
@@ -82,9 +83,17 @@ def _as_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Ite
 
 
 def load_state(
-    folder: Path, pieces: dict[str, Piece], shapes: dict[str, list[int]], optimizer: str, device: torch.device
+    folder: Path,
+    pieces: dict[str, Piece],
+    shapes: dict[str, list[int]],
+    optimizer: str,
+    device: torch.device,
+    tower_layers: Collection[str] = (),
 ) -> int:
-    """Fills `pieces`, and returns the number of updates that the optimizer had made."""
+    """Fills `pieces`, and returns the number of updates that the optimizer had made.
+
+    Format 1 knew no images: it holds a vision tower that never had a gradient, or the language model without it.
+    """
     index = {}
 
     @reaching(folder)
@@ -92,8 +101,12 @@ def load_state(
         index.update(json.loads((folder / INDEX).read_text()))
         if index["optimizer"] != optimizer:
             raise UserError(f"{folder} was trained with optim.name {index['optimizer']}, not {optimizer}.")
-        for name in index["shapes"] | shapes:
-            if (saved := index["shapes"].get(name)) != (ours := shapes.get(name)):
+        own_names = {unwrapped_name(name): name for name in shapes}
+        stored = {own_names.get(unwrapped_name(name), name): name for name in index["shapes"]}
+        for name in stored | shapes:
+            saved, ours = index["shapes"].get(stored.get(name)), shapes.get(name)
+            is_tower = name.partition(".lora_")[0] in tower_layers or name.rpartition(".")[0] in tower_layers
+            if saved != ours and not (is_tower and None in (saved, ours)):
                 raise UserError(
                     f"{folder} is of another model or other lora options: "
                     f"{name} is {saved or 'not trained'} there and {ours or 'not trained'} here."
@@ -101,7 +114,8 @@ def load_state(
         with ExitStack() as stack:
             files = [_TensorFile(stack.enter_context(open_for_seeking(folder / name))) for name in index["files"]]
             for name, piece in pieces.items():
-                if sum(file.copy_overlap(name, piece) for file in files) != piece.stop - piece.start:
+                size = piece.stop - piece.start
+                if name in stored and sum(file.copy_overlap(stored[name], piece) for file in files) != size:
                     raise OSError(f"{folder} lacks part of {name}")
                 progress.advance()
             own = files[mesh.rank() % len(files)]

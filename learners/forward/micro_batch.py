@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..mesh import SequenceRanks
 from ..sample import Sample
 from .attention import TreeAttention
+from .images import Towers
 from .packing import build_tree
 from .recurrence import TreeRecurrence
 from .sequence import Slice
@@ -18,8 +20,15 @@ from .sequence import Slice
 class MicroBatch:
     """This rank's slice of one prefix tree if `packed`, else a padded row for each strand."""
 
-    def __init__(self, samples: Sequence[Sample], device: torch.device, packed: bool, ranks: SequenceRanks) -> None:
-        self.samples = samples
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        device: torch.device,
+        packed: bool,
+        ranks: SequenceRanks,
+        towers: Towers | None = None,
+    ) -> None:
+        self.samples, self._towers = samples, towers
         strands = [strand for sample in samples for strand in sample.strands]
         self.layers: dict[str, Any] = {}  # what stands in for those in which a token reads others
         if packed:
@@ -28,7 +37,8 @@ class MicroBatch:
             self._slice = own = Slice(self.num_tokens, ranks)
             self.layers["tree_attention"] = TreeAttention(tree, device, own)
             self.layers["tree_recurrence"] = TreeRecurrence(tree, device, own)
-            inputs = {"input_ids": own.of(tree.token_ids[None]), "position_ids": own.of(tree.positions[None])}
+            self._token_ids, self._paths = tree.token_ids[None], tree.branches
+            inputs = {"input_ids": own.of(self._token_ids), "position_ids": own.of(tree.positions[None])}
         else:
             lengths = np.array([len(strand.token_ids) - 1 for strand in strands])
             real = np.arange(lengths.max()) < lengths[:, None]
@@ -37,7 +47,10 @@ class MicroBatch:
             inputs = {"input_ids": token_ids, "attention_mask": real.astype(np.int64)}
             self.num_tokens, paths = real.size, list(np.arange(real.size).reshape(real.shape))
             self._slice = own = Slice(self.num_tokens)
-        self.inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
+            self._token_ids, self._paths = token_ids, paths
+        if towers:
+            inputs["input_ids"] = towers.ids.erased(inputs["input_ids"])
+        self._inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
 
         # Each trained token is a target, predicted at the node before it. The head wants them sorted by node.
         nodes = np.concatenate([path[strand.trained - 1] for strand, path in zip(strands, paths, strict=True)])
@@ -50,6 +63,11 @@ class MicroBatch:
         counts = torch.tensor([sample.num_trained for sample in samples])
         self.mask = (torch.arange(int(counts.max())) < counts[:, None]).to(device)
         self._unsort = torch.as_tensor(np.argsort(order), device=device)
+
+    def inputs(self, model: PreTrainedModel) -> dict[str, Any]:
+        """It may run the model's vision tower."""
+        seen = self._towers.inputs(model, self._token_ids, self._paths, self._slice) if self._towers else {}
+        return self._inputs | self.layers | seen | {"use_cache": False}
 
     def columns(self) -> dict[str, Tensor]:
         """The samples' columns and their `token_ids`, as [B, T]."""

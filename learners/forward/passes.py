@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from rayrl.models.vision import has_tower
 from rayrl.records import Distribution
 
 from .. import mesh
@@ -17,6 +18,7 @@ from ..backends import Model
 from ..mesh import SequenceRanks
 from ..sample import Sample
 from .attention import TREE_ATTENTION
+from .images import Towers
 from .logprobs import target_logprobs
 from .micro_batch import MicroBatch
 from .packing import Indices
@@ -37,21 +39,23 @@ class TokenLogprobs(NamedTuple):
 class ForwardPass:
     """Packs if, for every model, that gives what its own forward pass gives. Every call is collective."""
 
-    def __init__(self, models: Sequence[Model], device: torch.device, ranks: SequenceRanks, bfloat16: bool) -> None:
-        self._device, self.ranks = device, ranks
+    def __init__(
+        self, models: Sequence[Model], device: torch.device, ranks: SequenceRanks, towers: Towers | None, bfloat16: bool
+    ) -> None:
+        self._device, self.ranks, self._towers = device, ranks, towers
         distinct = {model.module: model for model in reversed(models)}  # under LoRA the reference is the policy's
         plain = {module: _own_attention(module) for module in distinct}
         fits = []
         for module, model in distinct.items():
-            module.set_attn_implementation(plain[module])
+            _set_attention(module, plain[module])
             fits.append(self._try_packing(model, tolerance=0.1 if bfloat16 else 1e-3))
         self.packed = all(mesh.from_all_ranks(all(fits)))
         self.ranks = ranks if self.packed else SequenceRanks()
         for module in distinct:
-            module.set_attn_implementation(TREE_ATTENTION if self.packed else plain[module])
+            _set_attention(module, TREE_ATTENTION if self.packed else plain[module])
 
     def prepare(self, samples: Sequence[Sample]) -> MicroBatch:
-        return MicroBatch(samples, self._device, self.packed, self.ranks)
+        return MicroBatch(samples, self._device, self.packed, self.ranks, self._towers)
 
     def __call__(self, model: Model, batch: MicroBatch, distribution: Distribution) -> TokenLogprobs:
         forward = _packed if batch.layers else _padded
@@ -75,7 +79,7 @@ class ForwardPass:
         samples = [Sample.of_tokens(token_ids) for token_ids in (a + b, a + c, d + b)]
         plain, packed = (MicroBatch(samples, self._device, packed, self.ranks) for packed in (False, True))
         expected = self.output(model, plain, Distribution())
-        model.module.set_attn_implementation(TREE_ATTENTION)
+        _set_attention(model.module, TREE_ATTENTION)
         error = (self.output(model, packed, Distribution()) - expected).abs().mean()
         # These samples are shorter than a real window, so see that the layers name theirs.
         has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
@@ -84,14 +88,19 @@ class ForwardPass:
         return bool(error <= tolerance * expected.std() + 1e-5) and all_served
 
 
+def _set_attention(model: PreTrainedModel, name: str) -> None:
+    """A vision tower keeps its own."""
+    (model.get_decoder() if has_tower(model.config) else model).set_attn_implementation(name)
+
+
 def _own_attention(model: PreTrainedModel) -> str:
     """transformers' SDPA silently leaves out the soft cap."""
-    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    return "eager" if capped else model.config._attn_implementation
+    config = model.config.get_text_config()
+    return "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
 
 
 def _padded(model: PreTrainedModel, batch: MicroBatch, distribution: Distribution) -> tuple[Tensor, ...]:
-    logits = model(**batch.inputs, use_cache=False).logits.flatten(0, 1)
+    logits = model(**batch.inputs(model)).logits.flatten(0, 1)
     nodes = torch.as_tensor(batch.nodes, device=logits.device)
     return target_logprobs(logits[nodes], batch.rows, batch.targets, distribution)
 
@@ -114,7 +123,7 @@ def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distributio
             )
         return tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
 
-    output = model.base_model(**batch.inputs, use_cache=False, **batch.layers)
+    output = model.base_model(**batch.inputs(model))
     hidden = output.last_hidden_state.squeeze(0).index_select(0, torch.as_tensor(batch.nodes).to(batch.mask.device))
     # ZeRO-3 gathers the head for each call of it, and again going backward. So all chunks lie within one call.
     head.forward = all_chunks
@@ -125,7 +134,7 @@ def _packed(model: PreTrainedModel, batch: MicroBatch, distribution: Distributio
 
 
 def _values(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
-    hidden = model.base_model(**batch.inputs, use_cache=False, **batch.layers).last_hidden_state.flatten(0, 1)
+    hidden = model.base_model(**batch.inputs(model)).last_hidden_state.flatten(0, 1)
     nodes, rows = (torch.as_tensor(indices, device=hidden.device) for indices in (batch.nodes, batch.rows))
     return model.score(hidden.index_select(0, nodes)).float()[rows, 0]
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -18,7 +19,8 @@ from transformers.dynamic_module_utils import custom_object_save
 from rayrl.cluster import progress
 from rayrl.config import Config
 from rayrl.models.chat import Chat
-from rayrl.models.source import ADAPTER_CONFIG, pad_id_of
+from rayrl.models.source import ADAPTER_CONFIG, ModelSource, model_file, pad_id_of
+from rayrl.models.vision import has_tower
 from rayrl.storage import files_in, reaching, upload
 
 from .. import mesh
@@ -26,6 +28,7 @@ from .loading import LoadedModel
 from .lora import Adapter, is_transposed
 
 FILE_BYTES = 2 << 30  # also the most that rank 0 holds while it exports
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def stored_weights(
@@ -113,9 +116,18 @@ def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel,
             chat.tokenizer.pad_token_id = pad_id_of(chat.tokenizer)
         else:
             _write_stop_ids(folder, copy.deepcopy(loaded.model.generation_config), chat.stop_ids)
+        if has_tower(loaded.model.config):
+            _copy_processor(folder, loaded.source)
         chat.save_tokenizer(folder)
 
     mesh.on_first_rank(write)
+
+
+def _copy_processor(folder: Path, source: ModelSource) -> None:
+    """As files, since a run on text alone never loads it. One that did then writes its own over these."""
+    for name in PROCESSOR_FILES:
+        if file := model_file(source, name):
+            shutil.copyfile(file, folder / name)
 
 
 def _write_stop_ids(folder: Path, generation: Any, stop_ids: list[int]) -> None:

@@ -16,8 +16,9 @@ from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig, PreTr
 from rayrl.algorithms.roles import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
-from rayrl.models.layers import class_of
-from rayrl.models.source import OWN_KERNELS, ModelSource, resolve_model
+from rayrl.models.layers import blank_model, class_of, tower_parameters
+from rayrl.models.source import OWN_KERNELS, ModelSource, load_shape, resolve_model
+from rayrl.models.vision import has_tower
 from rayrl.seeds import derive_seed
 
 from .. import mesh
@@ -44,7 +45,8 @@ class LoadedModel:
         self.device = device
         self._shares: dict[int, Tensor] = {}
         with register_module_parameter_registration_hook(self._keep_share) if sharded else nullcontext():
-            self.model, is_new = _from_files(self.source, self.dtype, device, head, lora.quantize, sharded)
+            four_bits = _four_bits(model, head) if lora.quantize else None
+            self.model, is_new = _from_files(self.source, self.dtype, device, head, four_bits, sharded)
         if is_new:  # small, so that the first values are near 0 and yet pass a gradient down
             weight, generator = self.model.score.weight, torch.Generator().manual_seed(derive_seed(seed, "head"))
             weight.data = torch.randn(weight.shape, generator=generator) / (weight.shape[1] + 1)
@@ -55,9 +57,13 @@ class LoadedModel:
         self.earlier: Adapter = read_adapter(self.source.adapter, self.model) if self.source.adapter else {}
         self.adapted: dict[str, Any] = {}
         self._merges = {}
+        tower = tower_parameters(self.model)
+        self.tower_layers = {name.rpartition(".")[0] for name in tower}
+        for parameter in () if model.trains_tower(lora) else tower.values():
+            parameter.requires_grad_(False)
         if lora.rank:
             attach_frozen(self.model, self.earlier, device, self.dtype)
-            self.adapted = add_adapter(self.model, lora, seed)
+            self.adapted = add_adapter(self.model, lora, seed, model.trains_tower(lora))
             if head == "number":
                 self.model.score.requires_grad_(True)
         else:
@@ -98,23 +104,31 @@ class LoadedModel:
         return whole
 
 
+def _four_bits(model: ModelConfig, head: Head) -> BitsAndBytesConfig:
+    """A head and a vision tower stay as they are."""
+    spared = ["score"] if head == "number" else None
+    if has_tower(load_shape(model)):
+        layers = {name.rpartition(".")[0] for name in tower_parameters(blank_model(model, head))}
+        spared = [*(spared or ["lm_head"]), *sorted(layers)]
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=getattr(torch, model.dtype),
+        llm_int8_skip_modules=spared,
+    )
+
+
 def _from_files(
-    source: ModelSource, dtype: torch.dtype, device: torch.device, head: Head, quantize: bool, sharded: bool
+    source: ModelSource, dtype: torch.dtype, device: torch.device, head: Head, four_bits: Any, sharded: bool
 ) -> tuple[PreTrainedModel, bool]:
     """And whether its head is still to be drawn, as that of a language model which is to give numbers."""
     # In their stored type the tensors are views of the mapped files, so they take none of this rank's own memory.
     options: dict[str, Any] = {"dtype": "auto" if sharded else dtype, **OWN_KERNELS}
     if head == "number":
         options["num_labels"] = 1
-    if quantize:
-        options["device_map"] = {"": device}
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-            llm_int8_skip_modules=["score"] if head == "number" else None,
-        )
+    if four_bits:
+        options |= {"device_map": {"": device}, "quantization_config": four_bits}
     try:
         shape = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
         if getattr(shape, "quantization_config", None):

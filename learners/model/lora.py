@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rayrl.config.model import LoraConfig
 from rayrl.errors import UserError
-from rayrl.models.layers import linear_layers, target_layers
+from rayrl.models.layers import linear_layers, target_layers, unwrapped_name
 from rayrl.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from rayrl.seeds import derive_seed
 
@@ -43,11 +43,11 @@ def is_transposed(layer: nn.Module) -> bool:
     return getattr(layer, "source_cls", type(layer)) is Conv1D
 
 
-def add_adapter(model: PreTrainedModel, lora: LoraConfig, seed: int) -> dict[str, Any]:
+def add_adapter(model: PreTrainedModel, lora: LoraConfig, seed: int, with_tower: bool) -> dict[str, Any]:
     """Freezes the model, adds a trainable adapter, and returns PEFT's layers by name."""
     import peft
 
-    layers = linear_layers(model)
+    layers = linear_layers(model, with_tower)
     names = target_layers(layers, lora)
     transposed = isinstance(layers[names[0]], Conv1D)
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=names, fan_in_fan_out=transposed)
@@ -88,11 +88,12 @@ def attach_frozen(model: PreTrainedModel, adapter: Adapter, device: torch.device
 
 def read_adapter(folder: str, model: PreTrainedModel) -> Adapter:
     settings = json.loads(Path(folder, ADAPTER_CONFIG).read_text())
-    tensors = safetensors.torch.load_file(Path(folder, ADAPTER_WEIGHTS))
+    stored = safetensors.torch.load_file(Path(folder, ADAPTER_WEIGHTS))
+    tensors = {unwrapped_name(name): tensor for name, tensor in stored.items()}
     adapter = {}
     for name in linear_layers(model):
-        if f"{PREFIX}{name}.lora_A.weight" in tensors:
-            a, b = (tensors.pop(f"{PREFIX}{name}.lora_{side}.weight").float() for side in "AB")
+        if f"{(key := PREFIX + unwrapped_name(name))}.lora_A.weight" in tensors:
+            a, b = (tensors.pop(f"{key}.lora_{side}.weight").float() for side in "AB")
             adapter[name] = Factors(a, b, settings["lora_alpha"] / len(a) ** (0.5 if settings.get("use_rslora") else 1))
     if tensors:
         raise UserError(

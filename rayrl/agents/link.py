@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rayrl.records import Completion, Messages, Prompt
+from rayrl.records import Completion, Image, Messages, Prompt
 from rayrl.rewards.calling import Group
 from rayrl.rewards.results import Failure, Result
 
@@ -48,8 +48,8 @@ class Policy(Protocol):
     def respond(self, news: Messages, tools: list[Schema]) -> Turn:
         """The reply once these messages have joined the conversation."""
 
-    def complete(self, token_ids: list[int], options: dict[str, Any]) -> Completion:
-        """For code that keeps its own tokens. `options` are sampling options, of which some are overridden."""
+    def complete(self, token_ids: list[int], options: dict[str, Any], images: list[Image]) -> Completion:
+        """For code that keeps its own tokens, one for each image. Some of the sampling `options` are overridden."""
 
     def cut(self, observation: str) -> str:
         """To `agent.max_observation_tokens`. `respond` does this by itself."""

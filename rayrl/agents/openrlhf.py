@@ -8,6 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from rayrl.errors import LimitReached, UserError
+from rayrl.images import pixels_of, read_image
+from rayrl.records import Image
 from rayrl.rewards.results import Score, read_score
 
 from .link import Job, Policy, Report
@@ -57,8 +59,7 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
                     action = (await llm_engine.generate(token_ids, sampling_params)).outputs[0]
                     states = {"observation_text": text, "action_text": action.text, "label": label}
                     step = await instance.step(states | {"sampling_params": sampling_params})
-                    if step.get("environment_images"):
-                        raise UserError("The environment gave an image, and rayrl reads only text.")
+                    llm_engine.images += map(read_image, step.get("environment_images") or ())
                     rewards.append(_number(step["rewards"]))
                     feedback = llm_engine.cut(step["environment_feedback"] or "")
                     text += action.text + feedback
@@ -73,13 +74,15 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
 class _Engine:
     """All that an executor may use of OpenRLHF's `llm_engine`. What it generates is what is trained on."""
 
-    def __init__(self, policy: Policy, report: Report) -> None:
-        self._policy, self.turn_rewards, self.cut = policy, report.turn_rewards, policy.cut
+    def __init__(self, policy: Policy, report: Report, images: list[Image]) -> None:
+        self._policy, self.turn_rewards, self.cut, self.images = policy, report.turn_rewards, policy.cut, images
 
-    async def generate(self, token_ids: list[int], sampling_params: Any, **_: Any) -> Any:
+    async def generate(self, token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None, **_: Any) -> Any:
+        given = (multi_modal_data or {}).get("image")
+        images = self.images if given is None else list(map(read_image, given if isinstance(given, list) else [given]))
         names = ("max_tokens", "stop", "temperature", "top_p", "top_k")
         reply = self._policy.complete(
-            list(map(int, token_ids)), {name: getattr(sampling_params, name, None) for name in names}
+            list(map(int, token_ids)), {name: getattr(sampling_params, name, None) for name in names}, images
         )
         ids = reply.token_ids.tolist()
         logprobs = [
@@ -107,10 +110,10 @@ async def run(cls: Any, job: Job, policy: Policy, report: Report, tokenizer: Any
         "sampling_params": SimpleNamespace(**job.sampling, logprobs=1, n=1, min_tokens=1),
         "max_length": job.max_length,
         "hf_tokenizer": tokenizer,
-        "llm_engine": _Engine(policy, report),
+        "llm_engine": _Engine(policy, report, list(job.prompt.images)),
     }
     if "images" in inspect.signature(executor.execute).parameters:
-        arguments["images"] = None
+        arguments["images"] = list(map(pixels_of, job.prompt.images)) or None
     result = await executor.execute(**arguments)
     report.is_done = True  # unless a limit says otherwise
     if result.get("reward") is None:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rayrl.errors import LimitReached, UserError
+from rayrl.images import images_in
 from rayrl.records import Messages, Prompt
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import Caller
@@ -18,7 +19,7 @@ from rayrl.rewards.results import Score, failed, read_score
 from . import openrlhf
 from .link import Job, Policy, Report
 from .plan import AgentPlan, load_tools
-from .tools import Tool, answer_calls, as_content
+from .tools import Tool, answer_calls, as_message, is_observation
 from .verl import VerlTool, for_episode
 
 
@@ -51,9 +52,7 @@ class Program:
         except Exception as error:
             self._report.notices.append(f"The environment's `close` failed:\n{failed(error).detail}")
 
-    def _converse(
-        self, news: Messages, tools: dict[str, Tool], step: Callable[[str], str | None] | None = None
-    ) -> None:
+    def _converse(self, news: Messages, tools: dict[str, Tool], step: Callable[[str], Messages] | None = None) -> None:
         """Calls go to the tools, and any other reply to `step`. It ends where there is nothing more to tell."""
         data = SimpleNamespace(messages=[], request_id=f"{self._job.seed:x}", extra_fields={}, tool_rewards=[])
         shared = for_episode(self._tools, self._job.prompt.columns, data)
@@ -66,8 +65,7 @@ class Program:
                 if turn.message.get("tool_calls") or turn.bad_calls:
                     news = answer_calls(turn, tools, self._runner, self._report)
                 else:
-                    observation = step(turn.text) if step else None
-                    news = [] if observation is None else [{"role": "user", "content": observation}]
+                    news = step(turn.text) if step else []
         finally:
             counts = {"num_turns": 2 * len(self._report.turn_rewards)}  # verl counts both sides
             has_verl = any(isinstance(tool, VerlTool) for tool in self._tools.values())
@@ -82,7 +80,7 @@ class Program:
         environment = self._environment = self._code()
         rewards = self._report.turn_rewards
 
-        def step(action: str) -> str | None:
+        def step(action: str) -> Messages:
             result = self._settled(environment.step(action))
             if not isinstance(result, tuple | list) or len(result) != 3:
                 raise UserError(
@@ -93,10 +91,10 @@ class Program:
             if not isinstance(score := read_score(reward), Score):
                 raise UserError(f"`step` gave a reward that cannot be used. {score.detail}")
             rewards[-1], self._report.is_done = score.value or 0.0, bool(done)
-            return None if done else as_content("" if observation is None else observation)
+            return [] if done else [as_message("user", "" if observation is None else observation)]
 
         first = self._with_columns(environment.reset, "`reset`") if hasattr(environment, "reset") else None
-        if not isinstance(first, str | None):
+        if first is not None and not is_observation(first):
             raise UserError(f"`reset` must return the first user message or None, not {first!r:.200}.")
         messages = prompt.messages or []
         if first is not None and messages[-1:] and messages[-1]["role"] == "user":
@@ -115,7 +113,9 @@ class Program:
         first = self._with_columns(environment.reset, "`reset`", columns) if hasattr(environment, "reset") else None
         messages = prompt.messages or []
         if first is not None and messages[-1:] and messages[-1]["role"] != "system":
-            last = {**messages[-1], "content": messages[-1]["content"] + as_content(first)}
+            added = as_message(messages[-1]["role"], first)
+            last = messages[-1] | {"content": messages[-1]["content"] + added["content"]}
+            last |= {"images": list(images)} if (images := images_in([messages[-1], added])) else {}
             prompt, first = replace(prompt, messages=[*messages[:-1], last]), None
         tools = {
             name: Tool(getattr(environment, name), schema, True) for name, schema in self._plan.methods[key].items()
@@ -166,7 +166,7 @@ class Program:
 
 
 def _opening(prompt: Prompt, first: Any) -> Messages:
-    messages = [*(prompt.messages or []), *([] if first is None else [{"role": "user", "content": as_content(first)}])]
+    messages = [*(prompt.messages or []), *([] if first is None else [as_message("user", first)])]
     if all(message["role"] == "system" for message in messages):
         raise UserError("The row has no prompt, and no `reset` gave one.")
     return messages

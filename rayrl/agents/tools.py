@@ -8,7 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, get_origin, get_type_hints
 
+import numpy as np
+import PIL.Image
+
 from rayrl.errors import UserError
+from rayrl.images import PART_TYPES, PLACE, read_image, unwrapped
 from rayrl.records import Messages
 from rayrl.rewards.calling import is_async
 
@@ -77,22 +81,36 @@ def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, 
     labels = [{"name": call["function"]["name"], "tool_call_id": call["id"]} for call in calls]
     labels += [{}] * len(turn.bad_calls)
     return [
-        {"role": "tool", **label, "content": as_content(result)} for label, result in zip(labels, results, strict=True)
+        {"role": "tool", **label} | as_message("tool", result) for label, result in zip(labels, results, strict=True)
     ]
 
 
-def as_content(result: Any) -> str:
+def as_message(role: str, result: Any) -> dict[str, Any]:
+    """Of what a tool or environment gave: a picture, a list of pictures and texts or of parts, or else its text."""
     if isinstance(result, BaseException):
-        return str({"error": str(result) or type(result).__name__})
-    if (
-        result
-        and isinstance(result, list)
-        and all(isinstance(part, Mapping) and part.get("type") in ("text", "image") for part in result)
-    ):
-        if any(part["type"] != "text" for part in result):
-            raise UserError("A tool or environment gave an image, and rayrl reads only text.")
-        return "".join(part["text"] for part in result)
-    return str(result)
+        return {"role": role, "content": str({"error": str(result) or type(result).__name__})}
+    items = result if isinstance(result, list) and result else [result]
+    if not is_observation(result) or isinstance(result, str):
+        return {"role": role, "content": str(result)}
+    images = [read_image(item) for item in items if _is_image(item)]
+    texts = (PLACE if _is_image(item) else item if isinstance(item, str) else item["text"] for item in items)
+    return {"role": role, "content": "".join(texts), **({"images": images} if images else {})}
+
+
+def is_observation(result: Any) -> bool:
+    """Whether it is text or pictures as it stands. A list of strings alone is data, like any other."""
+    items = result if isinstance(result, list) else [result]
+    others = [item for item in items if not isinstance(item, str)]
+    is_part = (_is_image(item) or (isinstance(item, Mapping) and item.get("type") == "text") for item in others)
+    return isinstance(result, str) or (bool(others) and all(is_part))
+
+
+def _is_image(item: Any) -> bool:
+    if isinstance(item, np.ndarray):  # a frame, as Gymnasium renders it
+        return item.dtype == np.uint8 and item.ndim == 3 and item.shape[2] in (3, 4)
+    if isinstance(item, Mapping):
+        return item.get("type") in PART_TYPES and unwrapped(item) is not None
+    return isinstance(item, PIL.Image.Image)
 
 
 def _call(tools: Mapping[str, Tool], call: dict[str, Any]) -> Any:

@@ -2,18 +2,21 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rayrl.errors import LimitReached
-from rayrl.records import Completion, common_prefix
+from rayrl.models.vision import ImageIds
+from rayrl.records import Completion, Image, Prompt, common_prefix
 
 
 class Call(NamedTuple):
     prompt_ids: NDArray[np.int32]
     reply: Completion
+    images: tuple[Image, ...] = ()
 
 
 class Transcript:
@@ -59,12 +62,12 @@ class Transcript:
         self._num_begun += 1
         return number, room
 
-    def end(self, number: int, reply: Completion | None) -> None:
+    def end(self, number: int, reply: Completion | None, images: tuple[Image, ...] = ()) -> None:
         """None if it was given up, and nobody got a reply."""
         self._waited, self._since = self.seconds_waited, time.monotonic()
         prompt_ids, _ = self._open.pop(number)
         if reply is not None:
-            self._calls[number] = Call(prompt_ids, reply)
+            self._calls[number] = Call(prompt_ids, reply, images)
             self.num_tokens += len(reply.token_ids)
             self._held = len(prompt_ids) + len(reply.token_ids)
 
@@ -81,7 +84,7 @@ def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int
     `version` is the policy's, in case there was no call."""
     held, size = np.array(prompt_ids, np.int32), 0
     token_ids, logprobs, mask, forks = [held[:0]], [np.zeros(0, np.float32)], [np.zeros(0, bool)], []
-    for read, reply in calls:
+    for read, reply, _ in calls:
         if (kept := common_prefix(held, read)) < len(held):
             forks.append((size, kept))
         num_new = len(read) - kept
@@ -93,7 +96,14 @@ def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int
         np.concatenate(token_ids),
         np.concatenate(logprobs),
         np.concatenate(mask),
-        first_version=min((reply.first_version for _, reply in calls), default=version),
-        last_version=max((reply.last_version for _, reply in calls), default=version),
+        first_version=min((call.reply.first_version for call in calls), default=version),
+        last_version=max((call.reply.last_version for call in calls), default=version),
         forks=tuple(forks),
     )
+
+
+def with_images(prompt: Prompt, calls: Sequence[Call], version: int, ids: ImageIds) -> Completion:
+    """`as_completion`, where a call also forks at a picture that has changed."""
+    marked = [call._replace(prompt_ids=ids.written(call.prompt_ids, call.images)) for call in calls]
+    found = as_completion(ids.written(np.array(prompt.token_ids, np.int32), prompt.images).tolist(), marked, version)
+    return replace(found, token_ids=ids.erased(found.token_ids), images=ids.images_in(found.token_ids))

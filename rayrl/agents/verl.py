@@ -112,7 +112,7 @@ class VerlTool:
             return self._read_later(result, data) if inspect.isawaitable(result) else _read(result, data)
         return self._read_later(self._execute(data, create_kwargs, arguments), data)
 
-    async def _read_later(self, result: Any, data: Any) -> str:
+    async def _read_later(self, result: Any, data: Any) -> Any:
         return _read(await result, data)
 
     async def _execute(self, data: Any, create_kwargs: Any, arguments: dict[str, Any]) -> Any:
@@ -180,12 +180,13 @@ def _built(cls: Any, config: dict[str, Any], schema: Any) -> VerlTool:
         raise UserError(f"The tool {name_of(cls)} could not be made:\n{failed(error).detail}") from None
 
 
-def _read(result: Any, data: Any) -> str:
+def _read(result: Any, data: Any) -> Any:
     response, reward, *_ = result if isinstance(result, tuple) and len(result) in (2, 3) else (result, None)
     if reward is not None:
         data.tool_rewards.append(reward)
     if not hasattr(response, "text"):
         return json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
-    if getattr(response, "image", None) or getattr(response, "video", None):
-        raise ValueError("The tool gave an image or a video, and rayrl reads only text.")
-    return response.text or ""
+    if getattr(response, "video", None):
+        raise ValueError("The tool gave a video, and rayrl reads only text and images.")
+    images = [{"type": "image", "image": image} for image in getattr(response, "image", None) or ()]
+    return [*images, response.text or ""] if images else response.text or ""

@@ -30,8 +30,8 @@ def with_episodes(config: Config, agent: AgentPlan | None) -> Config:
     return with_options(config, agent={"max_tokens": limits.max_tokens or most}, **changes)
 
 
-def ready_to_run(agent: AgentPlan, config: Config, rewards: RewardPlan, tokenizer: Any) -> AgentPlan:
-    chat, name = Chat(tokenizer, config.data), config.agent.tool_parser
+def ready_to_run(agent: AgentPlan, config: Config, rewards: RewardPlan, chat: Chat) -> AgentPlan:
+    name = config.agent.tool_parser
     try:
         parser = choose_parser(chat, name, agent.may_call_tools)
     except UserError:

@@ -19,10 +19,12 @@ from rayrl.data.rendering import Use
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, linear_layers, target_layers
 from rayrl.models.source import load_shape, load_tokenizer
+from rayrl.models.vision import Vision
 from rayrl.rewards import RewardPlan, prepare_rewards
 from rayrl.runs.hub import check_login
 
 from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
+from .images import with_tower_settled
 from .installation import check_environment
 from .resolve import chosen_engine
 from .roles import check_roles, check_writes
@@ -78,9 +80,6 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         check_writes(config.model)
     if trains:
         check_roles(config, objective, tokenizer)
-    if agent and rewards:
-        rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
-        agent = ready_to_run(agent, config, rewards, tokenizer)
 
     vocab_size = getattr(shape.get_text_config(), "vocab_size", None)
     use: Use = "episodes" if agent else "scoring" if objective.head == "number" and trains else "plain"
@@ -96,10 +95,15 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         max_eval_prompts=config.eval.max_prompts,
         vocab_size=vocab_size,
         use=use,
+        vision=Vision.of(config.model, config.data, even_if_refused=True),
     )
     data = read()
     if trains:
         _check_data(config, data)
+    config = with_tower_settled(config, objective if trains else None, data, bool(agent))
+    if agent and rewards:
+        rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
+        agent = ready_to_run(agent, config, rewards, data.chat)
     return Prepared(config, agent, objective, rewards, data, read, vocab_size, use)
 
 
@@ -141,7 +145,8 @@ def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> N
     if generates and chosen_engine(config) == "vllm" and config.lora.rank > MAX_VLLM_LORA_RANK:
         raise UserError(f"lora.rank is {config.lora.rank}, but vLLM serves adapters up to rank {MAX_VLLM_LORA_RANK}.")
     if config.lora.rank and config.lora.target_modules:
-        target_layers(linear_layers(blank_model(config.model, ALGORITHMS[config.algo].head)), config.lora)
+        blank = blank_model(config.model, ALGORITHMS[config.algo].head)
+        target_layers(linear_layers(blank, config.model.trains_tower(config.lora)), config.lora)
 
 
 def _check_data(config: Config, data: Data) -> None:

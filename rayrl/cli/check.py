@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,6 @@ from rayrl.data import Survey, survey
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
-from rayrl.models.source import declared_stop_ids
 from rayrl.records import Prompt
 from rayrl.runs.folder import as_begun, check_folder
 from rayrl.runs.redaction import masking_secrets
@@ -69,7 +69,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         data = config.data.model_copy(update={other: ()})
         if data.path or data.eval_path:
             kind = kind_of_rows(agent) if agent else ready.objective.algorithm.data
-            found = survey(data, kind, tokenizer, ROWS_PER_SOURCE, ready.vocab_size, ready.use)
+            found = survey(data, kind, tokenizer, ROWS_PER_SOURCE, ready.vocab_size, ready.use, ready.data.chat.vision)
             yield from _describe_survey(label, found)
             examples = examples or found.examples
     examples = examples or [next(ready.data.train or iter(()))]
@@ -80,7 +80,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     elif not agent:
         yield from _describe_example(examples[0], tokenizer)
     if plan:
-        chat = Chat(tokenizer, config.data, declared_stop_ids(config.model))
+        chat = Chat.of(config.model, config.data)
         stops = tokenizer.convert_ids_to_tokens(chat.stop_ids)
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
         if agent:
@@ -115,6 +115,8 @@ def _describe_survey(label: str, found: Survey) -> Iterator[str]:
 def _describe_example(example: Any, tokenizer: Any) -> Iterator[str]:
     prompt = example if isinstance(example, Prompt) else example.prompt
     yield f"\nThe first prompt, as the model reads it:\n{_quoted(tokenizer.decode(list(prompt.token_ids)))}"
+    if prompt.images:
+        yield "Its images: " + ", ".join(f"{image.width} x {image.height}" for image in prompt.images)
     if isinstance(example, Prompt):
         yield f"Its answer: {prompt.answer!r}"
         return
@@ -150,6 +152,7 @@ def _saying_each_thing_once() -> Iterator[None]:
 
 
 def _quoted(text: str) -> str:
+    text = re.sub(r"(<[^<>\s]+>)\1{7,}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text)  # an image's
     return textwrap.indent(text.removesuffix("\n"), "  | ", lambda line: True)
 
 

@@ -9,7 +9,7 @@ from rayrl.section import Section
 
 class DataConfig(Section):
     path: tuple[str, ...] = ()
-    """Training data: files, folders, globs, URLs, hub ids (`ID:SPLIT`, `ID:CONFIG:SPLIT`) or `builtin:arithmetic`."""
+    """Training data: files, folders, globs, URLs, hub ids (`ID:SPLIT`, `ID:CONFIG:SPLIT`) or `builtin:NAME`."""
     eval_path: tuple[str, ...] = ()
     """Evaluation data, one set per entry. `NAME=PATH` names a set."""
     weights: tuple[PositiveFloat, ...] = ()
@@ -28,6 +28,8 @@ class DataConfig(Section):
     """Longest SFT or DPO row, prompt included. Longer ones are cut."""
     max_row_chars: PositiveInt = 10_000_000
     """A longer row is an error."""
+    max_image_pixels: PositiveInt = 50_000_000
+    """A larger image is an error. Those within it are scaled by the model's processor."""
     encoding: str = "utf-8"
     """Encoding of text files, such as `cp1252` or `gbk`. UTF-16 and byte-order marks are recognised without it."""
 
@@ -41,6 +43,8 @@ class DataConfig(Section):
     """The column that holds the preferred response for DPO."""
     rejected_column: str | None = None
     """The column that holds the other response for DPO."""
+    image_column: str | None = None
+    """The column that holds the row's image, or a list of them."""
 
     system_prompt: str | None = None
     """System message for rows that have none."""
@@ -50,6 +54,8 @@ class DataConfig(Section):
     """A Jinja file or Jinja text to use instead of the model's chat template; `plain` uses none."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the chat template, as in `--data.chat_template_kwargs.enable_thinking false`."""
+    image_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Options of the model's processor, such as Qwen's `max_pixels` or SmolVLM's `do_image_splitting`."""
 
     @field_validator("encoding")
     @classmethod

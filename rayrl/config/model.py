@@ -16,6 +16,11 @@ class ModelConfig(Section):
     """Branch, tag or commit on the hub."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    vision_tower: Literal["auto", "trained", "frozen", "off"] = "auto"
+    """For models that read images. `auto`: `off` if the data has none, `frozen` under LoRA, else `trained`."""
+
+    def trains_tower(self, lora: "LoraConfig") -> bool:
+        return self.vision_tower == "trained" or (self.vision_tower == "auto" and not lora.rank)
 
 
 class TeacherConfig(Section):

@@ -45,6 +45,18 @@ def row_reader(schema: Any) -> Callable[[dict[str, Any]], ArrowRow]:
     return lambda row: ArrowRow(row, **{name: _as_written(row[name], narrow[name]) for name in narrow.keys() & row})
 
 
+def with_undecoded_images(dataset: Any) -> Any:
+    """As pixels, a table's images would not fit in memory."""
+    import datasets
+
+    for name, feature in (dataset.features or {}).items():
+        if isinstance(feature, datasets.Image):
+            dataset = dataset.cast_column(name, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            dataset = dataset.cast_column(name, datasets.List(datasets.Image(decode=False)))
+    return dataset
+
+
 def _as_written(value: Any, kind: Any) -> Any:
     if isinstance(value, dict) and hasattr(kind, "fields"):
         return value | {f.name: _as_written(value[f.name], f.type) for f in kind.fields if f.name in value}

@@ -12,7 +12,9 @@ import numpy as np
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable
+from rayrl.images import PLACE, TAG
 from rayrl.models.chat import Chat
+from rayrl.models.vision import Vision
 from rayrl.records import Prompt
 
 from .feed import no_usable_row
@@ -37,7 +39,7 @@ class Survey:
 
 def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str, Any]]:
     """The rows of `config.path` as JSON data: what rayrl takes from each, then the columns that it only passes on."""
-    for source in find_sources(config.path, None, config, kind, "train"):
+    for source in find_sources(config.path, None, config, kind, "train", sees_images=True):
         skipped: Counter[str] = Counter()
         for example in source.examples():
             if example.problem:
@@ -51,7 +53,8 @@ def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str
             row["prompt"] = example.prompt
             row |= zip(names, example.responses, strict=True) if example.responses else {"answer": example.answer}
             row |= {key: value for key, value in example.columns.items() if key not in (*row, *example.used)}
-            yield json.loads(json.dumps(row, default=str), parse_constant=str)
+            text = json.dumps(row, default=str)
+            yield json.loads(text.replace(json.dumps(PLACE)[1:-1], TAG), parse_constant=str)
         if skipped.total() > example.number:
             raise no_usable_row(source, skipped)
 
@@ -63,12 +66,14 @@ def survey(
     limit: int,
     vocab_size: int | None = None,
     use: Use = "plain",
+    vision: Vision | None = None,
 ) -> Survey:
     """Tokenises the first `limit` rows of each training source or, if there is none, of each evaluation set."""
-    renderer = Renderer(config, Chat(tokenizer, config), vocab_size, use)
+    renderer = Renderer(config, Chat(tokenizer, config, vision=vision), vocab_size, use)
     examples, skipped, prompt_lengths, is_complete = [], [], [], True
     response_lengths: list[int] = []
-    for source in find_sources(config.path or config.eval_path, None, config, kind, "train" if config.path else "test"):
+    split = "train" if config.path else "test"
+    for source in find_sources(config.path or config.eval_path, None, config, kind, split, bool(vision)):
         rows, records = source.examples(), []
         for example in itertools.islice(rows, limit):
             try:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from rayrl.records import Completion, Episode, GroupSummary, Prompt, RolloutGroup, ScoredGroup
+from rayrl.records import Completion, Episode, GroupSummary, Image, Prompt, RolloutGroup, ScoredGroup
 
 logger = logging.getLogger("rayrl")
 
@@ -32,7 +32,9 @@ def _clock(cls: Any) -> tuple[type, Callable[[Any], Any], Callable[[Any], Any]]:
     return cls, lambda t: [t.isoformat(), t.fold], lambda t: cls.fromisoformat(t[0]).replace(fold=t[1])
 
 
-_RECORDS = {c.__name__: c for c in (Prompt, Completion, Episode, RolloutGroup, ScoredGroup, GroupSummary, Unsaved)}
+_RECORDS = {
+    c.__name__: c for c in (Prompt, Image, Completion, Episode, RolloutGroup, ScoredGroup, GroupSummary, Unsaved)
+}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 # kind: (type, write, read). A datetime is also a date, so it comes first.
 _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {

@@ -4,11 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
+from rayrl.models.vision import Vision
 from rayrl.seeds import derive_seed
 
 from .cursor import Cursor
@@ -26,6 +28,7 @@ class Data:
     train: Feed | None
     eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
     chat: Chat
+    has_images: bool = False  # in the rows that are at hand, which a stream's are not
 
 
 def open_data(
@@ -40,17 +43,18 @@ def open_data(
     max_eval_prompts: int | None = None,
     vocab_size: int | None = None,
     use: Use = "plain",
+    vision: Vision | None = None,
 ) -> Data:
     """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever."""
-    chat = Chat(tokenizer, config)
+    chat = Chat(tokenizer, config, vision=vision)
     renderer = Renderer(config, chat, vocab_size, use)
-    sources = find_sources(config.path, dataset, config, kind, "train")
+    sources = find_sources(config.path, dataset, config, kind, "train", bool(vision))
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
     cursors = [Cursor(source, config, derive_seed(seed, "data", index)) for index, source in enumerate(sources)]
     feed = Feed(cursors, renderer, config, seed, num_epochs) if cursors else None
 
-    eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test")
+    eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test", bool(vision))
     sets = [(source.name, source, source.examples()) for source in eval_sources]
     for cursor in cursors if config.holdout else []:
         name = "holdout" if len(cursors) == 1 else f"holdout_{cursor.source.name}"
@@ -62,10 +66,13 @@ def open_data(
         found[name] = _eval_set(source, examples, renderer, max_eval_prompts)
 
     overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()}, kind == "task")
-    overlap.report(example for cursor in cursors if not cursor.source.is_stream for example in cursor.examples())
+    tables = [cursor for cursor in cursors if not cursor.source.is_stream]
+    overlap.report(example for cursor in tables for example in cursor.examples())
     if feed and any(source.is_stream for source in sources):
         feed.on_draw = overlap.watch
-    return Data(feed, {name: [record for _, record in rows] for name, rows in found.items()}, chat)
+    at_hand = chain((example for rows in found.values() for example, _ in rows), *(each.examples() for each in tables))
+    has_images = bool(vision) and any(example.pictures for example in at_hand)
+    return Data(feed, {name: [record for _, record in rows] for name, rows in found.items()}, chat, has_images)
 
 
 def _eval_set(

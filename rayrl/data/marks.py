@@ -4,11 +4,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from rayrl.images import images_in
+
 from .messages import plain_name
 
 # A turn or row is not trained on if one of these is false or 0, or if `masked` is true.
 _TRAIN_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 _MEDIA = re.compile(r"(decoded_)?(image|img|picture|photo|video|audio)s?(_?(path|url|file|bytes|\d+)s?)?")
+_ONLY_TEXT = "it reads no sound or video, and no images but those of data.image_column, if it has a vision tower"
 _CONTEXT = (
     *("prompt", "question", "instruction", "input", "context", "contexts", "passage", "passages", "paragraph"),
     *("document", "documents", "background", "history", "choices", "options", "system_message", "functions"),
@@ -53,14 +56,14 @@ def garbled(texts: Sequence[str]) -> str | None:
     return None
 
 
-def unseen(columns: Mapping[str, Any], texts: Sequence[str], turns: Sequence[Mapping], trains: bool) -> Iterator[str]:
+def unseen(columns: Mapping[str, Any], texts: Sequence[str], turns: Sequence[dict], trains: bool) -> Iterator[str]:
     """News of those `columns` that look as if they were meant for the model, and are not in `texts`."""
     for column, value in columns.items():
         name = plain_name(column)
         if value is None or (isinstance(value, str | Collection) and not len(value)) or _is_within(value, texts):
             continue
         if _MEDIA.fullmatch(name):
-            yield f"the model will not see the column {column!r}: rayrl reads text, and no images or sound"
+            yield f"the model will not see the column {column!r}: {_ONLY_TEXT}"
         elif name in _CONTEXT:
             yield f"the model will not see the column {column!r}. To show it, put {{{column}}} in data.prompt_template"
         elif trains and name in _REASONING:
@@ -72,8 +75,8 @@ def unseen(columns: Mapping[str, Any], texts: Sequence[str], turns: Sequence[Map
     weights = [columns.get("weight"), *(turn.get("weight") for turn in turns)] if trains else []
     if any(isinstance(weight, int | float) and weight not in (0, 1) and weight == weight for weight in weights):
         yield "a `weight` other than 0 counts as 1"
-    if any(value and _MEDIA.fullmatch(key) for turn in turns for key, value in turn.items()):
-        yield "the model will not see the images or sound in a message: rayrl reads only text"
+    if any(_MEDIA.fullmatch(key) and value for turn in turns if not images_in([turn]) for key, value in turn.items()):
+        yield f"the model will not see the images or sound in a message: {_ONLY_TEXT}"
 
 
 def _is_off(value: Any) -> bool:

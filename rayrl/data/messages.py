@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rayrl.errors import UserError
+from rayrl.images import PART_TYPES, PLACE
 from rayrl.records import Messages
 
 MAX_TURNS = 10_000
@@ -56,7 +57,7 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False) -> Messages:
+def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False, with_images: bool = False) -> Messages:
     """`role` and `content` for every turn, also from ShareGPT's `from` and `value`."""
     messages: Messages = []
     for item in items:
@@ -67,8 +68,13 @@ def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False) ->
         role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", None))
         if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
             parts = [(str(part.get("type") or "text"), part.get("text", part.get("thinking"))) for part in content]
+            if with_images and (images := [part for part in content if part.get("type") in PART_TYPES]):
+                parts, turn["images"] = [(kind, PLACE if kind in PART_TYPES else text) for kind, text in parts], images
             if other := [kind for kind, text in parts if not isinstance(text, str)]:
-                raise UserError(f"{where}: a message has a part of the type {other[0]!r}, and rayrl reads only text.")
+                what = "text and images" if with_images else "text"
+                raise UserError(
+                    f"{where}: a message has a part of the type {other[0]!r}, and this run reads only {what}."
+                )
             content = "".join(text for kind, text in parts if kind not in _THOUGHTS)
             if thought := "".join(text for kind, text in parts if kind in _THOUGHTS):
                 turn |= {"reasoning_content": thought, "thinking": thought}  # templates read one or the other

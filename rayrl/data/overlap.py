@@ -49,4 +49,4 @@ class Overlap:
 def _key(example: Example) -> int:
     content = example.prompt or next(iter(example.responses), "")
     texts = [content] if isinstance(content, str) else [m["content"] for m in content if m["role"] != "system"]
-    return hash(" ".join(" ".join(texts).lower().split()))
+    return hash((" ".join(" ".join(texts).lower().split()), repr(example.pictures)))

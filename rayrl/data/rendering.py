@@ -5,18 +5,20 @@ import logging
 import math
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import Unusable
+from rayrl.errors import Unusable, UserError
+from rayrl.images import as_written, images_in
 from rayrl.models.chat import Chat, Spans
 from rayrl.models.source import pad_id_of
 from rayrl.models.spans import Conversation
-from rayrl.records import Completion, Messages, Prompt, ScoredGroup
+from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup
 
 from .marks import is_trained
 from .messages import plain_name
@@ -49,6 +51,8 @@ class Renderer:
             opening = [{"role": "system", "content": system}] if system else []
             arguments = example.template_arguments
             return Prompt(id, epoch, (), "", "", example.answer, source, example.columns, opening, arguments)
+        example = self._with_images(example) if self._chat.vision and example.pictures else example
+        images = _images_of(example.prompt)
         content = self._apply_options(example) if self._use != "scoring" else example.prompt
         if self._use == "scoring":
             text, token_ids, completions = self._for_scoring(example)
@@ -56,7 +60,7 @@ class Renderer:
             text, token_ids, completions = self._with_responses(content, example)
         else:
             text = content if isinstance(content, str) else self._conversation(content, example).as_prompt()
-            token_ids, _ = self._encode(text)
+            token_ids, _ = self._encode(text, images=images)
             if text.rstrip().endswith("<think>"):
                 self._announce(
                     example,
@@ -68,7 +72,8 @@ class Renderer:
         if len(token_ids) > self._config.max_prompt_tokens:
             raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({self._config.max_prompt_tokens})")
         columns = {**example.columns, "margin": _margin(example)} if self._use == "scoring" else example.columns
-        prompt = Prompt(id, epoch, tuple(token_ids), text, example.prompt, example.answer, source, columns)
+        held = example.prompt if isinstance(example.prompt, str) else as_written(example.prompt)
+        prompt = Prompt(id, epoch, tuple(token_ids), text, held, example.answer, source, columns, images=images)
         if self._for_episodes:
             if isinstance(content, str):
                 raise Unusable("its prompt is already templated, and an episode needs the messages")
@@ -77,6 +82,26 @@ class Renderer:
             return prompt
         scores = (1.0, 0.0)[: len(completions)]
         return ScoredGroup(prompt, completions, scores, scores)
+
+    def _with_images(self, example: Example) -> Example:
+        vision = self._chat.vision
+        assert vision and vision.processor  # which says so if the model is refused
+
+        def read(picture: Any) -> Image:
+            vision.expansion(image := picture.read(self._config.max_image_pixels))
+            return image
+
+        def opened(part: Content) -> Content:
+            if isinstance(part, str):
+                return part
+            return [turn | {"images": list(map(read, turn["images"]))} if images_in([turn]) else turn for turn in part]
+
+        try:
+            if self._use == "scoring":
+                raise UserError("a reward model cannot be trained on images")
+            return replace(example, prompt=opened(example.prompt), responses=tuple(map(opened, example.responses)))
+        except UserError as error:
+            raise UserError(f"{example.where}: {error}.") from None
 
     def _apply_options(self, example: Example) -> Content:
         """Messages for the chat template, or the text itself where none applies."""
@@ -121,7 +146,7 @@ class Renderer:
         return Conversation(self._chat, messages, example.template_arguments, announce)
 
     def _encode(
-        self, text: str, spans: Spans | None = None, with_bos: bool = True
+        self, text: str, spans: Spans | None = None, with_bos: bool = True, images: Sequence[Image] = ()
     ) -> tuple[list[int], NDArray[np.bool_]]:
         """The ids, with one BOS whether the template writes it, the tokenizer adds it, or both; and which of them
         hold a character of `spans`."""
@@ -151,6 +176,9 @@ class Renderer:
             else:
                 first, last = num_shared(encode(text[:start]), token_ids), len(encode(text[:end]))
             mask[first:last] = True
+        if self._chat.vision and (images or self._chat.vision.token_id in token_ids):
+            token_ids, sizes = self._chat.vision.expand(token_ids, images)
+            mask = mask.repeat(sizes)
         if with_bos and self._chat.adds_bos and token_ids[:1] != [tokenizer.bos_token_id]:
             return [tokenizer.bos_token_id, *token_ids], np.insert(mask, 0, False)
         return token_ids, mask
@@ -162,15 +190,21 @@ class Renderer:
             raise Unusable("chosen and rejected are the same")
         if not all(example.responses):
             raise Unusable("the response is empty")
-        rows = []
+        rows, later = [], []
         for response in example.responses:
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
             text, spans = self._with_turns(prompt, turns, example)
-            token_ids, mask = self._encode(text, spans)
+            last = max(i for i, turn in enumerate(turns) if _is_learnt(turn))
+            later.append(images_in(turns[:last]))
+            token_ids, mask = self._encode(text, spans, images=_images_of(prompt) + later[-1])
             mask[0] = False  # nothing predicts the first token
             rows.append((text, spans[0][0], token_ids, mask))
 
         size = min(num_shared(rows[0][2], rows[-1][2]), *(int(mask.argmax()) for *_, mask in rows))
+        if self._chat.vision and any(later):  # these are the completions', even before their first trained token
+            is_slot = np.array(rows[0][2]) == self._chat.vision.token_id
+            num_own = sum(map(self._chat.vision.num_slots, _images_of(prompt)))
+            size = min([size, *np.flatnonzero(is_slot)[num_own:][:1].tolist()])
         limit = self._config.max_tokens
         if not all(mask[:limit].any() for *_, mask in rows):
             raise Unusable(f"no response token fits in data.max_tokens ({limit})")
@@ -185,8 +219,9 @@ class Renderer:
                 mask=mask[size:limit],
                 text=text[start:],
                 finish_reason="length" if len(token_ids) > limit else "stop",
+                images=images,
             )
-            for text, start, token_ids, mask in rows
+            for (text, start, token_ids, mask), images in zip(rows, later, strict=True)
         )
         return rows[0][0][: rows[0][1]], rows[0][2][:size], completions
 
@@ -236,10 +271,9 @@ class Renderer:
         return opening, rows[0][1][:size], completions
 
     def _with_turns(self, prompt: Content, turns: Messages, example: Example) -> tuple[str, Spans]:
-        replies = [m["role"] == "assistant" and bool(m["content"].strip() or m.get("tool_calls")) for m in turns]
-        if not any(replies):
+        if not any(map(_is_reply, turns)):
             raise Unusable("the response is empty")
-        trained = [is_reply and is_trained(turn) for is_reply, turn in zip(replies, turns, strict=True)]
+        trained = list(map(_is_learnt, turns))
         if not any(trained):
             raise Unusable("every reply is marked as not to be trained on, by its `weight` or the like")
         if isinstance(prompt, str):
@@ -262,6 +296,18 @@ class Renderer:
         if news not in self._announced:
             self._announced.add(news)
             logger.warning("%s: %s.", example.where, news)
+
+
+def _is_reply(turn: dict[str, Any]) -> bool:
+    return turn["role"] == "assistant" and bool(turn["content"].strip() or turn.get("tool_calls"))
+
+
+def _is_learnt(turn: dict[str, Any]) -> bool:
+    return _is_reply(turn) and is_trained(turn)
+
+
+def _images_of(content: Content) -> tuple[Image, ...]:
+    return () if isinstance(content, str) else images_in(content)
 
 
 def _margin(example: Example) -> float:

@@ -11,9 +11,10 @@ import numpy as np
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
+from rayrl.images import images_in
 from rayrl.records import Messages
 
-from . import marks
+from . import marks, pictures
 from .messages import looks_like_messages, parsed, plain_name, read_messages, read_tools, without_nulls
 
 logger = logging.getLogger("rayrl")
@@ -34,8 +35,9 @@ _COLUMNS = {
     "rejected": ("rejected",),
     "text": ("text",),
     "system": ("system", "system_prompt"),
+    "image": pictures.COLUMNS,
 }
-_KNOWN = frozenset(name for names in _COLUMNS.values() for name in names)
+_KNOWN = frozenset(name for role, names in _COLUMNS.items() if role != "image" for name in names)
 _SPEAKER = re.compile(r"\n(?:### )?(?:Assistant|Response):")  # in a transcript
 
 
@@ -63,6 +65,10 @@ class Example:
     def num_chars(self) -> int:
         return sum(len(str(part)) for part in (self.prompt, *self.responses))
 
+    @property
+    def pictures(self) -> tuple[Any, ...]:
+        return images_in([turn for part in (self.prompt, *self.responses) if isinstance(part, list) for turn in part])
+
 
 def count_known_columns(names: Iterable[str], config: DataConfig) -> int:
     chosen = (config.prompt_column, config.answer_column, config.response_column, config.chosen_column)
@@ -80,6 +86,7 @@ class ShapeReader:
     def __init__(self, config: DataConfig, kind: Kind | None) -> None:
         self.config = config
         self.kind = kind
+        self.sees_images = False
         self._announced: set[tuple[tuple[str, str], ...]] = set()
         self._news: set[str] = set()
         self._has_instructions = False
@@ -88,7 +95,7 @@ class ShapeReader:
         if not isinstance(columns, Mapping):
             raise UserError(f'{where}: a row must have named columns, as in {{"prompt": ...}}, not {columns!r:.60}.')
         # A copy, since a generator may go on to change the row that it yielded.
-        row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow))
+        row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow), self.sees_images)
         kind = self.kind = self.kind or row.recognise_kind()
         fields = {"prompt": row.as_prompt, "task": row.as_task, "sft": row.as_sft, "preference": row.as_preference}[
             kind
@@ -98,6 +105,11 @@ class ShapeReader:
         takes_input = plain_name(row.taken.get("prompt")) in ("instruction", "input") and row.has("instruction")
         if self._has_instructions and takes_input and not is_instructed:
             fields["prompt"] = ""  # where rows have instructions, an input alone is no question
+        if self.sees_images and not (kind == "task" and not fields["prompt"]):
+            has_column = bool(self.config.image_column) or any(map(row.has, pictures.COLUMNS))
+            parts = fields["prompt"], fields.get("responses", ())
+            if found := pictures.with_pictures(*parts, row.take("image"), has_column, where):
+                fields |= found | {"is_raw": False}
         system = row.take("system")
         if isinstance(system, list) and all(isinstance(part, Mapping) and "text" in part for part in system):
             system = "".join(part["text"] for part in system)
@@ -137,7 +149,9 @@ class ShapeReader:
         return marks.marked_bad(by_name) or marks.garbled([*texts, *(one for one in answers if isinstance(one, str))])
 
     def _announce(self, row: "_Row") -> None:
-        layout = tuple(pair for pair in row.taken.items() if pair[0] not in ("input", "system"))  # often left out
+        layout = tuple(
+            pair for pair in row.taken.items() if pair[0] not in ("input", "system", "image")
+        )  # often left out
         if layout not in self._announced:
             taken = ", ".join(f"{role} from {row.taken[role]!r}" for role in _COLUMNS if role in row.taken)
             if self.kind == "prompt" and "answer" not in row.taken:
@@ -151,8 +165,11 @@ class ShapeReader:
 
 
 class _Row:
-    def __init__(self, columns: dict[str, Any], where: str, config: DataConfig, from_arrow: bool) -> None:
+    def __init__(
+        self, columns: dict[str, Any], where: str, config: DataConfig, from_arrow: bool, sees_images: bool
+    ) -> None:
         self.columns, self.where, self.config, self._from_arrow = columns, where, config, from_arrow
+        self._sees_images = sees_images
         self.taken: dict[str, str] = {}  # role: column
         self._keys = {plain_name(key): key for key in columns}
 
@@ -270,7 +287,8 @@ class _Row:
         if isinstance(value, str | int | float | np.number):
             return "" if _is_blank(value) else str(value)
         if isinstance(value, Mapping | list | tuple | np.ndarray):
-            return read_messages([value] if isinstance(value, Mapping) else value, self.where, self._from_arrow) or ""
+            items = [value] if isinstance(value, Mapping) else value
+            return read_messages(items, self.where, self._from_arrow, self._sees_images) or ""
         if value is None:
             return ""
         raise UserError(f"{self.where}: {self.taken[role]!r} must be text or messages, not {type(value).__name__}.")

@@ -13,14 +13,19 @@ from rayrl.errors import UserError
 from rayrl.storage import is_url, path_of, reaching
 
 from .arithmetic import arithmetic_rows
-from .arrow_files import row_reader
+from .arrow_files import row_reader, with_undecoded_images
+from .counting import counting_rows
 from .files import DATA_SUFFIXES, OTHER_SUFFIXES, read_file, uncompressed
 from .office import office_rows
 from .shapes import Example, Kind, ShapeReader
 from .splits import SLICE, files_of_split, sliced, warn_of_mixed_splits
 from .text_files import MAX_DEPTH, Rows, too_deep, too_long
 
-BUILT_IN: dict[str, Callable[[str], list[Any]]] = {"arithmetic": arithmetic_rows, "office": office_rows}
+BUILT_IN: dict[str, Callable[[str], list[Any]]] = {
+    "arithmetic": arithmetic_rows,
+    "counting": counting_rows,
+    "office": office_rows,
+}
 
 
 @dataclass
@@ -47,8 +52,19 @@ class Source:
             raise UserError(f"{self.label} has no rows.")
 
 
-def find_sources(paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str) -> list[Source]:
+def find_sources(
+    paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str, sees_images: bool = False
+) -> list[Source]:
     """The sources of a Python `dataset` if there is one, else of `paths`. `split` is for those that name none."""
+    sources = _find_sources(paths, dataset, config, kind, split)
+    for source in sources:
+        source.reader.sees_images = sees_images
+    return sources
+
+
+def _find_sources(
+    paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str
+) -> list[Source]:
     if dataset is None:
         return [_from_path(path, config, kind, split) for path in paths]
     label = "dataset" if split == "train" else "eval_dataset"
@@ -70,12 +86,15 @@ def _from_object(name: str, label: str, dataset: Any, config: DataConfig, kind: 
     is_table = any(cls.__module__.startswith("datasets.") for cls in type(dataset).__mro__)
     read = row_reader(dataset.features.arrow_schema if dataset.features else ()) if is_table else None
 
+    reader = ShapeReader(config, kind)
+
     def rows() -> Rows:
-        for number, row in enumerate(dataset() if callable(dataset) else dataset, 1):
+        table = with_undecoded_images(dataset) if is_table and reader.sees_images else dataset
+        for number, row in enumerate(table() if callable(table) else table, 1):
             yield f"{label}, row {number}", read(row) if read else row
 
     is_stream = not isinstance(dataset, Sized)
-    return Source(name, label, rows, ShapeReader(config, kind), is_stream, is_stream, is_user_code=is_stream)
+    return Source(name, label, rows, reader, is_stream, is_stream, is_user_code=is_stream)
 
 
 def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> Source:

@@ -19,7 +19,7 @@ def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: M
             per_row[f"pass@{k}"] = [pass_at_k(len(row), sum(score >= 0.5 for score in row), k) for row in scores]
 
     lengths = [completion.length for group in groups for completion in group.completions]
-    prompts = [group.prompt.id if group.completions[0].episode else group.prompt.token_ids for group in groups]
+    prompts = [g.prompt.id if g.completions[0].episode else (g.prompt.token_ids, g.prompt.images) for g in groups]
     is_sum = any(
         sum(value is not None for value in values) > 1
         for group in groups

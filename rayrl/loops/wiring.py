@@ -158,6 +158,7 @@ class ActorFactory:
     def teacher(self, name: str, index: int) -> Handle:
         """The policy's `engine_kwargs` are not for it."""
         config, placement, model = self._config, self._placement, self._config.model_of(TEACHER)
+        model = model.model_copy(update={"vision_tower": "off"})
         teacher, device = config.teacher, placement.device
         rollout = RolloutConfig(
             engine=config.rollout.engine,

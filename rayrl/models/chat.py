@@ -11,10 +11,12 @@ from typing import Any
 from rayrl.config.data import DataConfig
 from rayrl.config.model import ModelConfig
 from rayrl.errors import Unusable, UserError
+from rayrl.images import PLACE
 from rayrl.records import Messages
 
 from .source import declared_stop_ids, load_tokenizer
-from .turn_ends import TurnEnds
+from .turn_ends import MARK, TurnEnds
+from .vision import Vision
 
 Spans = list[tuple[int, int]]  # of characters
 
@@ -30,16 +32,19 @@ _TAG_NAME = re.compile("think|thought|reason|answer|solution|box|tool_call", re.
 class Chat:
     """`declared_stops` are the model's own EOS ids, which matter only to `stop_ids` and `decode`."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, declared_stops: Sequence[int] = ()) -> None:
-        self.tokenizer, self._config, self._declared_stops = tokenizer, config, declared_stops
-        self.has_template = config.chat_template != "plain" and bool(config.chat_template or tokenizer.chat_template)
-        self._own_template = _read_template(config.chat_template) if self.has_template else PLAIN_CHAT
+    def __init__(
+        self, tokenizer: Any, config: DataConfig, declared_stops: Sequence[int] = (), vision: Vision | None = None
+    ) -> None:
+        self.tokenizer, self._config, self._declared_stops, self.vision = tokenizer, config, declared_stops, vision
+        chosen = config.chat_template or (vision.chat_template if vision else None)
+        self.has_template = chosen != "plain" and bool(chosen or tokenizer.chat_template)
+        self._own_template = _read_template(chosen) if self.has_template else PLAIN_CHAT
         self.special_ids = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.wrote_plain_chat = False
 
     @classmethod
     def of(cls, model: ModelConfig, data: DataConfig) -> "Chat":
-        return cls(load_tokenizer(model), data, declared_stop_ids(model))
+        return cls(load_tokenizer(model), data, declared_stop_ids(model), Vision.of(model, data))
 
     @property
     def template_option(self) -> str | None:
@@ -89,7 +94,7 @@ class Chat:
         return {id for text in texts for token, id in self.special_ids.items() if token in text}
 
     def save_tokenizer(self, folder: Path) -> None:
-        """With the template of the run, in which `data.chat_template_kwargs` become the defaults."""
+        """And any processor. They get the run's template, in which `data.chat_template_kwargs` become the defaults."""
         defaults = "".join(
             f"{{%- set {name} = {name} if {name} is defined else {_as_jinja(value)} %}}\n"
             for name, value in self._config.chat_template_kwargs.items()
@@ -104,6 +109,9 @@ class Chat:
             template = defaults + template
         self.tokenizer.chat_template = template
         try:
+            if self.vision:
+                self.vision.processor.chat_template = template
+                self.vision.processor.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
         except Exception as error:  # tokenizers reports a full disk as a bare Exception
             raise OSError(f"cannot save the tokenizer: {error}") from error
@@ -124,7 +132,28 @@ class Chat:
     def _template(self, tools: Any) -> str:
         return self._own_template or self.tokenizer.get_chat_template(None, tools)
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Many vision models' templates take a message's content only as a list."""
+
+        def is_written(content: Any) -> bool:
+            try:
+                return MARK in self._fill([{"role": "user", "content": content}], {})[0]
+            except Unusable:
+                return False
+
+        return not is_written(MARK) and is_written(_as_parts(MARK))
+
     def _apply(self, messages: Messages, arguments: Mapping[str, Any]) -> tuple[str, Spans]:
+        def fitted(message: dict[str, Any]) -> dict[str, Any]:
+            if self.vision and message["role"] != "assistant" and PLACE in message["content"]:
+                rest = {key: value for key, value in message.items() if key != "images"}
+                return rest | {"content": _as_parts(*message["content"].split(PLACE))}
+            return message | {"content": _as_parts(message["content"])} if self._needs_parts else message
+
+        return self._fill(list(map(fitted, messages)), arguments)
+
+    def _fill(self, messages: Messages, arguments: Mapping[str, Any]) -> tuple[str, Spans]:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         arguments = {**self.tokenizer.special_tokens_map, **self._config.chat_template_kwargs, **arguments}
@@ -158,6 +187,12 @@ def call_arguments(call: Mapping[str, Any]) -> Any:
         return json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):
         raise Unusable("the arguments of a tool call are not valid JSON") from None
+
+
+def _as_parts(*texts: str) -> list[dict[str, str]]:
+    """With a picture between each two."""
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return [part for part in parts if part.get("text") != ""] or parts
 
 
 def _as_jinja(value: Any) -> str:

@@ -8,6 +8,7 @@ from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
 
 from .source import load_shape
+from .vision import has_tower
 
 
 def class_of(shape: Any, head: Head) -> Any:
@@ -16,7 +17,7 @@ def class_of(shape: Any, head: Head) -> Any:
     from transformers.modeling_layers import GenericForSequenceClassification
 
     if head == "tokens":
-        return transformers.AutoModelForCausalLM
+        return transformers.AutoModelForImageTextToText if has_tower(shape) else transformers.AutoModelForCausalLM
     if has_own_scorer(shape) or type(shape) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSequenceClassification
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
@@ -52,13 +53,29 @@ def blank_model(model: ModelConfig, head: Head = "tokens") -> Any:
         raise UserError(f"model.name: cannot build {model.name}: {str(error).splitlines()[0]}") from error
 
 
-def linear_layers(model: Any) -> dict[str, Any]:
+def tower_parameters(model: Any) -> dict[str, Any]:
+    """All that a model has beside its language model and head: towers, and what connects them."""
+    if not has_tower(model.config):
+        return {}
+    parts = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
+    text = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
+    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) not in text}
+
+
+def unwrapped_name(name: str) -> str:
+    """The same for a layer of a language model, whether or not that was loaded with its vision tower."""
+    return name.replace("language_model.", "")
+
+
+def linear_layers(model: Any, with_tower: bool = True) -> dict[str, Any]:
     """The layers that can take an adapter."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
     head = model.get_output_embeddings() or getattr(model, "score", None)
-    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    frozen = {} if with_tower else tower_parameters(model)
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+    return {name: layer for name, layer in layers.items() if f"{name}.weight" not in frozen}
 
 
 def target_layers(layers: Collection[str], lora: LoraConfig) -> list[str]:

@@ -96,6 +96,16 @@ def declared_stop_ids(model: ModelConfig) -> list[int]:
     return [id for id in (declared if isinstance(declared, list) else [declared]) if id is not None]
 
 
+def model_file(source: ModelSource, name: str) -> str | None:
+    """The path of a file that a model may lack. An adapter's own comes first."""
+    from transformers.utils import cached_file
+
+    if source.adapter and (own := Path(source.adapter, name)).is_file():
+        return str(own)
+    quietly: Any = {f"_raise_exceptions_for_{cause}": False for cause in ("missing_entries", "connection_errors")}
+    return cached_file(source.base, name, revision=source.hub_kwargs["revision"], **quietly)
+
+
 def pad_id_of(tokenizer: Any) -> int | None:
     """For a reward model's config: transformers reads a text's score at its last token that is not this one."""
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id

@@ -12,6 +12,7 @@ from itertools import dropwhile, groupby
 from typing import Any
 
 from rayrl.errors import Unusable
+from rayrl.images import PLACE
 from rayrl.records import Messages
 
 from .chat import Chat, Spans, call_arguments
@@ -20,7 +21,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _MARKS = re.compile(r"zQ(\d+)([be])Qz")
 _UNIT = re.compile(r"<[^<>\s]{1,60}>|\w+|.", re.DOTALL)
 # Templates look at how a text begins and ends, so the marks go inside these.
-_LEAD = re.compile(r"\s*(?:<tool_response>\s*)?")
+_LEAD = re.compile(rf"[\s{PLACE}]*(?:<tool_response>\s*)?")
 _TRAILS = ("</tool_response>", "/nothink", "/no_think", "/think")
 
 

@@ -10,7 +10,7 @@ import msgpack
 import numpy as np
 
 from rayrl.data import json_codec
-from rayrl.records import Completion, ScoredGroup
+from rayrl.records import Completion, Image, ScoredGroup
 
 ARRAYS = {"token_ids": "<i4", "logprobs": "<f4", "mask": "?"}
 
@@ -30,10 +30,12 @@ def read_groups(path: Path) -> Iterator[tuple[int, ScoredGroup]]:
 
 def _fields(completion: Completion) -> dict[str, Any]:
     arrays = {name: getattr(completion, name).astype(dtype).tobytes() for name, dtype in ARRAYS.items()}
-    return vars(completion) | arrays | {"episode": json.dumps(json_codec.encode(completion.episode))}
+    images = [list(vars(image).values()) for image in completion.images]
+    return vars(completion) | arrays | {"episode": json.dumps(json_codec.encode(completion.episode)), "images": images}
 
 
 def _completion(fields: dict[str, Any]) -> Completion:
     fields |= {name: np.frombuffer(fields[name], dtype) for name, dtype in ARRAYS.items()}
     fields["forks"] = tuple(map(tuple, fields.get("forks", ())))
+    fields["images"] = tuple(Image(*values) for values in fields.get("images", ()))
     return Completion(**fields | {"episode": json_codec.decode(json.loads(fields.get("episode", "null")))})

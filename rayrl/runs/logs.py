@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rayrl.images import thumbnail
 from rayrl.records import Metrics, ScoredGroup
 
 from .atomic import fsync, write_file
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rayrl")
 
 LOG_FILES = ("metrics.jsonl", "groups.jsonl", "samples.jsonl", "advice.jsonl")
+MAX_THUMBNAILS = 8  # of a prompt or an episode
 _OF_EPISODES = ("ending", "messages", "num_opening", "turn_rewards")
 
 
@@ -49,7 +51,7 @@ class RunLogs:
         self._event_file(step + 1).write_metrics(step, metrics)
 
     def write_samples(self, step: int, groups: Iterable[ScoredGroup]) -> None:
-        if rows := [_group_row(step, group) for group in groups]:
+        if rows := [_with_thumbnails(_group_row(step, group), group) for group in groups]:
             self.append("samples.jsonl", rows)
             self._event_file(step).write_sample(step, rows[0])
 
@@ -108,6 +110,13 @@ def _end_of_row(path: Path, size: int) -> int:
             return file.tell()
         file.seek(0)
         return sum(len(line) for line in file if line.endswith(b"\n"))
+
+
+def _with_thumbnails(row: Row, group: ScoredGroup) -> Row:
+    held = [group.prompt.images, *(completion.images for completion in group.completions)]
+    for own, images in zip([row, *row["completions"]], held, strict=True):
+        own |= {"images": list(map(thumbnail, images[:MAX_THUMBNAILS]))} if images else {}
+    return row
 
 
 def _group_row(step: int, group: ScoredGroup) -> Row:

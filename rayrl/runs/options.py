@@ -12,7 +12,7 @@ MAY_CHANGE = {
     "checkpoint": "*",
     "cluster": "*",
     "critic": "lr warmup_steps",
-    "data": "eval_path max_row_chars",
+    "data": "eval_path max_row_chars max_image_pixels",
     "eval": "*",
     "hub": "*",
     "learner": "*",

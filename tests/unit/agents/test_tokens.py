@@ -17,7 +17,7 @@ from rayrl.learners.forward.packing import build_tree
 from rayrl.learners.sample import Sample
 from rayrl.models.chat import Chat
 from rayrl.models.turn_ends import TOOL
-from rayrl.records import Completion
+from rayrl.records import Completion, Dealt
 from tests.tiny import TEMPLATE
 from tests.tiny_agent import APPENDS, CLOSE, OPEN, REWRITES, THINK, agent_tokenizer
 
@@ -52,7 +52,7 @@ class Talk:
         return turn
 
     def sample(self, prompt=(1,)):
-        return Sample.of(np.array(prompt, np.int32), as_completion(prompt, self.calls, 0), None, 0.0)
+        return Sample.of(Dealt(np.array(prompt, np.int32), as_completion(prompt, self.calls, 0), None), 0.0)
 
     def read(self):
         return self.calls[-1].prompt_ids.tolist()
@@ -82,7 +82,7 @@ def test_every_sampled_token_is_trained_once_on_its_own_context_and_no_other_is(
     trained = [strand.token_ids[: at + 1].tolist() for strand in sample.strands for at in strand.trained]
     sampled = [
         ([*read.tolist(), *reply.token_ids[: at + 1].tolist()], mark)
-        for read, reply in talk.calls
+        for read, reply, _ in talk.calls
         for at, mark in enumerate(reply.logprobs)
     ]
     assert list(zip(trained, sample.columns["sampler_logprobs"], strict=True)) == sampled

@@ -55,7 +55,7 @@ def test_the_mask_alone_decides_what_is_trained(mask, tokens, trained):
     assert group.outline == Outline(7, 2, (1, 0), (3, 3), (sum(mask),) * 2, (False, False))
     nothing, one = deal({4: group}, [[(3, 0)], [(4, 1)]])
     assert nothing == {} and list(one) == [(4, 1)] and one[4, 1][1].text == ""
-    sample = Sample.of(*one[4, 1], 1.0)
+    sample = Sample.of(one[4, 1], 1.0)
     assert [(each.token_ids.tolist(), each.trained.tolist()) for each in sample.strands] == [(tokens, trained)]
     assert sample.columns["sampler_logprobs"].tolist() == [-tokens[i] for i in trained]
 

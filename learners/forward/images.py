@@ -1,0 +1,83 @@
+"""What a micro-batch's pictures add to a model's inputs: the tower's features and, for Qwen, rotary positions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rayrl.images import read_image
+from rayrl.models import tower
+from rayrl.models.layers import tower_parameters
+from rayrl.models.vision import ImageIds, Vision
+from rayrl.records import Image
+
+from .packing import Indices
+from .sequence import Slice
+
+# What a rank encodes, to no effect, when it has no picture but must keep pace with the others.
+FILLER = read_image(PIL.Image.new("RGB", (64, 64), "white"))
+
+
+class Towers:
+    """Those of a learner's models. One that is frozen encodes each picture once in a step."""
+
+    def __init__(self, vision: Vision, models: Sequence[PreTrainedModel], device: torch.device, lockstep: bool) -> None:
+        self._vision, self._device, self._lockstep = vision, device, lockstep
+        self._trained = {model for model in models if any(p.requires_grad for p in tower_parameters(model).values())}
+        self.begin_step()
+
+    def begin_step(self) -> ImageIds:
+        self.ids = ImageIds(self._vision)
+        self._kept: dict[PreTrainedModel, dict[Image, tower.Encoded]] = defaultdict(dict)
+        return self.ids
+
+    def inputs(self, model: PreTrainedModel, token_ids: Indices, paths: list[Indices], own: Slice) -> dict[str, Tensor]:
+        """`token_ids` are [rows, nodes], with the pictures' ids. `paths` are sequences that cover them."""
+        flat = token_ids.flatten()
+        ids = np.unique(flat[flat < 0]).tolist()
+        encoded, filler = self._encode(model, [self.ids[id] for id in ids])
+        if not (encoded or filler):
+            return {}
+        sizes = [len(each.features) for each in encoded]
+        rows = np.full(len(flat), -1)  # of the features, for each slot
+        for path in paths:
+            for id, start, size in zip(ids, np.cumsum([0, *sizes]), sizes, strict=False):
+                slots = path[flat[path] == id]
+                rows[slots] = start + np.arange(len(slots)) % size  # a sequence may hold a picture twice
+        rows = rows[own.start : own.stop]
+        features = torch.cat([each.features.to(self._device) for each in encoded + filler])
+        inputs = tower.as_argument(model, features.index_select(0, torch.as_tensor(rows[rows >= 0]).to(self._device)))
+        if ids and tower.has_grid(model):
+            grids = {self.ids[id]: each.grid for id, each in zip(ids, encoded, strict=True)}
+            positions = own.of(self._positions(model, flat, paths, grids)).reshape(4, len(token_ids), -1)
+            inputs["position_ids"] = torch.as_tensor(positions, device=self._device)
+        return inputs
+
+    def _encode(self, model: PreTrainedModel, images: list[Image]) -> tuple[list[tower.Encoded], list[tower.Encoded]]:
+        """And the filler, if it took the place of any. Ranks in lockstep thus each call the tower once."""
+        is_trained, filler = model in self._trained, []
+        known = {} if is_trained else self._kept[model]
+        with torch.set_grad_enabled(is_trained and torch.is_grad_enabled()):
+            if new := [image for image in images if image not in known]:
+                for image, found in zip(new, tower.encode(model, self._vision, new, self._device), strict=True):
+                    known[image] = found if is_trained else found._replace(features=found.features.cpu())
+            elif self._lockstep:
+                whole = {} if tower.has_grid(model) else {"do_image_splitting": False}
+                filler = tower.encode(model, self._vision, [FILLER], self._device, **whole)
+        return [known[image] for image in images], filler
+
+    def _positions(self, model: Any, token_ids: Indices, paths: list[Indices], grids: dict[Image, Any]) -> Indices:
+        """[4, nodes]: the place in the sequence, and then time, row and column."""
+        positions = np.zeros((4, len(token_ids)), np.int64)
+        for path in paths:
+            positions[:, path] = np.arange(len(path))
+            if images := self.ids.images_in(token_ids[path]):
+                ids, grid = torch.as_tensor(token_ids[path])[None], torch.stack([grids[each] for each in images]).cpu()
+                found, _ = model.base_model.get_rope_index(ids, mm_token_type_ids=(ids < 0).int(), image_grid_thw=grid)
+                positions[1:, path] = found[:, 0].numpy()
+        return positions

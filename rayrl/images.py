@@ -1,0 +1,121 @@
+"""Pictures: from the forms in which people hold them to `Image` records, and from those to pixels.
+
+In a message, `PLACE` stands in the text wherever a picture is, and the key `images` has the pictures in order.
+"""
+
+import base64
+import io
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from PIL import ExifTags, ImageOps
+
+from rayrl.errors import UserError
+from rayrl.records import Image, Messages
+from rayrl.storage import is_url, path_of
+
+PLACE = "\ufdd0"  # Unicode keeps it for a program's own use
+TAG = "<image>"  # what people write there
+PART_TYPES = ("image", "image_url", "input_image")
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+THUMBNAIL = (320, 320)
+
+_BASE64 = re.compile(r"data:[\w/+.;=-]*,|(?=(?:iVBORw0K|/9j/|UklGR|R0lGOD)[\w+/=\s]{32})")  # a URI, or a file's start
+_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
+
+
+def unwrapped(given: Any) -> Any:
+    """From a message's part, or a dict of `datasets` or verl, what it holds; None for a part that is only a place."""
+    while isinstance(given, Mapping):
+        given = next((given[key] for key in _KEYS if given.get(key) is not None), None)
+    return given
+
+
+def read_image(given: Any, max_pixels: int | None = None, folder: str = "") -> Image:
+    """A PIL image, an array, bytes, base64, a URL or a path, which may start from `folder`. It is known to decode."""
+    given = unwrapped(given)
+    name = f"the image {str(given)!r:.80}" if isinstance(given, str | os.PathLike) else "an image"
+    try:
+        given = PIL.Image.fromarray(given) if isinstance(given, np.ndarray) else given
+        if isinstance(given, PIL.Image.Image):
+            _check_size(given.size, max_pixels, name)
+            (picture := _upright_rgb(given)).save(file := io.BytesIO(), "PNG", compress_level=1)
+            return Image(file.getvalue(), *picture.size)
+        data = given.data if isinstance(given, Image) else _bytes_of(given, folder)
+        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
+            picture = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+        _check_size(size := picture.size, max_pixels, name)
+        is_turned = picture.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8) and picture.format != "TIFF"
+        picture.draft(None, (1, 1))  # a JPEG is then read whole, but not drawn at its size
+        picture.load()
+    except UserError:
+        raise
+    except PIL.UnidentifiedImageError:
+        raise UserError(f"{name} is broken, or in none of the formats {', '.join(FORMATS)}") from None
+    except (OSError, ValueError, TypeError, SyntaxError, PIL.Image.DecompressionBombError) as error:
+        raise UserError(f"{name} cannot be read: {str(error).rstrip('.')}") from None
+    return Image(data, *(size[::-1] if is_turned else size))
+
+
+def pixels_of(image: Image) -> PIL.Image.Image:
+    return _upright_rgb(PIL.Image.open(io.BytesIO(image.data)))
+
+
+def thumbnail(image: Image) -> str:
+    """As a `data:` URI."""
+    picture = pixels_of(image)
+    picture.thumbnail(THUMBNAIL)
+    picture.save(file := io.BytesIO(), "WEBP")
+    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def images_in(messages: Messages) -> tuple[Any, ...]:
+    return tuple(image for message in messages if PLACE in message["content"] for image in message.get("images", ()))
+
+
+def as_written(messages: Messages) -> Messages:
+    """For rewards and logs: text alone, with a tag where each picture was."""
+    return [
+        {key: value for key, value in m.items() if key != "images"} | {"content": m["content"].replace(PLACE, TAG)}
+        if PLACE in m["content"]
+        else m
+        for m in messages
+    ]
+
+
+def _bytes_of(given: Any, folder: str) -> bytes:
+    if isinstance(given, bytes | bytearray | memoryview):
+        return bytes(given)
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"it is of the type {type(given).__name__}, and no PIL image, bytes or path")
+    text = os.fspath(given).strip()
+    if start := _BASE64.match(text):
+        return base64.b64decode(text[start.end() :])
+    path = path_of(os.path.expanduser(text.removeprefix("file://")))
+    places = [path] if is_url(path) or not folder else [path_of(folder) / str(path), path]
+    if not (found := next((place for place in places if place.is_file()), None)):
+        raise OSError(f"there is no file {' or '.join(dict.fromkeys(str(place.absolute()) for place in places))}")
+    return found.read_bytes()
+
+
+def _check_size(size: tuple[int, int], max_pixels: int | None, name: str) -> None:
+    if max_pixels and size[0] * size[1] > max_pixels:
+        raise UserError(f"{name} has {size[0]} x {size[1]} pixels, more than data.max_image_pixels ({max_pixels:,})")
+
+
+def _upright_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """As a viewer shows it. `convert` alone would make what is transparent black, and 16-bit grey white."""
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):
+        values = np.asarray(picture)
+        picture = PIL.Image.fromarray((values >> 8 if values.max() > 255 else values).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    picture = picture.convert("RGB")
+    picture.info = {}
+    return picture

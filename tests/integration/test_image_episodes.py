@@ -1,0 +1,108 @@
+"""Pictures that tools, environments and agents bring: each call's are those that the learner is given for it."""
+
+import asyncio
+import base64
+
+import numpy as np
+import pytest
+
+from rayrl.agents.openrlhf import AgentInstanceBase
+from rayrl.agents.verl import ToolResponse, function_tool
+from rayrl.images import pixels_of
+from rayrl.learners.sample import Sample
+from rayrl.models.vision import ImageIds
+from rayrl.records import deal
+from tests.integration.episodes import one_episode, running, scripted
+from tests.tiny_vision import as_file, picture
+
+A, B, C = picture(0), picture(1), picture(2)
+ROWS = [{"prompt": "Look.", "image": A, "answer": "1"}]
+CALL = '<tool_call>\n{"name": "zoom", "arguments": {}}\n</tool_call>'
+
+
+def zoom() -> list:
+    """Looks closer."""
+    return [{"type": "text", "text": "An <image> tag, and "}, {"type": "image", "image": B}]
+
+
+@function_tool(name="zoom")
+def verl_zoom() -> str:
+    """Looks closer."""
+    return ToolResponse(text="Here.", image=[B])
+
+
+class Game:
+    def step(self, action):
+        return np.asarray(B), 1, action == "Done"
+
+
+class TrlGame:
+    def reset(self, **_):
+        return [{"type": "image", "image": B}]
+
+    def get_reward(self):
+        return 1
+
+
+class OpenRlhfGame(AgentInstanceBase):
+    async def step(self, states, **_):
+        feedback = {"environment_feedback": "<|user|><image></s><|assistant|>", "environment_images": [B]}
+        return {"rewards": 1, "done": states["action_text"] == "Done", **feedback}
+
+
+async def watcher(base_url, api_key, model, url=None):
+    """It keeps only the latest screenshot, which has the same tokens as the one before."""
+    from openai import AsyncOpenAI
+
+    later = []
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        for shot in (B, C):
+            address = url or f"data:image/png;base64,{base64.b64encode(as_file(shot)).decode()}"
+            first = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": address}}]}
+            reply = await client.chat.completions.create(model=model, messages=[first, *later])
+            later += [reply.choices[0].message, {"role": "user", "content": "Again."}]
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("given", "first_reply", "seen"),
+    [
+        ({"tools": [zoom]}, CALL, [[A], [A, B]]),
+        ({"tools": [verl_zoom]}, CALL, [[A], [A, B]]),
+        ({"environment": Game}, "Go", [[A], [A, B]]),
+        ({"environment": TrlGame}, "Done", [[A, B]]),
+        ({"environment": OpenRlhfGame}, "Go", [[A], [A, B]]),
+        ({"agent": watcher}, "Go", [[B], [C]]),
+    ],
+)
+def test_the_learner_reads_what_each_call_read(tiny_vlm, given, first_reply, seen):
+    async def main():
+        options = {"agent.max_tokens": 500, "data.max_prompt_tokens": 500}
+        async with running(tiny_vlm(), scripted(first_reply, "Done"), options, ROWS, **given) as run:
+            return await run.group(), run.calls, ImageIds(run.chat.vision)
+
+    found, calls, ids = asyncio.run(main())
+    assert not found.episode.failed, found.scored.notes
+    pixels = [[pixels_of(image).tobytes() for image in request.prompt.images] for request, *_ in calls]
+    assert pixels == [[each.tobytes() for each in own] for own in seen]
+    strands = Sample.of(deal({0: found.scored}, [[(0, 0)]])[0][0, 0], 1.0, ids).strands
+    assert len(strands) == (2 if "agent" in given else 1)
+    learnt = {tuple(strand.token_ids[: at + 1].tolist()) for strand in strands for at in strand.trained}
+    sampled = {
+        (*ids.written(np.int32(request.prompt.token_ids), request.prompt.images).tolist(), *reply[: at + 1])
+        for request, reply, _ in calls
+        for at in range(len(reply))
+    }
+    assert learnt == sampled
+
+
+def test_a_text_model_fails_the_episode_with_the_cause(tiny_llama, caplog):
+    found = one_episode(tiny_llama, scripted("Go"), environment=Game)
+    assert found.episode.failed and "reads only text" in caplog.text
+
+
+def test_the_endpoint_opens_no_file(tiny_vlm, tmp_path, caplog):
+    A.save(tmp_path / "a.png")
+    rows = [{"prompt": "Look.", "url": str(tmp_path / "a.png")}]
+    found = one_episode(tiny_vlm(), scripted("Go"), {"agent.max_tokens": 200}, rows=rows, agent=watcher)
+    assert found.episode.failed and "`data:` URL" in caplog.text

@@ -1,0 +1,83 @@
+"""Whole runs on pictures."""
+
+import pytest
+from transformers import AutoProcessor
+
+import rayrl
+from rayrl.runs.jsonl import read_rows
+from tests.integration.warm import runs
+from tests.tiny_vision import HAS_TORCHVISION, IMAGE_ID, as_file, picture, plain_vlm
+
+# Engines never sample the image token, to which a random model gives 1 / 320. A real one gives it nothing.
+GAP = 0.01
+ROWS = [
+    {"prompt": "<image> or <image>?", "images": [picture(row), as_file(picture(-row % 7, (20, 50)), "JPEG")]}
+    if row % 3
+    else {"prompt": f"Only text, {row}.", "images": None}
+    for row in range(24)
+]
+VLLM = {"rollout.engine": "vllm", "deterministic": False, "optim.lr": 0.3, "data.max_prompt_tokens": 200}
+needs_torchvision = pytest.mark.skipif(not HAS_TORCHVISION, reason="vLLM's Qwen models need torchvision")
+
+
+def steps_of(folder):
+    return list(read_rows(folder / "metrics.jsonl"))[1:]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("idefics3", {"sampling.mode": "oversample", "sampling.max_staleness": 1, "cluster.colocate": False}),
+        pytest.param("idefics3", {"lora.rank": 4}, marks=pytest.mark.slow),
+        pytest.param("idefics3", {"lora.rank": 4, "model.vision_tower": "trained"}, marks=pytest.mark.slow),
+        pytest.param("qwen2_5_vl", {}, marks=needs_torchvision),
+        pytest.param("qwen3_vl", {}, marks=[needs_torchvision, pytest.mark.slow]),
+    ],
+)
+def test_engine_and_learner_agree_across_updates_and_syncs(tiny_vlm, tmp_path, family, options):
+    smaller = {"size": {"longest_edge": 32}} if family == "idefics3" else {"max_pixels": 512}
+    options = VLLM | options | {"data.image_processor_kwargs": smaller}
+    result = runs.train(tiny_vlm(family), tmp_path, options, dataset=ROWS, eval_dataset=ROWS[:3])
+    steps = steps_of(tmp_path)
+    assert len(steps) == 3 and all(step["train/grad_norm"] > 0 for step in steps)
+    assert max(step.get("policy/logprob_gap", 0) for step in steps) < GAP
+    assert result.metrics["eval/num_prompts"] == 3
+
+    assert plain_vlm(result.final_dir).config.image_token_id == IMAGE_ID
+    assert AutoProcessor.from_pretrained(result.final_dir).image_processor.size["longest_edge"] in (32, 512)
+    assert '<img src="data:image/webp;base64,' in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_5", marks=[needs_torchvision, pytest.mark.slow])])
+def test_text_alone_syncs_a_model_with_a_tower(tiny_vlm, tmp_path, family):
+    result = runs.train(tiny_vlm(family), tmp_path, VLLM)
+    assert max(step["policy/logprob_gap"] for step in steps_of(tmp_path)) < 1e-3
+    assert plain_vlm(result.final_dir).config.vision_config
+
+
+class Gallery:
+    def reset(self, level):
+        self.seen = level
+        return [picture(level), "What now?"]
+
+    def step(self, action):
+        self.seen += 1
+        return picture(self.seen, (20, 50)), len(action) % 2, False
+
+
+def test_observations_are_pictures_and_a_run_resumes_as_if_unbroken(tiny_vlm, tmp_path):
+    def fail(step, metrics):
+        if step == 1:
+            raise rayrl.RunError("broken off")
+
+    options = {"agent.max_turns": 3, "agent.max_tokens": 200, "max_steps": 2}
+    given = {"environment": Gallery, "rewards": None, "dataset": [{"level": level} for level in range(8)]}
+    whole = runs.train(tiny_vlm(), tmp_path / "whole", options, **given)
+    assert all(step["policy/logprob_gap"] < GAP and step["agent/turns"] == 3 for step in steps_of(tmp_path / "whole"))
+    episode = next(read_rows(tmp_path / "whole" / "samples.jsonl"))["completions"][0]
+    assert len(episode["images"]) == 3 and episode["messages"][0]["content"] == "<image>What now?"
+
+    with pytest.raises(rayrl.RunError, match="broken off"):
+        runs.train(tiny_vlm(), tmp_path / "run", options, callbacks=[fail], **given)
+    got, want = runs.weights_of(runs.train(tiny_vlm(), tmp_path / "run", options, **given)), runs.weights_of(whole)
+    assert max((got[name] - want[name]).abs().max() for name in want) < 1e-6
