@@ -1,7 +1,7 @@
 # A 256M vision-language model learns to count shapes in pictures. It needs no GPU.
 algo: dapo
 output_dir: runs/counting
-max_steps: 12
+max_steps: 8
 
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct

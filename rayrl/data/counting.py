@@ -8,7 +8,7 @@ from typing import Any
 import PIL.Image
 from PIL import ImageDraw
 
-SIZES = {"test": 200, "train": 1000}
+SIZES = {"test": 100, "train": 1000}
 MOST, CELLS, CELL = 5, 4, 64  # shapes; and the grid that keeps them apart, with its pixels
 COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 

@@ -16,11 +16,12 @@ def class_of(shape: Any, head: Head) -> Any:
     import transformers
     from transformers.modeling_layers import GenericForSequenceClassification
 
+    writer: Any = transformers.AutoModelForImageTextToText if has_tower(shape) else transformers.AutoModelForCausalLM
     if head == "tokens":
-        return transformers.AutoModelForImageTextToText if has_tower(shape) else transformers.AutoModelForCausalLM
-    if has_own_scorer(shape) or type(shape) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return writer
+    if has_own_scorer(shape) or type(shape) not in writer._model_mapping:
         return transformers.AutoModelForSequenceClassification
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(shape)]
+    causal = writer._model_mapping[type(shape)]
     family = next(base for base in causal.__mro__ if base.__name__.endswith("PreTrainedModel"))
     members = {
         "__module__": causal.__module__,

@@ -129,11 +129,12 @@ def _columns(config, groups):
     return [sample.columns for _, sample in sorted(step.samples.items())]
 
 
-def test_the_same_text_with_another_picture_is_another_sample_to_every_model(rank_pool, tiny_vlm):
-    _, groups = prepared(tiny_vlm(), "sft")
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_5"])
+def test_the_same_text_with_another_picture_is_another_sample_to_every_model(rank_pool, tiny_vlm, family):
+    _, groups = prepared(folder := tiny_vlm(family), "sft")
     assert groups[0].prompt.token_ids == groups[1].prompt.token_ids
-    options = {"loss.kl_coeff": 0.1, "loss.distill_coeff": 0.1, "teacher.name": tiny_vlm()}
-    config, _ = prepared(tiny_vlm(), "ppo", options, [{"prompt": OPENINGS[0], "answer": "1"}])
+    options = {"loss.kl_coeff": 0.1, "loss.distill_coeff": 0.1, "teacher.name": folder}
+    config, _ = prepared(folder, "ppo", options, [{"prompt": OPENINGS[0], "answer": "1"}])
     [(first, second)] = rank_pool(1, CPU).run(_columns, config, groups[:2])
     assert len(first) == 3 and all(np.abs(first[name] - second[name]).max() > 1e-5 for name in first)
 
