@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
@@ -56,8 +57,10 @@ class VllmEngine:
             arguments = AsyncEngineArgs(**engine_arguments(spec, shape, chat.vision))
             self._llm = AsyncLLM.from_engine_args(arguments, usage_context=USAGE)
         except (TypeError, ValueError, VLLMValidationError) as error:
+            lack = has_tower(shape) and not find_spec("torchvision")
             raise UserError(
                 f"vLLM refused {spec.model.name} or rollout.engine_kwargs: {error}\n"
+                f"{'Many models with a vision tower need torchvision, which is not installed. ' if lack else ''}"
                 "For a model that vLLM does not support, use --rollout.engine transformers."
             ) from None
 

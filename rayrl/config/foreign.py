@@ -10,6 +10,7 @@ _NAMES = {
     "model.name": "model_name model_name_or_path model.path pretrain",
     "model.dtype": "bf16 torch_dtype param_dtype",
     "model.revision": "model_revision",
+    "model.vision_tower": "freeze_vision_tower freeze_visual_encoder",
     "teacher.name": "teacher_model teacher_model_name_or_path teacher_model.model_path",
     "critic.name": "critic_pretrain critic.model.path critic.model_name_or_path value_model",
     "critic.lr": "critic_learning_rate critic.optim.lr critic.adam.lr",
@@ -21,6 +22,7 @@ _NAMES = {
     "data.shuffle": "shuffle_dataset",
     "data.prompt_column": "prompt_key input_key dataset_text_field",
     "data.answer_column": "label_key",
+    "data.image_column": "image_key",
     "data.prompt_template": "input_template",
     "data.chat_template": "apply_chat_template chat_template_path custom_chat_template",
     "data.chat_template_kwargs": "apply_chat_template_kwargs",
@@ -56,6 +58,7 @@ _NAMES = {
     "learner.offload_optimizer": "adam_offload optimizer_offload",
     "learner.offload_parameters": "param_offload",
     "learner.gradient_checkpointing": "enable_gradient_checkpointing",
+    "learner.sequence_parallel": "ulysses_sequence_parallel_size ring_attn_size sp_size cp_size",
     "learner.num_actors": "n_gpus_per_node nnodes actor_num_gpus_per_node actor_num_nodes",
     "learner.micro_batch_tokens": "ppo_max_token_len_per_gpu ppo_micro_batch_size_per_gpu train_max_tokens_per_gpu "
     "max_tokens_per_gpu micro_train_batch_size",

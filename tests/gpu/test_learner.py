@@ -3,6 +3,7 @@
 import pytest
 
 from tests.integration.learner_cases import OFF_POLICY, check_gradient
+from tests.integration.test_image_gradients import check as check_pictures
 from tests.tiny import FAMILIES, SHAPE, save_tiny_model
 
 BACKENDS = {f"zero{n}": {"learner.zero_stage": n} for n in range(4)} | {"fsdp": {"learner.backend": "fsdp"}}
@@ -34,3 +35,17 @@ def test_lora(pool, tiny_llama, backend):
 )
 def test_qlora(pool, tiny_llama, options, tolerance):
     check_gradient(pool, tiny_llama, "dapo", options | SMALL | LORA | {"lora.quantize": True}, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "granitemoehybrid"])
+@pytest.mark.parametrize("backend", ["zero3", "fsdp"])
+def test_hybrids_and_shared_sequences(pool, num_gpus, tmp_path, family, backend):
+    """With whichever fused kernels are installed. Two GPUs share each sequence."""
+    options = BACKENDS[backend] | {"model.dtype": "bfloat16", "learner.sequence_parallel": min(num_gpus, 2)}
+    outcomes, _ = check_gradient(pool, save_tiny_model(tmp_path, family), "dapo", options, tolerance=0.05)
+    assert not outcomes[0].notices
+
+
+@pytest.mark.parametrize(("family", "backend"), [("idefics3", "zero3"), ("qwen2_5_vl", "fsdp"), ("qwen3_vl", "zero2")])
+def test_pictures(pool, tiny_vlm, family, backend):
+    check_pictures(pool, tiny_vlm(family), "sft", BACKENDS[backend] | SMALL, tolerance=1e-3)  # convolutions use TF32

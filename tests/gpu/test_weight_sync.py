@@ -3,6 +3,7 @@
 import pytest
 
 from tests.integration.stack import largest_gap, plain_model, running_stack
+from tests.integration.warm import runs, test_images
 from tests.tiny import save_tiny_model
 
 LAYOUTS = {
@@ -36,3 +37,9 @@ def test_the_engines_follow_the_learner(layout, num_gpus, tmp_path):
             assert stack.sync() < 0.05
         last, trained = stack.sample(), plain_model(stack.export(tmp_path / "trained"))
     assert largest_gap(trained, last) < largest_gap(trained, first) / 3
+
+
+@pytest.mark.parametrize("family", ["idefics3", pytest.param("qwen3_vl", marks=test_images.needs_torchvision)])
+def test_engine_and_learner_see_the_same_pictures(tiny_vlm, tmp_path, family):
+    runs.train(tiny_vlm(family), tmp_path, test_images.VLLM | {"model.dtype": "bfloat16"}, dataset=test_images.ROWS)
+    assert max(step["policy/logprob_gap"] for step in test_images.steps_of(tmp_path)) < 0.05

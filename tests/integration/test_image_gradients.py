@@ -63,7 +63,7 @@ def _step(config, groups, rates, packs=True):
         return train_step(config, groups, rates), sum(len(call.args[2]) for call in encode.call_args_list)
 
 
-def check(ranks, folder, algo, options, rates=(LR,), packs=True):
+def check(ranks, folder, algo, options, rates=(LR,), packs=True, tolerance=1e-5):
     outcome, num_encoded = ranks.run(_step, *prepared(folder, algo, options), rates, packs)[0]
     assert bool(outcome.notices) != packs
     processor, start = AutoProcessor.from_pretrained(folder), plain_vlm(folder, torch.float64)
@@ -86,7 +86,7 @@ def check(ranks, folder, algo, options, rates=(LR,), packs=True):
     is_trained = options.get("model.vision_tower", "frozen" if scale else "trained") == "trained"
     assert any(outcome.gradient[name].any() for name in in_tower) == is_trained
     for names in (expected.keys() - in_tower, *[in_tower] * is_trained):
-        assert reference.relative_error(outcome.gradient, {name: expected[name] for name in names}) < 1e-5
+        assert reference.relative_error(outcome.gradient, {name: expected[name] for name in names}) < tolerance
     return num_encoded
 
 

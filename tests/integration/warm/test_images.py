@@ -17,7 +17,7 @@ ROWS = [
     for row in range(24)
 ]
 VLLM = {"rollout.engine": "vllm", "deterministic": False, "optim.lr": 0.3, "data.max_prompt_tokens": 200}
-needs_torchvision = pytest.mark.skipif(not HAS_TORCHVISION, reason="vLLM's Qwen models need torchvision")
+needs_torchvision = pytest.mark.skipif(not HAS_TORCHVISION, reason="vLLM's Qwen and Gemma models need torchvision")
 
 
 def steps_of(folder):
@@ -48,7 +48,10 @@ def test_engine_and_learner_agree_across_updates_and_syncs(tiny_vlm, tmp_path, f
     assert '<img src="data:image/webp;base64,' in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_5", marks=[needs_torchvision, pytest.mark.slow])])
+@pytest.mark.parametrize(
+    "family",
+    ["idefics3", *(pytest.param(name, marks=[needs_torchvision, pytest.mark.slow]) for name in ("gemma3", "qwen3_5"))],
+)
 def test_text_alone_syncs_a_model_with_a_tower(tiny_vlm, tmp_path, family):
     result = runs.train(tiny_vlm(family), tmp_path, VLLM)
     assert max(step["policy/logprob_gap"] for step in steps_of(tmp_path)) < 1e-3
