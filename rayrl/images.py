@@ -8,7 +8,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ def thumbnail(image: Image) -> str:
     picture = pixels_of(image)
     picture.thumbnail(THUMBNAIL)
     picture.save(file := io.BytesIO(), "WEBP")
-    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return _as_uri(file.getvalue())
 
 
 def images_in(messages: Messages) -> tuple[Any, ...]:
@@ -86,6 +86,22 @@ def as_written(messages: Messages) -> Messages:
         else m
         for m in messages
     ]
+
+
+def as_parts(messages: Messages, images: Sequence[Image]) -> Messages:
+    """From what `as_written` gave to what OpenAI's API takes."""
+    urls = (_as_uri(image.data) for image in images)
+
+    def parts(content: str) -> Iterator[dict[str, Any]]:
+        for piece in filter(None, re.split(f"({TAG})", content)):
+            url = next(urls, None) if piece == TAG else None
+            yield {"type": "image_url", "image_url": {"url": url}} if url else {"type": "text", "text": piece}
+
+    return [m | {"content": list(parts(m["content"]))} if TAG in m["content"] else m for m in messages]
+
+
+def _as_uri(data: bytes) -> str:
+    return f"data:{PIL.Image.open(io.BytesIO(data)).get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
 
 
 def _bytes_of(given: Any, folder: str) -> bytes:

@@ -26,6 +26,7 @@ from rayrl.cluster import progress
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.errors import Refused, RunError, UserError
 from rayrl.images import pixels_of
+from rayrl.models.adapters import adapts_tower
 from rayrl.models.chat import Chat
 from rayrl.models.source import resolve_model
 from rayrl.models.vision import Vision, has_tower
@@ -225,7 +226,8 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
             "limit_mm_per_prompt": {"video": 0},
             "mm_processor_kwargs": vision.options or None,
             "mm_processor_cache_gb": 0,  # a pause would clear it under the requests that wait
-            "enable_tower_connector_lora": spec.lora_rank > 0 and spec.model.vision_tower == "trained",
+            "enable_tower_connector_lora": spec.lora_rank > 0
+            and (spec.model.vision_tower == "trained" or adapts_tower(spec.model)),
         }
     elif has_tower(shape):
         defaults["language_model_only"] = True

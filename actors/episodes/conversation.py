@@ -117,8 +117,9 @@ class Conversation:
         return completion
 
     def cut(self, observation: str) -> str:
-        if PLACE in observation:
-            return PLACE.join(map(self.cut, observation.split(PLACE)))
+        if PLACE in observation:  # if the text is cut, the pictures come first
+            short = self.cut(text := observation.replace(PLACE, ""))
+            return observation if short == text else PLACE * observation.count(PLACE) + short
         if observation not in self._cut:
             self._cut[observation] = self._setting.writer.cut(observation, self._config.agent.max_observation_tokens)
         return self._cut[observation]
@@ -157,6 +158,8 @@ class Conversation:
             max(report.num_tool_errors, self._num_bad_calls),
         )
         prompt, version, vision = self._request.prompt, self._setting.version(), self._setting.chat.vision
+        if prompt.images and calls and not any(call.images for call in calls):
+            self._setting.tell("images", f"Row {prompt.id} has an image, and none of its episode's calls had one.")
         completion = replace(
             with_images(prompt, calls, version, ImageIds(vision))
             if vision

@@ -92,7 +92,7 @@ def load_state(
 ) -> int:
     """Fills `pieces`, and returns the number of updates that the optimizer had made.
 
-    Format 1 knew no images: it holds a vision tower that never had a gradient, or the language model without it.
+    Names match with or without `language_model.`, and a vision tower that only one side trains keeps its weights.
     """
     index = {}
 

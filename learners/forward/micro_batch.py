@@ -28,7 +28,7 @@ class MicroBatch:
         ranks: SequenceRanks,
         towers: Towers | None = None,
     ) -> None:
-        self.samples, self._towers = samples, towers
+        self.samples, self.packed, self._towers = samples, packed, towers
         strands = [strand for sample in samples for strand in sample.strands]
         self.layers: dict[str, Any] = {}  # what stands in for those in which a token reads others
         if packed:

@@ -58,7 +58,7 @@ class ForwardPass:
         return MicroBatch(samples, self._device, self.packed, self.ranks, self._towers)
 
     def __call__(self, model: Model, batch: MicroBatch, distribution: Distribution) -> TokenLogprobs:
-        forward = _packed if batch.layers else _padded
+        forward = _packed if batch.packed else _padded
         return TokenLogprobs(*map(batch.unsort, model.run(lambda module: forward(module, batch, distribution))))
 
     def output(self, model: Model, batch: MicroBatch, distribution: Distribution) -> Tensor:
@@ -83,7 +83,7 @@ class ForwardPass:
         error = (self.output(model, packed, Distribution()) - expected).abs().mean()
         # These samples are shorter than a real window, so see that the layers name theirs.
         has_window = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
-        attention, recurrence = packed.layers.values()
+        attention, recurrence = packed.layers["tree_attention"], packed.layers["tree_recurrence"]
         all_served = has_window == any(attention.windows) and recurrence.served == needs
         return bool(error <= tolerance * expected.std() + 1e-5) and all_served
 

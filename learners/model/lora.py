@@ -17,10 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from rayrl.config.model import LoraConfig
 from rayrl.errors import UserError
 from rayrl.models.layers import linear_layers, target_layers, unwrapped_name
-from rayrl.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
+from rayrl.models.source import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, ModelSource
 from rayrl.seeds import derive_seed
-
-PREFIX = "base_model.model."  # of every tensor in a PEFT file
 
 
 class Factors(NamedTuple):
@@ -92,7 +90,7 @@ def read_adapter(folder: str, model: PreTrainedModel) -> Adapter:
     tensors = {unwrapped_name(name): tensor for name, tensor in stored.items()}
     adapter = {}
     for name in linear_layers(model):
-        if f"{(key := PREFIX + unwrapped_name(name))}.lora_A.weight" in tensors:
+        if f"{(key := ADAPTER_PREFIX + unwrapped_name(name))}.lora_A.weight" in tensors:
             a, b = (tensors.pop(f"{key}.lora_{side}.weight").float() for side in "AB")
             adapter[name] = Factors(a, b, settings["lora_alpha"] / len(a) ** (0.5 if settings.get("use_rslora") else 1))
     if tensors:
@@ -129,7 +127,7 @@ def adapter_files(adapter: Adapter, source: ModelSource, dtype: torch.dtype) -> 
         "target_modules": list(adapter),
     }
     tensors = {
-        f"{PREFIX}{name}.lora_{side}.weight": tensor.to(dtype).contiguous()
+        f"{ADAPTER_PREFIX}{name}.lora_{side}.weight": tensor.to(dtype).contiguous()
         for name, (a, b, _) in adapter.items()
         for side, tensor in (("A", a), ("B", b))
     }

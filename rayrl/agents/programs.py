@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rayrl.errors import LimitReached, UserError
-from rayrl.images import images_in
+from rayrl.images import as_parts, images_in
 from rayrl.records import Messages, Prompt
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import Caller
@@ -99,6 +99,8 @@ class Program:
         messages = prompt.messages or []
         if first is not None and messages[-1:] and messages[-1]["role"] == "user":
             prompt = replace(prompt, messages=messages[:-1])  # it takes the place of the row's question
+            if (images := images_in(messages[-1:])) and not images_in([added := as_message("user", first)]):
+                first = [*images, added["content"]]
         with suppress(LimitReached):
             self._converse(_opening(prompt, first), {}, step)
         self._report.score = read_score(sum(rewards))
@@ -135,7 +137,10 @@ class Program:
         self._runner.run(openrlhf.run(self._code, self._job, self._policy, self._report, self._tokenizer))
 
     def _run_agent(self, prompt: Prompt) -> None:
-        self._report.score = read_score(self._with_columns(self._code, "The agent", given=self._job.endpoint))
+        given: dict[str, Any] = dict(self._job.endpoint or {})
+        if prompt.images and isinstance(prompt.content, list):
+            given["prompt"] = as_parts(prompt.content, prompt.images)
+        self._report.score = read_score(self._with_columns(self._code, "The agent", given=given))
 
     def _with_columns(
         self, function: Callable[..., Any], what: str, columns: Any = None, given: Mapping[str, Any] | None = None

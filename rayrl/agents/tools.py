@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import PIL.Image
 
 from rayrl.errors import UserError
 from rayrl.images import PART_TYPES, PLACE, read_image, unwrapped
-from rayrl.records import Messages
+from rayrl.records import Image, Messages
 from rayrl.rewards.calling import is_async
 
 from .link import Report, Schema, Turn
@@ -89,28 +90,37 @@ def as_message(role: str, result: Any) -> dict[str, Any]:
     """Of what a tool or environment gave: a picture, a list of pictures and texts or of parts, or else its text."""
     if isinstance(result, BaseException):
         return {"role": role, "content": str({"error": str(result) or type(result).__name__})}
-    items = result if isinstance(result, list) and result else [result]
-    if not is_observation(result) or isinstance(result, str):
+    if not is_observation(result):
         return {"role": role, "content": str(result)}
-    images = [read_image(item) for item in items if _is_image(item)]
-    texts = (PLACE if _is_image(item) else item if isinstance(item, str) else item["text"] for item in items)
+    items = result if isinstance(result, list | tuple) else [result]
+    is_image = [not (isinstance(item, str) or _is_text_part(item)) for item in items]
+    images = list(map(read_image, itertools.compress(items, is_image)))
+    texts = (PLACE if skip else x if isinstance(x, str) else x["text"] for x, skip in zip(items, is_image, strict=True))
     return {"role": role, "content": "".join(texts), **({"images": images} if images else {})}
 
 
 def is_observation(result: Any) -> bool:
-    """Whether it is text or pictures as it stands. A list of strings alone is data, like any other."""
-    items = result if isinstance(result, list) else [result]
-    others = [item for item in items if not isinstance(item, str)]
-    is_part = (_is_image(item) or (isinstance(item, Mapping) and item.get("type") == "text") for item in others)
-    return isinstance(result, str) or (bool(others) and all(is_part))
+    """Whether it is text or pictures as it stands. A list of strings alone is data, and so is a part outside a list."""
+    if not isinstance(result, list | tuple):
+        return isinstance(result, str) or _is_picture(result)
+    others = [item for item in result if not isinstance(item, str)]
+    return bool(others) and all(_is_picture(item) or _is_text_part(item) or _is_image_part(item) for item in others)
 
 
-def _is_image(item: Any) -> bool:
+def _is_text_part(item: Any) -> bool:
+    return isinstance(item, Mapping) and item.get("type") == "text" and isinstance(item.get("text"), str)
+
+
+def _is_image_part(item: Any) -> bool:
+    return isinstance(item, Mapping) and item.get("type") in PART_TYPES and unwrapped(item) is not None
+
+
+def _is_picture(item: Any) -> bool:
     if isinstance(item, np.ndarray):  # a frame, as Gymnasium renders it
         return item.dtype == np.uint8 and item.ndim == 3 and item.shape[2] in (3, 4)
-    if isinstance(item, Mapping):
-        return item.get("type") in PART_TYPES and unwrapped(item) is not None
-    return isinstance(item, PIL.Image.Image)
+    if isinstance(item, Mapping):  # a cell of a table
+        return item.keys() == {"bytes", "path"} and isinstance(item["bytes"], bytes)
+    return isinstance(item, PIL.Image.Image | Image)
 
 
 def _call(tools: Mapping[str, Tool], call: dict[str, Any]) -> Any:

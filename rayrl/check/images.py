@@ -9,19 +9,17 @@ from rayrl.config.schema import with_options
 from rayrl.data import Data
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model
-from rayrl.models.vision import FAMILIES, Vision
+from rayrl.models.source import load_shape
+from rayrl.models.vision import Vision, has_tower
+from rayrl.rewards import RewardPlan
 
 logger = logging.getLogger("rayrl")
 
 
-def with_tower_settled(config: Config, objective: Objective | None, data: Data, has_episodes: bool) -> Config:
-    """`objective` is None if the model is only evaluated. A stream or an episode may bring a picture at any time."""
+def with_tower_settled(config: Config, objective: Objective | None, rewards: RewardPlan | None, data: Data) -> Config:
+    """`objective` is None if the model is only evaluated."""
     if not (vision := data.chat.vision):
-        return config
-    may_have = has_episodes or bool(data.train and data.train.has_stream) or config.model.vision_tower != "auto"
-    is_scorer = objective and objective.head == "number"
-    if not (data.has_images or (may_have and vision.family in FAMILIES and not is_scorer)):
-        return with_options(config, model={"vision_tower": "off"})
+        return with_options(config, model={"vision_tower": "off"}) if has_tower(load_shape(config.model)) else config
     ours = vision.processor.image_processor.to_dict()
     for role in (role for role in objective.roles if role.option) if objective else ():
         model = config.model_of(role)
@@ -35,6 +33,6 @@ def with_tower_settled(config: Config, objective: Objective | None, data: Data, 
         else:
             continue
         raise UserError(f"{role.option}: {problem}. For text alone, give --model.vision_tower off.")
-    if config.reward.model or config.reward.judge:
-        logger.warning("A reward model or judge reads the text alone, without the images.")
+    if rewards and (config.reward.model or config.reward.url or any(each.style == "judge" for each in rewards.rewards)):
+        logger.warning("A reward model, server or judge reads the text alone, without the images.")
     return config

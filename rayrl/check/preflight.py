@@ -15,7 +15,7 @@ from rayrl.config import Config
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.config.objective import objective_of
 from rayrl.data import Data, open_data
-from rayrl.data.rendering import Use
+from rayrl.data.loading import Use
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, linear_layers, target_layers
 from rayrl.models.source import load_shape, load_tokenizer
@@ -100,7 +100,7 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
     data = read()
     if trains:
         _check_data(config, data)
-    config = with_tower_settled(config, objective if trains else None, data, bool(agent))
+    config = with_tower_settled(config, objective if trains else None, rewards, data)
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
@@ -130,6 +130,11 @@ def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> N
         rope.get("original_max_position_embeddings", positions) if rope.get("rope_type") == "longrope" else positions
     )
     if rope.get("rope_type") in ("longrope", "dynamic") and length > switch:
+        if trains and config.learner.sequence_parallel > 1:
+            raise UserError(
+                f"{name} has {rope['rope_type']} RoPE, which each rank would scale by its own slice. With "
+                f"learner.sequence_parallel, keep sequences within {switch} tokens."
+            )
         logger.warning(
             f"{name} has {rope['rope_type']} RoPE, which transformers scales by the longest sequence in a batch. "
             f"Beside one of over {switch} tokens, shorter ones get other log-probs than alone. Keep sequences "

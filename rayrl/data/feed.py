@@ -46,13 +46,15 @@ class Feed:
 
     @functools.cached_property
     def num_rows(self) -> int | None:
-        """Rows per pass; None for a stream. A large source is not tokenised ahead, so its unusable rows count too.
-        With weights it is the expected number of draws until every source has been read once."""
+        """Rows per pass; None for a stream. A large source is not tokenised ahead, so its unusable rows count too,
+        as do those with pictures. With weights it is the expected number of draws until each source has been read."""
         if self.has_stream:
             return None
         sizes, weights = [cursor.size or 0 for cursor in self._cursors], self._config.weights
         usable = [
-            size if size > _MAX_COUNTED_ROWS else sum(self._problem(example) is None for example in cursor.examples())
+            size
+            if size > _MAX_COUNTED_ROWS
+            else sum(bool(x.pictures) or not self._problem(x) for x in cursor.examples())
             for cursor, size in zip(self._cursors, sizes, strict=True)
         ]
         if not weights:

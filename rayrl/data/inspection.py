@@ -18,7 +18,7 @@ from rayrl.models.vision import Vision
 from rayrl.records import Prompt
 
 from .feed import no_usable_row
-from .rendering import Renderer, Use
+from .loading import Use, renderer_for
 from .shapes import Kind
 from .sources import find_sources
 
@@ -69,7 +69,7 @@ def survey(
     vision: Vision | None = None,
 ) -> Survey:
     """Tokenises the first `limit` rows of each training source or, if there is none, of each evaluation set."""
-    renderer = Renderer(config, Chat(tokenizer, config, vision=vision), vocab_size, use)
+    renderer = renderer_for(use, config, Chat(tokenizer, config, vision=vision), vocab_size)
     examples, skipped, prompt_lengths, is_complete = [], [], [], True
     response_lengths: list[int] = []
     split = "train" if config.path else "test"

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import Any, Literal
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable, UserError
@@ -16,11 +16,14 @@ from rayrl.seeds import derive_seed
 from .cursor import Cursor
 from .feed import Feed, describe_skips, gives_nothing, no_usable_row
 from .overlap import Overlap
-from .rendering import Record, Renderer, Use
+from .rendering import Record, Renderer
+from .scoring import ScoringRenderer
 from .shapes import Example, Kind
 from .sources import Source, find_sources
 
 logger = logging.getLogger("rayrl")
+
+Use = Literal["plain", "episodes", "scoring"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,6 @@ class Data:
     train: Feed | None
     eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
     chat: Chat
-    has_images: bool = False  # in the rows that are at hand, which a stream's are not
 
 
 def open_data(
@@ -45,16 +47,24 @@ def open_data(
     use: Use = "plain",
     vision: Vision | None = None,
 ) -> Data:
-    """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever."""
-    chat = Chat(tokenizer, config, vision=vision)
-    renderer = Renderer(config, chat, vocab_size, use)
+    """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever.
+    The chat keeps `vision` only if there are pictures, or may be."""
     sources = find_sources(config.path, dataset, config, kind, "train", bool(vision))
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
     cursors = [Cursor(source, config, derive_seed(seed, "data", index)) for index, source in enumerate(sources)]
+    tables = [cursor for cursor in cursors if not cursor.source.is_stream]
+    eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test", bool(vision))
+    if vision and not _has_pictures(tables, eval_sources, max_eval_prompts):
+        may_come = vision.is_asked_for or use == "episodes" or len(tables) < len(cursors)
+        if not (may_come and use != "scoring" and vision.is_usable):
+            vision = None
+            for source in (*sources, *eval_sources):
+                source.reader.sees_images = False
+    chat = Chat(tokenizer, config, vision=vision)
+    renderer = renderer_for(use, config, chat, vocab_size)
     feed = Feed(cursors, renderer, config, seed, num_epochs) if cursors else None
 
-    eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test", bool(vision))
     sets = [(source.name, source, source.examples()) for source in eval_sources]
     for cursor in cursors if config.holdout else []:
         name = "holdout" if len(cursors) == 1 else f"holdout_{cursor.source.name}"
@@ -66,13 +76,20 @@ def open_data(
         found[name] = _eval_set(source, examples, renderer, max_eval_prompts)
 
     overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()}, kind == "task")
-    tables = [cursor for cursor in cursors if not cursor.source.is_stream]
     overlap.report(example for cursor in tables for example in cursor.examples())
     if feed and any(source.is_stream for source in sources):
         feed.on_draw = overlap.watch
-    at_hand = chain((example for rows in found.values() for example, _ in rows), *(each.examples() for each in tables))
-    has_images = bool(vision) and any(example.pictures for example in at_hand)
-    return Data(feed, {name: [record for _, record in rows] for name, rows in found.items()}, chat, has_images)
+    return Data(feed, {name: [record for _, record in rows] for name, rows in found.items()}, chat)
+
+
+def renderer_for(use: Use, config: DataConfig, chat: Chat, vocab_size: int | None) -> Renderer:
+    return (ScoringRenderer if use == "scoring" else Renderer)(config, chat, vocab_size, use == "episodes")
+
+
+def _has_pictures(tables: list[Cursor], eval_sources: list[Source], limit: int | None) -> bool:
+    training = (cursor.examples(held_out=held_out) for cursor in tables for held_out in (False, True))
+    evaluation = (islice(source.examples(), limit) for source in eval_sources if limit or not source.may_be_endless)
+    return any(example.pictures for example in chain(*training, *evaluation))
 
 
 def _eval_set(

@@ -68,10 +68,11 @@ def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False, wi
         role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", None))
         if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
             parts = [(str(part.get("type") or "text"), part.get("text", part.get("thinking"))) for part in content]
-            if with_images and (images := [part for part in content if part.get("type") in PART_TYPES]):
+            may_show = with_images and _ROLES.get(plain_name(role), plain_name(role)) != "assistant"
+            if may_show and (images := [part for part in content if part.get("type") in PART_TYPES]):
                 parts, turn["images"] = [(kind, PLACE if kind in PART_TYPES else text) for kind, text in parts], images
             if other := [kind for kind, text in parts if not isinstance(text, str)]:
-                what = "text and images" if with_images else "text"
+                what = "text, and images outside replies" if with_images else "text"
                 raise UserError(
                     f"{where}: a message has a part of the type {other[0]!r}, and this run reads only {what}."
                 )

@@ -16,7 +16,7 @@ from .messages import parsed
 COLUMNS = ("images", "decoded_image", "image", "image_paths", "image_path", "image_urls", "image_url", "img")
 
 
-class Picture:
+class UnreadImage:
     """As the row holds it. Its `repr` is the same for the same picture, so prompts can be compared as text."""
 
     def __init__(self, given: Any, where: str) -> None:
@@ -89,4 +89,4 @@ def _filled(turn: dict[str, Any], spare: Iterator[Any], where: str, count: int) 
         raise UserError(
             f"{where}: the row's {TAG} tags or image parts do not match its images (its column has {count})."
         )
-    return turn | {"content": content, "images": [Picture(each, where) for each in given]} if given else turn
+    return turn | {"content": content, "images": [UnreadImage(each, where) for each in given]} if given else turn

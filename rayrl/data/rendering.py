@@ -2,40 +2,38 @@
 
 import functools
 import logging
-import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable, UserError
-from rayrl.images import as_written, images_in
+from rayrl.images import PLACE, TAG, as_written, images_in
 from rayrl.models.chat import Chat, Spans
-from rayrl.models.source import pad_id_of
 from rayrl.models.spans import Conversation
 from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup
 
 from .marks import is_trained
-from .messages import plain_name
 from .shapes import Content, Example, num_shared
 
 logger = logging.getLogger("rayrl")
 
 Record = Prompt | ScoredGroup
-Use = Literal["plain", "episodes", "scoring"]  # episodes keep their messages; a reward model reads whole texts
 
 
 class Renderer:
-    """`vocab_size` is the number of rows in the model's embedding."""
+    """`vocab_size` is the number of rows in the model's embedding. A prompt `for_episodes` keeps its messages."""
 
-    def __init__(self, config: DataConfig, chat: Chat, vocab_size: int | None = None, use: Use = "plain") -> None:
+    def __init__(
+        self, config: DataConfig, chat: Chat, vocab_size: int | None = None, for_episodes: bool = False
+    ) -> None:
         self._config, self._chat, self._tokenizer, self._vocab_size = config, chat, chat.tokenizer, vocab_size
-        self._use, self._for_episodes = use, use == "episodes"
+        self._for_episodes = for_episodes
         self._specials = tuple(chat.special_ids)
         self._announced: set[str] = set()
 
@@ -53,10 +51,8 @@ class Renderer:
             return Prompt(id, epoch, (), "", "", example.answer, source, example.columns, opening, arguments)
         example = self._with_images(example) if self._chat.vision and example.pictures else example
         images = _images_of(example.prompt)
-        content = self._apply_options(example) if self._use != "scoring" else example.prompt
-        if self._use == "scoring":
-            text, token_ids, completions = self._for_scoring(example)
-        elif example.responses:
+        content = self._apply_options(example)
+        if example.responses:
             text, token_ids, completions = self._with_responses(content, example)
         else:
             text = content if isinstance(content, str) else self._conversation(content, example).as_prompt()
@@ -71,9 +67,8 @@ class Renderer:
             raise Unusable("the prompt is empty")
         if len(token_ids) > self._config.max_prompt_tokens:
             raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({self._config.max_prompt_tokens})")
-        columns = {**example.columns, "margin": _margin(example)} if self._use == "scoring" else example.columns
         held = example.prompt if isinstance(example.prompt, str) else as_written(example.prompt)
-        prompt = Prompt(id, epoch, tuple(token_ids), text, held, example.answer, source, columns, images=images)
+        prompt = Prompt(id, epoch, tuple(token_ids), text, held, example.answer, source, example.columns, images=images)
         if self._for_episodes:
             if isinstance(content, str):
                 raise Unusable("its prompt is already templated, and an episode needs the messages")
@@ -97,8 +92,6 @@ class Renderer:
             return [turn | {"images": list(map(read, turn["images"]))} if images_in([turn]) else turn for turn in part]
 
         try:
-            if self._use == "scoring":
-                raise UserError("a reward model cannot be trained on images")
             return replace(example, prompt=opened(example.prompt), responses=tuple(map(opened, example.responses)))
         except UserError as error:
             raise UserError(f"{example.where}: {error}.") from None
@@ -139,7 +132,11 @@ class Renderer:
         values = {name: "" if value is None else value for name, value in example.columns.items()} | {"prompt": prompt}
         if not any(f"{{{name}}}" in template for name in values):
             raise Unusable("data.prompt_template has no {prompt}, nor any column of the row")
-        return re.sub(r"\{([^{}]+)\}", lambda match: str(values.get(match[1], match[0])), template)
+        filled = re.sub(r"\{([^{}]+)\}", lambda match: str(values.get(match[1], match[0])), template)
+        if PLACE in prompt and PLACE not in filled:  # the pictures go to the tags of the columns used, or else first
+            count = prompt.count(PLACE)
+            return filled.replace(TAG, PLACE) if filled.count(TAG) == count else PLACE * count + filled.replace(TAG, "")
+        return filled
 
     def _conversation(self, messages: Messages, example: Example) -> Conversation:
         announce = functools.partial(self._announce, example)
@@ -225,51 +222,6 @@ class Renderer:
         )
         return rows[0][0][: rows[0][1]], rows[0][2][:size], completions
 
-    def _for_scoring(self, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
-        """The very tokens that `reward.model` and plain transformers read, up to the one that they read the score at.
-        A value is taken just before a trained token, so a stand-in follows as the only one."""
-        if example.system or example.template_arguments or self._config.system_prompt or self._config.prompt_template:
-            self._announce(
-                example,
-                "a reward model reads a row's own messages, as `reward.model` will, so `system`, `tools`, "
-                "data.system_prompt and data.prompt_template are not used",
-            )
-        if not all(example.responses):
-            raise Unusable("the response is empty")
-        if example.is_raw or (isinstance(example.prompt, str) and example.prompt.startswith(self._specials)):
-            self._announce(
-                example,
-                "a reward model reads a conversation, as `reward.model` will, so running text and transcripts go into "
-                "one user turn and one reply. Give them as messages if the model is to score real conversations",
-            )
-        prompt = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
-        rows = []
-        for response in example.responses:
-            turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-            text = self._chat.render([*prompt, *turns], {})
-            token_ids, _ = self._encode(text, with_bos=False)
-            while token_ids[-1:] == [pad_id_of(self._tokenizer)]:
-                token_ids.pop()
-            if len(token_ids) > self._config.max_tokens:
-                raise Unusable(
-                    f"it is longer than data.max_tokens ({self._config.max_tokens}), and its score is read at its end"
-                )
-            rows.append((text, token_ids))
-        if rows[0][1] == rows[1][1]:
-            raise Unusable("chosen and rejected are the same")
-        opening = self._chat.render(prompt, {}, is_open=True)
-        size = min(num_shared(rows[0][1], rows[1][1]), len(self._encode(opening, with_bos=False)[0]))
-        completions = tuple(
-            Completion(
-                np.array([*ids[size:], 0], np.int32),
-                np.zeros(0, np.float32),
-                np.arange(size, len(ids) + 1) == len(ids),
-                text,
-            )
-            for text, ids in rows
-        )
-        return opening, rows[0][1][:size], completions
-
     def _with_turns(self, prompt: Content, turns: Messages, example: Example) -> tuple[str, Spans]:
         if not any(map(_is_reply, turns)):
             raise Unusable("the response is empty")
@@ -308,15 +260,3 @@ def _is_learnt(turn: dict[str, Any]) -> bool:
 
 def _images_of(content: Content) -> tuple[Image, ...]:
     return () if isinstance(content, str) else images_in(content)
-
-
-def _margin(example: Example) -> float:
-    """0 where the cell is blank, which pandas writes as NaN."""
-    given = next((value for name, value in example.columns.items() if plain_name(name) == "margin"), None)
-    try:
-        margin = float("nan" if given is None or not str(given).strip() else given)
-    except (TypeError, ValueError, OverflowError):
-        raise Unusable("its `margin` is no number") from None
-    if math.isinf(margin):
-        raise Unusable("its `margin` is infinite")
-    return 0.0 if math.isnan(margin) else margin

@@ -38,6 +38,7 @@ _COLUMNS = {
     "image": pictures.COLUMNS,
 }
 _KNOWN = frozenset(name for role, names in _COLUMNS.items() if role != "image" for name in names)
+_OFTEN_LEFT_OUT = ("input", "system", "image")
 _SPEAKER = re.compile(r"\n(?:### )?(?:Assistant|Response):")  # in a transcript
 
 
@@ -149,9 +150,7 @@ class ShapeReader:
         return marks.marked_bad(by_name) or marks.garbled([*texts, *(one for one in answers if isinstance(one, str))])
 
     def _announce(self, row: "_Row") -> None:
-        layout = tuple(
-            pair for pair in row.taken.items() if pair[0] not in ("input", "system", "image")
-        )  # often left out
+        layout = tuple(pair for pair in row.taken.items() if pair[0] not in _OFTEN_LEFT_OUT)
         if layout not in self._announced:
             taken = ", ".join(f"{role} from {row.taken[role]!r}" for role in _COLUMNS if role in row.taken)
             if self.kind == "prompt" and "answer" not in row.taken:

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -24,10 +23,9 @@ from rayrl.cluster.supervision import Handle, Supervisor
 from rayrl.cluster.teachers import TeacherFleet
 from rayrl.config import Config
 from rayrl.config.cluster import RolloutConfig
-from rayrl.config.model import ModelConfig
 from rayrl.device import CPU, GPU
 from rayrl.errors import RunError, UserError
-from rayrl.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, resolve_model
+from rayrl.models.adapters import adapter_rank, files_for_engines
 from rayrl.rewards import RewardPlan
 
 if TYPE_CHECKING:
@@ -93,7 +91,7 @@ async def start_cluster(
             supervisor,
             learners if placement.num_learners else None,
             config.rollout.max_logprob_gap or (0.01 if exact else 0.5),
-            None if placement.num_learners else _adapter_files(config),
+            None if placement.num_learners else files_for_engines(config.model),
         )
         try:
             starts = [rewards.start(), teachers.start(), *([learners.start()] if placement.num_learners else [])]
@@ -147,7 +145,7 @@ class ActorFactory:
             config.rollout,
             placement.device,
             config.longest_rollout,
-            config.lora.rank if placement.num_learners else _adapter_rank(config.model),
+            config.lora.rank if placement.num_learners else adapter_rank(config.model),
             self._transport,
             config.deterministic,
             config.data,
@@ -167,7 +165,7 @@ class ActorFactory:
             gpu_memory_utilization=teacher.gpu_memory_utilization,
         )
         length = config.longest_rollout + 1  # to score a text, an engine writes one more token
-        spec = EngineSpec(model, rollout, device, length, _adapter_rank(model), device.collective, config.deterministic)
+        spec = EngineSpec(model, rollout, device, length, adapter_rank(model), device.collective, config.deterministic)
         num_gpus = placement.teacher_width if placement.device is GPU else 0
         options = self._options(name, num_gpus, placement.teacher_bundle(index), ENGINE_ALLOCATOR)
         return launch(_remote(TeacherActor), options | {"max_concurrency": UNLIMITED}, name, spec, self._logs_dir)
@@ -240,17 +238,6 @@ def _remote(actor: type, *thread_groups: str) -> Any:
 
 def launch(actor_class: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Handle:
     return actor_class.options(**options).remote(*args, **kwargs)
-
-
-def _adapter_files(config: Config) -> dict[str, bytes] | None:
-    folder = resolve_model(config.model).adapter
-    return {name: Path(folder, name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)} if folder else None
-
-
-def _adapter_rank(model: ModelConfig) -> int:
-    folder = resolve_model(model).adapter
-    settings: dict[str, Any] = json.loads(Path(folder, ADAPTER_CONFIG).read_text()) if folder else {"r": 0}
-    return max([settings["r"], *(settings.get("rank_pattern") or {}).values()])
 
 
 def _shortage(config: Config, placement: Placement) -> str:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_PREFIX = "base_model.model."  # of every tensor in that
 # For each `from_pretrained` of a model. On a GPU, newer transformers would download kernels, and fail offline.
 OWN_KERNELS: dict[str, Any] = {"use_kernels": False}
 
@@ -36,6 +37,12 @@ class ModelSource:
     adapter: str | None  # absolute folder
     hub_kwargs: dict[str, Any]  # `revision` and `trust_remote_code`, for loading `base`
 
+    def holding(self, file: str) -> tuple[str, dict[str, Any]]:
+        """Where to load that from, and with what arguments: an adapter's own comes before its base's."""
+        if self.adapter and Path(self.adapter, file).is_file():
+            return self.adapter, self.hub_kwargs | {"revision": None}
+        return self.base, self.hub_kwargs
+
 
 def resolve_model(model: ModelConfig) -> ModelSource:
     """Finds `model.name` without loading, or downloading, full weights."""
@@ -57,16 +64,12 @@ def resolve_model(model: ModelConfig) -> ModelSource:
 
 
 def load_tokenizer(model: ModelConfig) -> "PreTrainedTokenizerBase":
-    """An adapter's own tokenizer if it has one, else its base's."""
     with quick_imports():
         from transformers import AutoTokenizer
 
-    source = resolve_model(model)
-    has_own = source.adapter and Path(source.adapter, "tokenizer_config.json").is_file()
+    location, hub_kwargs = resolve_model(model).holding("tokenizer_config.json")
     try:
-        if has_own:
-            return AutoTokenizer.from_pretrained(source.adapter, trust_remote_code=model.trust_remote_code)
-        return AutoTokenizer.from_pretrained(source.base, **source.hub_kwargs)
+        return AutoTokenizer.from_pretrained(location, **hub_kwargs)
     except (OSError, ValueError) as error:
         raise UserError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from error
 
@@ -86,24 +89,21 @@ def declared_stop_ids(model: ModelConfig) -> list[int]:
     """The EOS ids in an adapter's generation config, else in its base's, else in the model's config."""
     from transformers import GenerationConfig
 
-    source = resolve_model(model)
-    has_own = source.adapter and Path(source.adapter, "generation_config.json").is_file()
+    location, hub_kwargs = resolve_model(model).holding("generation_config.json")
     try:
-        folder = source.adapter if has_own else source.base
-        declared = GenerationConfig.from_pretrained(folder, revision=source.hub_kwargs["revision"]).eos_token_id
+        declared = GenerationConfig.from_pretrained(location, revision=hub_kwargs["revision"]).eos_token_id
     except OSError:  # the model has no generation_config.json
         declared = getattr(load_shape(model).get_text_config(), "eos_token_id", None)
     return [id for id in (declared if isinstance(declared, list) else [declared]) if id is not None]
 
 
 def model_file(source: ModelSource, name: str) -> str | None:
-    """The path of a file that a model may lack. An adapter's own comes first."""
+    """The path of a file that a model may lack."""
     from transformers.utils import cached_file
 
-    if source.adapter and (own := Path(source.adapter, name)).is_file():
-        return str(own)
+    location, hub_kwargs = source.holding(name)
     quietly: Any = {f"_raise_exceptions_for_{cause}": False for cause in ("missing_entries", "connection_errors")}
-    return cached_file(source.base, name, revision=source.hub_kwargs["revision"], **quietly)
+    return cached_file(location, name, revision=hub_kwargs["revision"], **quietly)
 
 
 def pad_id_of(tokenizer: Any) -> int | None:

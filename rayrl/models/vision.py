@@ -40,6 +40,7 @@ class Vision:
         self._model, self._source, self.options = model, resolve_model(model), data.image_processor_kwargs
         self.family: str = shape.model_type
         self.token_id: int = getattr(shape, "image_token_id", -1)
+        self.is_asked_for = model.vision_tower != "auto"
         self._expansions: dict[Any, list[int]] = {}
 
     @classmethod
@@ -59,9 +60,7 @@ class Vision:
             if "gemma" in self.family:
                 reason = "its image tokens attend to one another both ways, and rayrl's attention is causal"
             raise UserError(f"{name} ({self.family}) cannot be given images: {reason}. {hint}")
-        source = self._source
-        has_own = source.adapter and Path(source.adapter, "processor_config.json").is_file()
-        location, hub_kwargs = (source.adapter, {}) if has_own else (source.base, source.hub_kwargs)
+        location, hub_kwargs = self._source.holding("processor_config.json")
         try:
             processor = AutoProcessor.from_pretrained(location, **hub_kwargs, **self.options)
         except (OSError, ValueError, ImportError) as error:
@@ -71,11 +70,19 @@ class Vision:
             raise UserError(f"data.image_processor_kwargs.{unknown[0]} is no option of {type(processor).__name__}.")
         return processor
 
+    @property
+    def is_usable(self) -> bool:
+        try:
+            return bool(self.processor)
+        except UserError:
+            if self.options:  # which ask for it
+                raise
+            return False
+
     @cached_property
     def chat_template(self) -> str | None:
         """Older models keep it for the processor alone, and their tokenizer's may know nothing of pictures."""
-        adapter = self._source.adapter
-        has_own = adapter and Path(adapter, "chat_template.jinja").is_file()
+        has_own = self._source.holding("chat_template.jinja")[0] == self._source.adapter
         file = None if has_own else model_file(self._source, "chat_template.json")
         return json.loads(Path(file).read_bytes())["chat_template"] if file else None
 

@@ -46,11 +46,10 @@ def read_status(path: Path) -> dict[str, Any] | None:
 
 
 def as_begun(config: Config) -> Config:
-    """A run that has trained goes on with its own values where its recipe has changed. `output_dir` is resolved."""
+    """A run that has trained goes on with its own values where its recipe has changed, and without pictures if it
+    began so. `output_dir` is resolved."""
     # A value that differs from the recipe's was set by the user after the config was loaded.
     keys = [key for key, value in config._retuned.values.items() if attrgetter(key)(config) == value]
-    if not keys:
-        return config
     home = path_of(config.output_dir)
     with suppress(OSError), reaching(home):  # `check_folder` says what is wrong
         if (status := read_status(home)) and (status["finished"] or any(_store(home, config).steps())):
@@ -58,6 +57,8 @@ def as_begun(config: Config) -> Config:
             for key in recorded.keys() & keys:
                 section, name = key.split(".")
                 config = with_options(config, **{section: {name: recorded[key]}})
+            if config.model.vision_tower == "auto" and recorded.get("model.vision_tower", "off") == "off":
+                config = with_options(config, model={"vision_tower": "off"})
     return config
 
 

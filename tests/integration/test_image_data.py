@@ -5,6 +5,7 @@ import csv
 import json
 import pickle
 import re
+import shutil
 
 import datasets
 import numpy as np
@@ -18,6 +19,7 @@ from rayrl.data.counting import MOST, counting_rows
 from rayrl.errors import UserError
 from rayrl.images import pixels_of, read_image
 from rayrl.records import Completion, ScoredGroup, deal
+from rayrl.runs.folder import as_begun
 from rayrl.runs.group_file import read_groups, write_groups
 from tests.tiny_vision import IMAGE_ID, as_file, picture, turn
 
@@ -164,3 +166,36 @@ def test_the_built_in_task_is_balanced_and_its_test_pictures_are_new():
     train, test = map(counting_rows, ("train", "test"))
     assert np.bincount([int(row["answer"]) for row in test]).tolist() == [0, *[len(test) // MOST] * MOST]
     assert not {row["image"] for row in train} & {row["image"] for row in test}
+
+
+def test_a_reply_cannot_hold_a_picture(opened):
+    with pytest.raises(UserError, match=r"row 1: .*images outside replies"):
+        opened([{"messages": [turn("user", "Draw."), turn("assistant", A)]}], algo="sft")
+
+
+@pytest.mark.parametrize("question", ["Q", "<image>Q"])
+def test_a_prompt_template_that_names_only_columns_keeps_the_picture(opened, question):
+    [templated] = opened(
+        [{"question": question, "unit": "!", "image": A}], **{"data.prompt_template": "{question}{unit}"}
+    )
+    assert seen(templated) == seen(opened([{"prompt": "Q!", "image": A}])[0])
+
+
+def test_text_alone_is_read_as_if_the_tower_were_off(opened, tiny_vlm, tmp_path):
+    shutil.copytree(tiny_vlm(), tmp_path / "model")
+    (tmp_path / "model/chat_template.json").write_text(json.dumps({"chat_template": "Other {{ messages }}"}))
+    rows, options = [{"prompt": "Q"}], {"model.name": str(tmp_path / "model")}
+    assert opened(rows, **options) == opened(rows, **options, **{"model.vision_tower": "off"})
+
+
+@pytest.mark.parametrize(("family", "tower"), [("idefics3", "auto"), ("gemma3", "off")])
+def test_a_stream_may_bring_pictures_to_a_model_that_takes_them(tiny_vlm, family, tower):
+    config = rayrl.load_config(None, {"algo": "sft", "model.name": tiny_vlm(family)})
+    assert prepare(config, dataset=lambda: iter([{"prompt": "Q", "response": "A"}])).config.model.vision_tower == tower
+
+
+def test_a_run_that_began_without_pictures_goes_on_so(tmp_path):
+    config = rayrl.load_config(None, {"output_dir": str(tmp_path)})
+    for model, tower in (({}, "off"), ({"vision_tower": "off"}, "off"), ({"vision_tower": "auto"}, "auto")):
+        (tmp_path / "run.json").write_text(json.dumps({"finished": True, "options": {"model": model}}))
+        assert as_begun(config).model.vision_tower == tower

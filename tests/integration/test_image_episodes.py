@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rayrl.agents.openrlhf import AgentInstanceBase
+from rayrl.agents.tools import as_message
 from rayrl.agents.verl import ToolResponse, function_tool
 from rayrl.images import pixels_of
 from rayrl.learners.sample import Sample
@@ -34,6 +35,22 @@ def verl_zoom() -> str:
 class Game:
     def step(self, action):
         return np.asarray(B), 1, action == "Done"
+
+
+class AskingGame:
+    def reset(self):
+        return "Another question."
+
+    def step(self, action):
+        return ("Now:", {"bytes": as_file(B), "path": None}), 1, action == "Done"
+
+
+async def relay(base_url, api_key, model, prompt):
+    from openai import AsyncOpenAI
+
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        await client.chat.completions.create(model=model, messages=prompt)
+    return 1
 
 
 class TrlGame:
@@ -70,6 +87,8 @@ async def watcher(base_url, api_key, model, url=None):
         ({"tools": [zoom]}, CALL, [[A], [A, B]]),
         ({"tools": [verl_zoom]}, CALL, [[A], [A, B]]),
         ({"environment": Game}, "Go", [[A], [A, B]]),
+        ({"environment": AskingGame}, "Go", [[A], [A, B]]),
+        ({"agent": relay}, "Go", [[A]]),
         ({"environment": TrlGame}, "Done", [[A, B]]),
         ({"environment": OpenRlhfGame}, "Go", [[A], [A, B]]),
         ({"agent": watcher}, "Go", [[B], [C]]),
@@ -86,7 +105,7 @@ def test_the_learner_reads_what_each_call_read(tiny_vlm, given, first_reply, see
     pixels = [[pixels_of(image).tobytes() for image in request.prompt.images] for request, *_ in calls]
     assert pixels == [[each.tobytes() for each in own] for own in seen]
     strands = Sample.of(deal({0: found.scored}, [[(0, 0)]])[0][0, 0], 1.0, ids).strands
-    assert len(strands) == (2 if "agent" in given else 1)
+    assert len(strands) == (2 if given == {"agent": watcher} else 1)
     learnt = {tuple(strand.token_ids[: at + 1].tolist()) for strand in strands for at in strand.trained}
     sampled = {
         (*ids.written(np.int32(request.prompt.token_ids), request.prompt.images).tolist(), *reply[: at + 1])
@@ -106,3 +125,28 @@ def test_the_endpoint_opens_no_file(tiny_vlm, tmp_path, caplog):
     rows = [{"prompt": "Look.", "url": str(tmp_path / "a.png")}]
     found = one_episode(tiny_vlm(), scripted("Go"), {"agent.max_tokens": 200}, rows=rows, agent=watcher)
     assert found.episode.failed and "`data:` URL" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"type": "text", "text": "x", "score": 0.9},
+        {"type": "image", "url": "a.png"},
+        [{"type": "text", "content": "x"}],
+        ("a", "b"),
+        [],
+    ],
+)
+def test_a_tools_data_is_not_taken_for_parts(result):
+    assert as_message("tool", result) == {"role": "tool", "content": str(result)}
+
+
+def test_the_limit_is_on_all_of_an_observations_text(tiny_vlm):
+    class Wordy:
+        def step(self, action):
+            return ["a" * 40, B, "b" * 40], 1, action == "Done"
+
+    options = {"agent.max_tokens": 200, "agent.max_observation_tokens": 50}
+    found = one_episode(tiny_vlm(), scripted("Go", "Done"), options, environment=Wordy)
+    assert found.episode.messages[2]["content"].startswith("<image>a")
+    assert "characters cut" in found.episode.messages[2]["content"]

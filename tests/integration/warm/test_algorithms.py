@@ -9,6 +9,7 @@ import rayrl
 from rayrl.cli.main import main
 from tests.integration.commands import read_jsonl, write_task
 from tests.integration.stack import plain_model
+from tests.integration.warm import runs
 
 QUESTIONS = ["一加一等于几？", "中国的首都是哪里？", "三乘四是多少？", "水的化学式是什么？"]
 SHAPES = {
@@ -79,3 +80,9 @@ def test_online_dpo_with_a_judge_a_coarser_engine_and_a_callback(tiny_llama, tmp
     assert first["train/loss"] == pytest.approx(0.6931, abs=1e-4) and second["train/loss"] != first["train/loss"]
     assert 1e-4 < result.metrics["policy/logprob_gap"] < 0.1
     assert not result.stopped and (result.final_dir / "model.safetensors").exists()
+
+
+def test_two_learners_that_share_each_sequence_end_where_one_does(tiny_llama, tmp_path):
+    result = runs.train(tiny_llama, tmp_path, {"algo": "dapo", "learner.sequence_parallel": 2})
+    runs.assert_as_if_unbroken(result, tiny_llama, "dapo")
+    assert len(list(tmp_path.glob("logs/learner-*"))) == 2

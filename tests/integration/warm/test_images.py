@@ -1,7 +1,12 @@
 """Whole runs on pictures."""
 
+import shutil
+
+import peft
 import pytest
-from transformers import AutoProcessor
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 import rayrl
 from rayrl.runs.jsonl import read_rows
@@ -84,3 +89,38 @@ def test_observations_are_pictures_and_a_run_resumes_as_if_unbroken(tiny_vlm, tm
         runs.train(tiny_vlm(), tmp_path / "run", options, callbacks=[fail], **given)
     got, want = runs.weights_of(runs.train(tiny_vlm(), tmp_path / "run", options, **given)), runs.weights_of(whole)
     assert max((got[name] - want[name]).abs().max() for name in want) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("family", "engine", "loader", "layer"),
+    [
+        pytest.param(
+            "qwen3_5", "transformers", AutoModelForCausalLM, "down_proj", marks=pytest.mark.slow
+        ),  # by other names
+        pytest.param("idefics3", "vllm", AutoModelForImageTextToText, "fc2", marks=pytest.mark.slow),  # of the tower
+    ],
+)
+def test_an_adapter_is_evaluated_whole(tiny_vlm, tmp_path, family, engine, loader, layer):
+    def answers(model):
+        options = {"model.name": str(model), "rollout.engine": engine, "output_dir": str(tmp_path / "run")}
+        config = rayrl.load_config(None, runs.OPTIONS | VLLM | options)
+        shutil.rmtree(tmp_path / "run-eval", ignore_errors=True)
+        rayrl.evaluate(
+            config, eval_dataset=ROWS[1:6] if family == "idefics3" else ROWS[::3], rewards=lambda completion: 0
+        )
+        return {
+            row["prompt_id"]: row["completions"][0]["text"]
+            for row in read_rows(next(tmp_path.glob("run-eval/*/eval/*")))
+        }
+
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=8, lora_alpha=64, target_modules=[layer], init_lora_weights=False)
+    peft.get_peft_model(loader.from_pretrained(tiny_vlm(family)), settings).save_pretrained(tmp_path / "adapter")
+    shutil.copytree(tiny_vlm(family), tmp_path / "merged")
+    whole, factors = plain_vlm(tiny_vlm(family)), load_file(tmp_path / "adapter/adapter_model.safetensors")
+    layers = {name.replace("language_model.", ""): module for name, module in whole.named_modules()}
+    for name in (name for name in factors if "lora_A" in name):
+        weight = layers[name.removeprefix("base_model.model.").partition(".lora")[0]].weight
+        weight.data += 8 * factors[name.replace("lora_A", "lora_B")] @ factors[name]
+    whole.save_pretrained(tmp_path / "merged")
+    assert answers(tmp_path / "adapter") == answers(tmp_path / "merged")

@@ -197,6 +197,8 @@ def test_check_accepts_all_linear_and_warns_of_longrope(rayrl, rows, tmp_path):
     done = rayrl(*words, "--lora.rank", 8, "--lora.target_modules", "all-linear")
     assert done.code == 0 and "longrope RoPE" in done.err
     assert "RoPE" not in rayrl(*words, "--data.max_tokens", 64).err
+    done = rayrl(*words, "--learner.sequence_parallel", 2)
+    assert done.code == 2 and "keep sequences within 64 tokens" in done.err
 
 
 def test_a_key_that_an_option_names_is_masked(rayrl, rows, tiny_llama, tmp_path, monkeypatch):
