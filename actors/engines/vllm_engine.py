@@ -162,7 +162,7 @@ class VllmEngine:
             [found] = await self._llm.renderer.render_cmpl_async([given])
         except (ValueError, VLLMClientError) as error:
             raise Refused(str(error)) from None
-        if found["prompt_token_ids"] != token_ids:  # type: ignore[typeddict-item]
+        if found["prompt_token_ids"] != token_ids:
             raise RunError(
                 f"vLLM gives the images of row {prompt.id} other tokens than the model's processor does. Leave out "
                 "data.image_processor_kwargs, or use --rollout.engine transformers."

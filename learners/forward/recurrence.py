@@ -92,7 +92,8 @@ class TreeRecurrence:
         read, kept = self._scan_order
         sizes = [call.nodes.size for level in self._levels for call in level]
         split = (_and_zero(self._by_heads(each, num_heads)).index_select(0, read).split(sizes) for each in inputs)
-        batches, outputs, states = zip(*split, strict=True), [], None
+        batches, outputs = zip(*split, strict=True), []
+        states: Tensor | None = None
         for level in self._levels:
             last_states = []
             for call in level:
