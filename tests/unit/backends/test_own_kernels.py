@@ -6,7 +6,7 @@ from pathlib import Path
 from rayrl.models.source import OWN_KERNELS
 
 ROOT = Path(__file__).parents[3]
-NOT_MODELS = ("Config", "Tokenizer", "PeftModel")
+NOT_MODELS = ("Config", "Tokenizer", "Processor", "PeftModel")
 
 
 def model_loads(function):

@@ -21,7 +21,7 @@ def file(tmp_path):
 
 
 def test_the_recipes_are_these():
-    assert set(recipes()) == {"agent_quickstart", "base_rl", "one_gpu", "dapo_32b", "gsm8k", "quickstart"}
+    assert set(recipes()) == {"agent_quickstart", "base_rl", "counting", "one_gpu", "dapo_32b", "gsm8k", "quickstart"}
 
 
 @pytest.mark.parametrize("name", recipes())
