@@ -14,6 +14,7 @@ from .vision import has_tower
 def class_of(shape: Any, head: Head) -> Any:
     """What loads a model with this config. transformers has no class with a `score` head for some decoders."""
     import transformers
+    from transformers import conversion_mapping
     from transformers.modeling_layers import GenericForSequenceClassification
 
     writer: Any = transformers.AutoModelForImageTextToText if has_tower(shape) else transformers.AutoModelForCausalLM
@@ -27,7 +28,11 @@ def class_of(shape: Any, head: Head) -> Any:
         "__module__": causal.__module__,
         "from_config": classmethod(lambda cls, shape, **_: cls._from_config(shape)),
     }
-    return type(f"{causal.__name__}Scorer", (GenericForSequenceClassification, family), members)
+    name = f"{causal.__name__}Scorer"
+    # transformers finds by a class's name what its weights are called in files, as Qwen2-VL's are called otherwise.
+    if renamings := conversion_mapping.get_checkpoint_conversion_mapping(causal.__name__):
+        conversion_mapping.register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
+    return type(name, (GenericForSequenceClassification, family), members)
 
 
 def has_own_scorer(shape: Any) -> bool:

@@ -85,13 +85,13 @@ async def watcher(base_url, api_key, model, url=None):
     ("given", "first_reply", "seen"),
     [
         ({"tools": [zoom]}, CALL, [[A], [A, B]]),
-        ({"tools": [verl_zoom]}, CALL, [[A], [A, B]]),
-        ({"environment": Game}, "Go", [[A], [A, B]]),
         ({"environment": AskingGame}, "Go", [[A], [A, B]]),
-        ({"agent": relay}, "Go", [[A]]),
-        ({"environment": TrlGame}, "Done", [[A, B]]),
-        ({"environment": OpenRlhfGame}, "Go", [[A], [A, B]]),
         ({"agent": watcher}, "Go", [[B], [C]]),
+        pytest.param({"tools": [verl_zoom]}, CALL, [[A], [A, B]], marks=pytest.mark.slow),
+        pytest.param({"environment": Game}, "Go", [[A], [A, B]], marks=pytest.mark.slow),
+        pytest.param({"agent": relay}, "Go", [[A]], marks=pytest.mark.slow),
+        pytest.param({"environment": TrlGame}, "Done", [[A, B]], marks=pytest.mark.slow),
+        pytest.param({"environment": OpenRlhfGame}, "Go", [[A], [A, B]], marks=pytest.mark.slow),
     ],
 )
 def test_the_learner_reads_what_each_call_read(tiny_vlm, given, first_reply, seen):

@@ -129,7 +129,7 @@ def _columns(config, groups):
     return [sample.columns for _, sample in sorted(step.samples.items())]
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_same_text_with_another_picture_is_another_sample_to_every_model(rank_pool, tiny_vlm, family):
     _, groups = prepared(folder := tiny_vlm(family), "sft")
     assert groups[0].prompt.token_ids == groups[1].prompt.token_ids

@@ -71,8 +71,7 @@ def test_a_mask_is_right_or_the_row_is_refused_with_the_reason(file):
             pieces = trained_pieces(tokenizer, row)
         except UserError as error:
             assert re.search(f"because the chat template ({REFUSALS})", str(error)), name
-            takes_only_parts = file.stem.startswith(("idefics", "llava", "smolvlm"))
-            assert takes_only_parts or name != "chat"
+            assert name != "chat"
             assert name not in ("tools", "call") or not file.stem.startswith(("qwen3", "gptoss", "glm", "gemma4"))
             continue
         replies = [message["content"] or "NORTH" for message in row["messages"] if message["role"] == "assistant"]
@@ -86,8 +85,11 @@ def test_a_mask_is_right_or_the_row_is_refused_with_the_reason(file):
         assert tokenizer.decode(pieces[-1][stopped + 1 :]).strip() == "", name
         if markers:
             options = {"tools": row.get("tools"), "return_assistant_tokens_mask": True, "return_dict": True}
+            messages = row["messages"]
+            if file.stem.startswith(("idefics", "llava", "smolvlm")):  # which take only lists of parts
+                messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
             try:
-                theirs = tokenizer.apply_chat_template(row["messages"], **options)
+                theirs = tokenizer.apply_chat_template(messages, **options)
             except TypeError:  # it wants the arguments as text, which rayrl sees to
                 continue
             marked = [id for id, on in zip(theirs["input_ids"], theirs["assistant_masks"], strict=True) if on]

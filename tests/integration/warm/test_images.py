@@ -91,13 +91,12 @@ def test_observations_are_pictures_and_a_run_resumes_as_if_unbroken(tiny_vlm, tm
     assert max((got[name] - want[name]).abs().max() for name in want) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "engine", "loader", "layer"),
     [
-        pytest.param(
-            "qwen3_5", "transformers", AutoModelForCausalLM, "down_proj", marks=pytest.mark.slow
-        ),  # by other names
-        pytest.param("idefics3", "vllm", AutoModelForImageTextToText, "fc2", marks=pytest.mark.slow),  # of the tower
+        ("qwen3_5", "transformers", AutoModelForCausalLM, "down_proj"),  # by other names
+        ("idefics3", "vllm", AutoModelForImageTextToText, "fc2"),  # of the tower
     ],
 )
 def test_an_adapter_is_evaluated_whole(tiny_vlm, tmp_path, family, engine, loader, layer):
