@@ -40,6 +40,7 @@ logger = logging.getLogger("rayrl")
 # vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
 USAGE = UsageContext.LLM_CLASS
 CPU_KV_CACHE_BYTES = 1 << 30
+RECURRENT = {"linear_attention", "hybrid", "conv"}  # of transformers' `layer_types`
 DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the controller would import vLLM to read
 
 
@@ -242,6 +243,8 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
             "max_num_batched_tokens": max(512, spec.max_tokens),  # a pause waits for the step, then discards it
             "kv_cache_memory_bytes": _cpu_cache_bytes(spec, shape.get_text_config()),  # by default, most of all memory
         }
+        if RECURRENT.intersection(getattr(shape.get_text_config(), "layer_types", None) or ()):
+            defaults["enable_prefix_caching"] = False  # to cache a state, vLLM must split prompts
         if shortcuts_fit():  # one kernel in place of ten operations
             defaults["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}
     return defaults | rollout.engine_kwargs | required

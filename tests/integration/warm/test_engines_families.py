@@ -25,6 +25,11 @@ def test_family(family, tmp_path):
     assert_follows_the_learner(save_tiny_model(tmp_path / "model", family), tmp_path / "trained")
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid", "falcon_h1", "lfm2"])
+def test_hybrid(family, tmp_path):
+    assert_follows_the_learner(save_tiny_model(tmp_path / "model", family), tmp_path / "trained")
+
+
 def test_a_tensor_parallel_engine(tmp_path):
     model = save_tiny_model(tmp_path / "model", num_key_value_heads=2)
     assert_follows_the_learner(model, tmp_path / "trained", {"rollout.tensor_parallel": 2, "learner.backend": "fsdp"})
