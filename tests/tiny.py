@@ -61,7 +61,13 @@ FAMILIES = {
         "linear_num_heads": 2,
         "linear_head_dim": 32,
     },
-    "lfm2": {**SHAPE, "layer_types": ["conv", "full_attention"]},
+    "lfm2": {
+        **SHAPE,
+        "layer_types": ["conv", "full_attention"],
+        "conv_dim": 128,
+        "block_dim": 128,
+        "block_ff_dim": 128,
+    },
     "jamba": {**SHAPE, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
 }
 

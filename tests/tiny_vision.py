@@ -31,6 +31,7 @@ QWEN3 = QWEN | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
 ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [12, 10, 10]}
 MIXED = {"rope_parameters": ROPE | {"mrope_interleaved": True}}
 HYBRID = DELTA | {"rope_parameters": MIXED["rope_parameters"] | {"partial_rotary_factor": 1.0}}
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # which vLLM's kernel needs
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 FAMILIES = {  # the text's shape, and the tower's
     "idefics3": (SHAPE | {"model_type": "llama"}, SIGLIP),

@@ -200,7 +200,7 @@ class VllmEngine:
 def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None) -> dict[str, Any]:
     """Defaults, then the user's `engine_kwargs`, then what training depends on."""
     source = resolve_model(spec.model)
-    rollout = spec.rollout
+    rollout, text = spec.rollout, shape.get_text_config()
     required = {
         "model": source.base,
         **source.hub_kwargs,
@@ -241,10 +241,12 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
             "max_num_seqs": 256,
             "enable_chunked_prefill": False,  # the CPU backend crashes when it splits the prompt of a seeded request
             "max_num_batched_tokens": max(512, spec.max_tokens),  # a pause waits for the step, then discards it
-            "kv_cache_memory_bytes": _cpu_cache_bytes(spec, shape.get_text_config()),  # by default, most of all memory
+            "kv_cache_memory_bytes": _cpu_cache_bytes(spec, text),  # by default, most of all memory
         }
-        if RECURRENT.intersection(getattr(shape.get_text_config(), "layer_types", None) or ()):
+        if RECURRENT.intersection(getattr(text, "layer_types", None) or ()):
             defaults["enable_prefix_caching"] = False  # to cache a state, vLLM must split prompts
+        if hasattr(text, "linear_num_value_heads") and rollout.dtype != "bfloat16":  # it would die at the first token
+            raise UserError("on a CPU it runs Gated DeltaNet only in bfloat16. Give --rollout.dtype bfloat16.")
         if shortcuts_fit():  # one kernel in place of ten operations
             defaults["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}
     return defaults | rollout.engine_kwargs | required

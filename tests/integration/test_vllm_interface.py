@@ -124,6 +124,24 @@ def test_engine_arguments(kind, tiny_llama):
     assert arguments.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
+def test_a_hybrid_on_a_cpu(tiny_llama):
+    from rayrl import UserError, load_config
+    from rayrl.actors.engines.base import EngineSpec
+    from rayrl.actors.engines.vllm_engine import engine_arguments
+    from rayrl.device import CPU, GPU
+    from tests.tiny import tiny_model
+
+    def arguments(family, device=CPU):
+        config = load_config(None, {"model.name": tiny_llama, "rollout.dtype": "float32"})
+        spec = EngineSpec(config.model, config.rollout, device, 100, 0, "gloo")
+        return engine_arguments(spec, tiny_model(family).config)
+
+    assert arguments("lfm2")["enable_prefix_caching"] is False
+    assert "enable_prefix_caching" not in arguments("qwen3") | arguments("qwen3_next", GPU)
+    with pytest.raises(UserError, match=r"--rollout\.dtype bfloat16"):
+        arguments("qwen3_next")
+
+
 @pytest.mark.parametrize("engine", MESSAGES)
 def test_what_the_sender_tells_a_transfer_engine(engine):
     engine_class = find(f"{TRANSFER}.{engine}")

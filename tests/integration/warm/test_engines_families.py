@@ -8,16 +8,16 @@ from tests.tiny import save_tiny_model
 pytestmark = pytest.mark.slow
 
 
-def assert_follows_the_learner(model, folder, overrides=None):
+def assert_follows_the_learner(model, folder, overrides=None, gap=1e-3):
     with running_stack(model, overrides) as stack:
         before = stack.sample()
-        assert stack.train(before)["policy/logprob_gap"] < 1e-3
-        assert stack.sync() < 1e-3
+        assert stack.train(before)["policy/logprob_gap"] < gap
+        assert stack.sync() < gap
         after = stack.sample()
-        assert stack.train(after, lr=0.0)["policy/logprob_gap"] < 1e-3
+        assert stack.train(after, lr=0.0)["policy/logprob_gap"] < gap
         trained = plain_model(stack.export(folder))
-    assert largest_gap(trained, after) < 1e-3
-    assert largest_gap(trained, before) > 0.05
+    assert largest_gap(trained, after) < gap
+    assert largest_gap(trained, before) > max(0.05, 10 * gap)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gpt2", "qwen3_moe"])
@@ -25,9 +25,18 @@ def test_family(family, tmp_path):
     assert_follows_the_learner(save_tiny_model(tmp_path / "model", family), tmp_path / "trained")
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid", "falcon_h1", "lfm2"])
-def test_hybrid(family, tmp_path):
-    assert_follows_the_learner(save_tiny_model(tmp_path / "model", family), tmp_path / "trained")
+# With several groups, vLLM normalises Granite's Mamba layers by group and transformers does not. Granite 4 has one.
+@pytest.mark.parametrize(
+    ("family", "shape"), [("granitemoehybrid", {"mamba_n_groups": 1}), ("falcon_h1", {}), ("lfm2", {})]
+)
+def test_hybrid(family, shape, tmp_path):
+    assert_follows_the_learner(save_tiny_model(tmp_path / "model", family, **shape), tmp_path / "trained")
+
+
+def test_hybrid_with_gated_deltanet(tmp_path):
+    shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # which vLLM's kernel needs
+    model = save_tiny_model(tmp_path / "model", "qwen3_5_text", **shape)
+    assert_follows_the_learner(model, tmp_path / "trained", {"rollout.dtype": "bfloat16"}, gap=0.05)
 
 
 def test_a_tensor_parallel_engine(tmp_path):

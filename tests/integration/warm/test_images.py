@@ -58,8 +58,9 @@ def test_engine_and_learner_agree_across_updates_and_syncs(tiny_vlm, tmp_path, f
     ["idefics3", *(pytest.param(name, marks=[needs_torchvision, pytest.mark.slow]) for name in ("gemma3", "qwen3_5"))],
 )
 def test_text_alone_syncs_a_model_with_a_tower(tiny_vlm, tmp_path, family):
-    result = runs.train(tiny_vlm(family), tmp_path, VLLM)
-    assert max(step["policy/logprob_gap"] for step in steps_of(tmp_path)) < 1e-3
+    dtype, gap = ("bfloat16", 0.02) if family == "qwen3_5" else ("float32", 1e-3)
+    result = runs.train(tiny_vlm(family), tmp_path, VLLM | {"rollout.dtype": dtype})
+    assert max(step["policy/logprob_gap"] for step in steps_of(tmp_path)) < gap
     assert plain_vlm(result.final_dir).config.vision_config
 
 
