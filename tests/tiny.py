@@ -61,13 +61,7 @@ FAMILIES = {
         "linear_num_heads": 2,
         "linear_head_dim": 32,
     },
-    "lfm2": {
-        **SHAPE,
-        "layer_types": ["conv", "full_attention"],
-        "conv_dim": 128,
-        "block_dim": 128,
-        "block_ff_dim": 128,
-    },
+    "lfm2": {**SHAPE, "layer_types": ["conv", "full_attention"]},
     "jamba": {**SHAPE, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
 }
 

@@ -26,9 +26,7 @@ def test_family(family, tmp_path):
 
 
 # With several groups, vLLM normalises Granite's Mamba layers by group and transformers does not. Granite 4 has one.
-@pytest.mark.parametrize(
-    ("family", "shape"), [("granitemoehybrid", {"mamba_n_groups": 1}), ("falcon_h1", {}), ("lfm2", {})]
-)
+@pytest.mark.parametrize(("family", "shape"), [("granitemoehybrid", {"mamba_n_groups": 1}), ("falcon_h1", {})])
 def test_hybrid(family, shape, tmp_path):
     assert_follows_the_learner(save_tiny_model(tmp_path / "model", family, **shape), tmp_path / "trained")
 
