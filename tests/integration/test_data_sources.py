@@ -121,6 +121,7 @@ def test_reading_a_plain_file_imports_no_heavy_library(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "a.jsonl"], check=True)
 
 
+@pytest.mark.slow
 def test_a_streams_memory_is_flat(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "stream_memory.py"
     subprocess.run([sys.executable, script, "--rows", "3000", "--formats", "jsonl", "--output", tmp_path], check=True)

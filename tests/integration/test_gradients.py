@@ -179,7 +179,7 @@ def test_an_algorithm_with_a_new_column_is_one_row_of_the_table(two, tiny_llama,
 
 @pytest.mark.parametrize("counts", [(3, 1), (1, 0)])
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("algo", ["dapo", "dpo", *(pytest.param(a, marks=pytest.mark.slow) for a in ("grpo", "sft"))])
+@pytest.mark.parametrize("algo", ["dapo", *(pytest.param(a, marks=pytest.mark.slow) for a in ("dpo", "grpo", "sft"))])
 def test_uneven_ranks(two, tiny_llama, algo, backend, counts):
     outcomes, _ = check_gradient(two, tiny_llama, algo, BACKENDS[backend], step=partial(_with_shares, counts))
     assert outcomes[0].num_backward == counts[0]

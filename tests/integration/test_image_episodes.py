@@ -115,6 +115,7 @@ def test_the_learner_reads_what_each_call_read(tiny_vlm, given, first_reply, see
     assert learnt == sampled
 
 
+@pytest.mark.slow
 def test_a_text_model_fails_the_episode_with_the_cause(tiny_llama, caplog):
     found = one_episode(tiny_llama, scripted("Go"), environment=Game)
     assert found.episode.failed and "reads only text" in caplog.text

@@ -95,6 +95,7 @@ def test_a_reward_models_gpu_is_reserved_with_the_others(start_nodes):
     assert sorted(int(gpu) for role in roles for _, gpus in role for gpu in gpus) == list(range(8))
 
 
+@pytest.mark.slow
 def test_reward_actors_stay_beside_the_controller_unless_they_are_spread(start_nodes):
     engines, learners, spread = locate(start_nodes, "pair", {"reward.num_actors": 2, "reward.spread": True})
     assert sorted(node for node, _ in spread) == sorted(node for node, _ in engines + learners)

@@ -29,8 +29,14 @@ def windowed(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("windowed"), "gemma2", **heads)
 
 
-@pytest.mark.parametrize("backend", ["zero2", "zero3", "fsdp"])
-@pytest.mark.parametrize(("num_ranks", "width"), [(2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize(
+    ("num_ranks", "width", "backend"),
+    [
+        pytest.param(*mesh, backend, marks=() if backend == quick else pytest.mark.slow)
+        for mesh, quick in {(2, 2): "zero3", (4, 2): "fsdp", (4, 4): "zero2"}.items()
+        for backend in ("zero2", "zero3", "fsdp")
+    ],
+)
 def test_alone_and_with_data_ranks(rank_pool, windowed, num_ranks, width, backend):
     options = sharing(width, backend, **OFF_POLICY) | {"loss.kl_coeff": 0.5, "loss.entropy_coeff": 0.1}
     outcomes, counts = check_gradient(rank_pool(num_ranks, CPU), windowed, "dapo", options, nudge=0.1, chunk_rows=7)

@@ -74,6 +74,7 @@ class Gallery:
         return picture(self.seen, (20, 50)), len(action) % 2, False
 
 
+@pytest.mark.slow
 def test_observations_are_pictures_and_a_run_resumes_as_if_unbroken(tiny_vlm, tmp_path):
     def fail(step, metrics):
         if step == 1:
