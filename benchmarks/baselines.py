@@ -43,9 +43,9 @@ def main() -> None:
             ]
         )
     notes = (
-        f"Means and ranges over the seeds {', '.join(map(str, seeds))}. Each run generates {COMPLETIONS} completions in "
-        "mode `off`, and then samples one answer at temperature 1 for each of 300 held-out prompts. That score has a "
-        f"standard error of 2.6 points. {machine()}"
+        f"Means and ranges over the seeds {', '.join(map(str, seeds))}. Each run generates {COMPLETIONS} completions "
+        "in mode `off`, and then samples one answer at temperature 1 for each of 300 held-out prompts. That score has "
+        f"a standard error of 2.6 points. {machine()}"
     )
     header = ["", "options", "accuracy", "seconds in steps", "groups mixed"]
     save_table("baselines", "Batch sizes and learning rates around the quickstart's", header, rows, notes)

@@ -1,14 +1,26 @@
 """Wall time to 28% sampled accuracy, start-up included, for TRL and for rayrl."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 from benchmarks.harness import arithmetic_task, machine, run_module, save_bars, save_table, spread
 from rayrl import load_config
 from rayrl.loops.wiring import LEARNER_ALLOCATOR
 
-TARGET, EVAL_EVERY, MAX_STEPS = 0.28, 3, 15
+
+@dataclass(frozen=True)
+class Task:
+    recipe: str
+    options: Callable[[], dict]
+    target: float
+    eval_every: int
+    eval_prompts: int
+
+
+TARGET, MAX_STEPS = 0.28, 15
+ARITHMETIC = Task("quickstart", arithmetic_task, TARGET, eval_every=3, eval_prompts=300)
 TRL = {"micro_batch": 8, "updates_per_step": 2}  # its fastest with float32 master weights
 RELEASE = "5fad32e"
 OFF = {"sampling.mode": "off", "sampling.max_staleness": 0}
@@ -23,36 +35,44 @@ MODES = {
 SETTINGS = MODES | {RELEASE: OFF, "quickstart": {}, "two passes": {"learner.passes_per_step": 2}}
 
 
-def measure(name: str, seed: int) -> list[dict]:
+def measure(task: Task, name: str, seed: int) -> list[dict]:
     """The steps of one run, by TRL or with one of `SETTINGS`."""
-    options = {"seed": seed, "max_steps": MAX_STEPS, "target": TARGET}
+    options = {"seed": seed, "max_steps": MAX_STEPS, "target": task.target}
+    folder = f"time_to_accuracy/{task.recipe}/{name}-{seed}"
     if name == "TRL":
-        options |= TRL | {"eval_every": EVAL_EVERY}
-        return run_module(f"time_to_accuracy/trl-{seed}", "benchmarks.run_trl", options, LEARNER_ALLOCATOR)["steps"]
-    options |= arithmetic_task() | SETTINGS[name]
-    options |= {"eval.every": EVAL_EVERY, "eval.before": False, "eval.temperature": 1}
+        options |= TRL | {"eval_every": task.eval_every}
+        return run_module(folder, "benchmarks.run_trl", options, LEARNER_ALLOCATOR)["steps"]
+    options |= task.options() | SETTINGS[name] | {"recipe": task.recipe, "eval.max_prompts": task.eval_prompts}
+    options |= {"eval.every": task.eval_every, "eval.before": False, "eval.temperature": 1}
     commit = name if name == RELEASE else None
-    return run_module(f"time_to_accuracy/{name}-{seed}", "benchmarks.run_rayrl", options, commit=commit)["steps"]
+    return run_module(folder, "benchmarks.run_rayrl", options, commit=commit)["steps"]
 
 
-def training_seconds(name: str, steps: list[dict]) -> float:
+def training_seconds(task: Task, name: str, steps: list[dict]) -> float:
     """From the launch until the last weights existed, less the evaluations on the way."""
     *earlier, last = (step["time/eval"] for step in steps if "time/eval" in step)
-    if earlier and name != "TRL" and load_config("quickstart", SETTINGS[name]).sampling.staleness_limit:
+    if earlier and name != "TRL" and load_config(task.recipe, SETTINGS[name]).sampling.staleness_limit:
         # These go on generating for later steps during an evaluation, so only its own cost is taken off.
-        earlier = [min(step["time/eval"] for step in measure("off", 0) if "time/eval" in step)] * len(earlier)
+        earlier = [min(step["time/eval"] for step in measure(task, "off", 0) if "time/eval" in step)] * len(earlier)
     return steps[-1]["seconds"] - last - sum(earlier)
 
 
-def compare(benchmark: str, title: str, names: Sequence[str], notes: str, seeds: Sequence[int] = (0, 1, 2)) -> None:
+def compare(
+    benchmark: str,
+    title: str,
+    names: Sequence[str],
+    notes: str,
+    seeds: Sequence[int] = (0, 1, 2),
+    task: Task = ARITHMETIC,
+) -> None:
     """Runs each trainer in turn for each seed, and sets their times against the first one's."""
     parser = argparse.ArgumentParser(description=title)
     parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
     parser.add_argument("--also", nargs="+", default=[], choices=SETTINGS)
     arguments = parser.parse_args()
     seeds, names = arguments.seeds, [*names, *arguments.also]
-    runs = [{name: measure(name, seed) for name in names} for seed in seeds]
-    seconds = {name: [training_seconds(name, run[name]) for run in runs] for name in names}
+    runs = [{name: measure(task, name, seed) for name in names} for seed in seeds]
+    seconds = {name: [training_seconds(task, name, run[name]) for run in runs] for name in names}
     rows = []
     for name in names:
         own = [run[name] for run in runs]
@@ -60,7 +80,7 @@ def compare(benchmark: str, title: str, names: Sequence[str], notes: str, seeds:
         rows.append(
             [
                 name,
-                f"{sum(steps[-1]['eval/accuracy'] >= TARGET for steps in own)} of {len(own)}",
+                f"{sum(steps[-1]['eval/accuracy'] >= task.target for steps in own)} of {len(own)}",
                 spread(seconds[name], ".0f"),
                 f"{fmean(seconds[name]) / fmean(seconds[names[0]]):.2f}",
                 spread([steps[1]["seconds"] - steps[1]["time/step"] for steps in own], ".0f") if name != "TRL" else "",
@@ -69,18 +89,20 @@ def compare(benchmark: str, title: str, names: Sequence[str], notes: str, seeds:
                 ", ".join(f"{steps[-1]['eval/accuracy']:.1%}" for steps in own),
             ]
         )
+    error = 100 * (task.target * (1 - task.target) / task.eval_prompts) ** 0.5
     method = (
         f"Means and ranges over the seeds {', '.join(map(str, seeds))}. One answer is sampled at "
-        f"temperature 1 for each of 300 held-out prompts every {EVAL_EVERY} steps, and a run ends at the first score "
-        f"of {TARGET:.0%} or more, or after {MAX_STEPS} steps, when it counts as if it had got there. That score has "
-        "a standard error of 2.6 points. The clock runs from the launch until the last evaluation begins, and stops "
+        f"temperature 1 for each of {task.eval_prompts} held-out prompts every {task.eval_every} steps, and a run "
+        f"ends at the first score of {task.target:.0%} or more, or after {MAX_STEPS} steps, when it counts as if it "
+        f"had got there. That score has a standard error of {error:.1f} points. "
+        "The clock runs from the launch until the last evaluation begins, and stops "
         "for earlier ones. Where generation runs ahead during those, only the cost of the quickest evaluation alone is "
         "taken off. Tokens are those of the groups that had been trained on or dropped by the end."
     )
     header = ["", "reached it", "seconds", f"over {names[0]}", "of those, to start", "steps"]
     header += ["thousand tokens generated", "last scores"]
     save_table(benchmark, title, header, rows, f"{notes}\n\n{method} {machine()}")
-    save_bars(benchmark, f"seconds to {TARGET:.0%}", seconds)
+    save_bars(benchmark, f"seconds to {task.target:.0%}", seconds)
 
 
 if __name__ == "__main__":
