@@ -3,11 +3,11 @@
 The actors are the real ones, built anew in those processes: each run gets its own models, process groups and vLLM.
 """
 
+import asyncio
 import gc
 import logging
 import multiprocessing
 import sys
-import warnings
 from collections import defaultdict
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -24,14 +24,10 @@ def reusing_actors():
 
     def launch(actor_class, options, *args, **kwargs):
         kind = actor_class.__ray_metadata__.class_name
-        handle = idle[kind].pop(0) if idle[kind] else None
-        if handle is not None:
-            try:
-                ray.get(handle.__ray_call__.remote(lambda actor: actor.__init__(*args, **kwargs)))
-            except ray.exceptions.ActorDiedError as error:
-                warnings.warn(f"A {kind}'s process died between two runs, and is replaced: {error}", stacklevel=1)
-                handle = None
-        if handle is None:  # outside the run's placement group, with which it would end
+        if idle[kind]:
+            handle = idle[kind].pop(0)
+            ray.get(handle.__ray_call__.remote(lambda actor: actor.__init__(*args, **kwargs)))
+        else:  # outside the run's placement group, with which it would end
             own = options | {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
             handle = real_launch(actor_class, own, *args, **kwargs)
             if kind in ("RolloutActor", "TeacherActor"):
@@ -70,11 +66,18 @@ def _fork_vllm_from_a_server(actor):
     engines.create_engine = create_engine
 
 
+def _close_on_the_actors_loop(scorer):
+    """Ray runs `__ray_call__` on a thread of its own, and uvloop can crash if a socket is closed from there."""
+    workers = [*scorer._pool._workers, *scorer._pool._shared]
+    for loop in {worker._reader._loop for worker in workers if hasattr(worker, "_reader")}:
+        asyncio.run_coroutine_threadsafe(scorer.close(), loop).result()
+
+
 def _empty(actor):
     """Ends what the process's death would have ended."""
     logging.getLogger("rayrl").removeHandler(actor._process)
     if rewards := getattr(actor, "_scorer", None):
-        rewards._pool.close()
+        _close_on_the_actors_loop(rewards)
     if llm := getattr(getattr(actor, "_engine", None), "_llm", None):
         llm.shutdown()
     for name in ("_engine", "_learner", "_sender", "_rendezvous"):
