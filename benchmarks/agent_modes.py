@@ -2,7 +2,7 @@
 
 from benchmarks.time_to_accuracy import Task, compare
 
-OFFICE = Task("agent_quickstart", lambda: {"checkpoint.every": 0}, target=0.7, eval_every=2, eval_prompts=100)
+OFFICE = Task("agent_quickstart", lambda: {"checkpoint.every": 0}, target=0.7, eval_every=1, eval_prompts=100)
 
 if __name__ == "__main__":
     compare(

@@ -90,9 +90,10 @@ def compare(
             ]
         )
     error = 100 * (task.target * (1 - task.target) / task.eval_prompts) ** 0.5
+    interval = "after each step" if task.eval_every == 1 else f"every {task.eval_every} steps"
     method = (
         f"Means and ranges over the seeds {', '.join(map(str, seeds))}. One answer is sampled at "
-        f"temperature 1 for each of {task.eval_prompts} held-out prompts every {task.eval_every} steps, and a run "
+        f"temperature 1 for each of {task.eval_prompts} held-out prompts {interval}, and a run "
         f"ends at the first score of {task.target:.0%} or more, or after {MAX_STEPS} steps, when it counts as if it "
         f"had got there. That score has a standard error of {error:.1f} points. "
         "The clock runs from the launch until the last evaluation begins, and stops "
