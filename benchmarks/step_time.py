@@ -26,9 +26,7 @@ def after_first_step(result: dict, metric: str) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--settings", type=int, default=len(TRL), help="how many of TRL's to run; the first is its best"
-    )
+    parser.add_argument("--settings", type=int, default=len(TRL), help="how many of TRL's to run, in order")
     results = {}
     for index, (name, options) in enumerate(list(TRL.items())[: parser.parse_args().settings]):
         results[f"TRL, {name}"] = run_module(
