@@ -51,9 +51,10 @@ LEARNER_ALLOCATOR = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 # With those settings an engine's heap fragments without bound, so it uses the jemalloc that comes with Ray.
+# Whatever `oversize_threshold` says, its first arena gives back blocks of 8 MB at once unless one decay is -1.
 ENGINE_ALLOCATOR = {
     "LD_PRELOAD": str(Path(ray.__file__).parent / "core" / "libjemalloc.so"),
-    "MALLOC_CONF": "thp:always,narenas:1,oversize_threshold:0,dirty_decay_ms:120000",
+    "MALLOC_CONF": "thp:always,narenas:1,oversize_threshold:0,dirty_decay_ms:120000,muzzy_decay_ms:-1",
 }
 
 
