@@ -21,7 +21,7 @@ class Task:
 
 TARGET, MAX_STEPS = 0.28, 15
 ARITHMETIC = Task("quickstart", arithmetic_task, TARGET, eval_every=3, eval_prompts=300)
-TRL = {"micro_batch": 8, "updates_per_step": 2}  # its fastest with float32 master weights
+TRL = {"micro_batch": 8, "updates_per_step": 2}  # within the noise of its fastest with float32 master weights
 RELEASE = "5fad32e"
 OFF = {"sampling.mode": "off", "sampling.max_staleness": 0}
 OVERSAMPLE = {"sampling.mode": "oversample", "sampling.max_staleness": 1}
