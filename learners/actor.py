@@ -3,7 +3,6 @@
 torch is imported in `start`, so that the controller can import this module without it.
 """
 
-import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,6 +19,7 @@ from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
 from rayrl.imports import quick_imports
+from rayrl.notices import logger
 from rayrl.records import Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
@@ -95,7 +95,7 @@ class LearnerActor:
         self._learner = Learner(spec.config, spec.objective, spec.device)
         self._release_gpu_memory()
         for notice in self._learner.notices:
-            logging.getLogger("rayrl").warning(notice)
+            logger.warning(notice)
         return self._learner.sequence_ranks.size
 
     def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | Exception | None:

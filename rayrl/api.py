@@ -1,6 +1,5 @@
 """`rayrl.train` and `rayrl.evaluate`. Whatever can be checked is checked before an actor starts."""
 
-import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from rayrl.loops.wiring import UserCode
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
+from rayrl.notices import logger
 from rayrl.records import Metrics
 from rayrl.rewards.code import code_of
 from rayrl.runs import RunFolder, hub
@@ -30,8 +30,6 @@ from rayrl.runs.folder import as_begun
 from rayrl.runs.mirror import Mirror
 from rayrl.runs.redaction import masking_secrets
 from rayrl.storage import is_url, path_of
-
-logger = logging.getLogger("rayrl")
 
 Function = Callable[..., Any]
 Rewards = Function | str | Sequence[Function | str]

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,12 +29,11 @@ from rayrl.models.adapters import adapts_tower
 from rayrl.models.chat import Chat
 from rayrl.models.source import resolve_model
 from rayrl.models.vision import Vision, has_tower
+from rayrl.notices import logger
 from rayrl.records import Prompt, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
 from .vllm_cpu import fork_the_engine, shortcuts_fit
-
-logger = logging.getLogger("rayrl")
 
 # vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
 USAGE = UsageContext.LLM_CLASS

@@ -1,7 +1,6 @@
 """One episode's conversation with the policy. Tools, environments and the endpoint all go through it."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,14 +18,13 @@ from rayrl.errors import LimitReached, Refused, Unusable, UserError
 from rayrl.images import PLACE, as_written, images_in, read_image
 from rayrl.models.chat import Chat
 from rayrl.models.vision import ImageIds
+from rayrl.notices import WarnOnce
 from rayrl.records import Completion, Episode, Image, Messages, RolloutGroup, RolloutRequest
 from rayrl.rewards.calling import Group
 from rayrl.rewards.groups import group_of
 from rayrl.rewards.plan import EPISODE
 from rayrl.rewards.results import Failure, Result
 from rayrl.seeds import derive_seed
-
-logger = logging.getLogger("rayrl")
 
 # Options that change what is sampled, each with the values that do not.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -50,12 +48,7 @@ class Setting:
     parser: Parser
     sample: Callable[[RolloutRequest], Awaitable[RolloutGroup]]
     version: Callable[[], int]
-    told: set[str] = field(default_factory=set)
-
-    def tell(self, topic: str, message: str) -> None:
-        if topic not in self.told:
-            self.told.add(topic)
-            logger.warning(message)
+    tell: WarnOnce = field(default_factory=WarnOnce)
 
 
 class Conversation:

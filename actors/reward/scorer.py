@@ -1,7 +1,6 @@
 """Scores each group as it arrives, and says whether it has a gradient. `rayrl check` uses it without Ray."""
 
 import asyncio
-import logging
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +9,7 @@ from dataclasses import replace
 
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError
+from rayrl.notices import WarnOnce
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import ONE_AT_A_TIME, Group
@@ -19,8 +19,6 @@ from rayrl.rewards.plan import EPISODE, Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result, Score, failed
 
 from .pool import Call, WorkerPool
-
-logger = logging.getLogger("rayrl")
 
 MIN_FAILED_GROUPS = 3  # one bad row must not stop a run, however large its group
 
@@ -45,7 +43,7 @@ class Scorer:
         self._models: dict[Reward, Batcher] = {}
         self._failed_groups: Counter[str] = Counter()  # in a row, by function
         self._failed_completions: Counter[str] = Counter()
-        self._warned: set[tuple[str, str]] = set()
+        self._warn_once = WarnOnce()
 
     async def start(self) -> None:
         try:
@@ -70,7 +68,7 @@ class Scorer:
             rollout = without_turn_rewards(rollout)
         if is_needed and all(reward.shaping for reward in rewards):
             self._warn_once(
-                prompt.source, "source", f"reward.sources leaves no reward for the rows of {prompt.source}."
+                ("source", prompt.source), f"reward.sources leaves no reward for the rows of {prompt.source}."
             )
         summary, scored = combine(
             rollout,
@@ -84,12 +82,10 @@ class Scorer:
         if self._plan.keeps_flat and any(reward is not None for reward in scored.rewards):
             summary = replace(summary, keep=True)
         if summary.verdict == "failed" and not (summary.failures or rollout.results) and prompt.answer is None:
-            self._warn_once(
-                "", "no answer", f"No reward applies to row {prompt.id} of {prompt.source}: it has no answer."
-            )
+            self._warn_once("no answer", f"No reward applies to row {prompt.id} of {prompt.source}: it has no answer.")
         if summary.verdict == "failed" and not summary.failures and rollout.results:
             message = f"Episodes of row {prompt.id} of {prompt.source} got no score, from their own code or a reward."
-            self._warn_once("", "no score", f"{message} An agent that meets a limit must catch the error to give one.")
+            self._warn_once("no score", f"{message} An agent that meets a limit must catch the error to give one.")
         if self._filter and not evaluation and (summary.keep or summary.verdict != "failed"):
             try:
                 shown = scored if summary.verdict == "unscored" else scored.only_scored()
@@ -149,7 +145,7 @@ class Scorer:
         again = [r for r in rewards if r.whole_groups and r.style != "judge" and _call_failed(outcomes[r])]
         for reward in again:
             message = f"A call of the reward {reward.name} failed; such a group is scored one completion at a time."
-            self._warn_once(reward.name, "split", message)
+            self._warn_once((reward.name, "split"), message)
         return outcomes | await self._run(group, [(reward, part) for reward in again for part in singly])
 
     async def _run(self, group: Group, calls: list[Call]) -> dict[Reward, list[Result]]:
@@ -163,11 +159,11 @@ class Scorer:
     def _watch_failures(self, name: str, results: list[Result], row: str) -> None:
         for result in results:
             if isinstance(result, Score) and result.notice:
-                self._warn_once(name, "notice", f"{name}, on {row}: {result.notice}")
+                self._warn_once((name, "notice"), f"{name}, on {row}: {result.notice}")
         failures = [result for result in results if isinstance(result, Failure)]
         for failure in failures:
             message = f"{name} failed on {row} ({failure.kind}). Such scores are left out and counted."
-            self._warn_once(name, failure.kind, f"{message}\n{failure.detail}")
+            self._warn_once((name, failure.kind), f"{message}\n{failure.detail}")
         if len(failures) < len(results):
             self._failed_groups[name] = self._failed_completions[name] = 0
             return
@@ -179,11 +175,6 @@ class Scorer:
                 f"{name} failed on {count} completions in a row, last on {row} ({failures[-1].kind}).\n"
                 f"{failures[-1].detail}"
             )
-
-    def _warn_once(self, name: str, topic: str, message: str) -> None:
-        if (name, topic) not in self._warned:
-            self._warned.add((name, topic))
-            logger.warning(message)
 
 
 def _call_failed(results: list[Result]) -> bool:

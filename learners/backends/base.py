@@ -1,6 +1,5 @@
 """What a learner asks of a backend, and the parts of it that all backends share."""
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from rayrl.config import Config
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.device import Device
 from rayrl.models.source import load_tokenizer, pad_id_of
+from rayrl.notices import logger
 
 from .. import mesh
 from ..model.export import stored_weights, write_companions, write_weights
@@ -27,7 +27,6 @@ from .optimizer import MOMENTS, local, start_state
 from .tensor_files import Piece, load_state, save_state
 
 T = TypeVar("T")
-logger = logging.getLogger("rayrl")
 
 
 class Root(nn.Module):

@@ -1,13 +1,11 @@
 """DeepSpeed's config: rayrl's defaults, then the user's file, then the keys that rayrl owns."""
 
-import logging
 from typing import Any
 
 from rayrl.config.deepspeed_file import apply_deepspeed_file, read_deepspeed_file
 from rayrl.config.model import LearnerConfig
 from rayrl.device import Device
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 OWNED_KEYS = (
     "train_batch_size",

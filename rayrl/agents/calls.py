@@ -13,12 +13,11 @@ from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat, call_arguments
 from rayrl.models.spans import common_start
 from rayrl.models.turn_ends import CALL_ID, MARK, TOOL
+from rayrl.notices import logger
 from rayrl.records import Messages
 from rayrl.rewards.rules import opened_thought
 
 from .link import Schema
-
-logger = logging.getLogger("rayrl")
 
 OWN = "response_template"  # the tokenizer's
 HERMES = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import os
 import re
 from collections import Counter
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from rayrl.errors import UserError
+from rayrl.notices import logger
 from rayrl.rewards import RewardPlan, shipping
 from rayrl.rewards.code import Code, code_of
 from rayrl.rewards.results import failed
@@ -23,7 +23,6 @@ from .tools import name_of, schema_of
 if TYPE_CHECKING:
     from rayrl.config import Config
 
-logger = logging.getLogger("rayrl")
 
 Form = Literal["tools", "environment", "trl", "openrlhf", "agent"]
 Source = str | bytes  # where to import it from, or its pickle

@@ -1,7 +1,5 @@
 """Settles whether a run shows its model pictures, and refuses what could not see them."""
 
-import logging
-
 from rayrl.algorithms.objective import Objective
 from rayrl.algorithms.roles import TEACHER
 from rayrl.config import Config
@@ -11,9 +9,8 @@ from rayrl.errors import UserError
 from rayrl.models.layers import blank_model
 from rayrl.models.source import load_shape
 from rayrl.models.vision import Vision, has_tower
+from rayrl.notices import logger
 from rayrl.rewards import RewardPlan
-
-logger = logging.getLogger("rayrl")
 
 
 def with_tower_settled(config: Config, objective: Objective | None, rewards: RewardPlan | None, data: Data) -> Config:

@@ -1,6 +1,5 @@
 """Finds an installation that cannot work before a run starts, and names the command that fixes it."""
 
-import logging
 import os
 import shlex
 import subprocess
@@ -10,8 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rayrl.errors import UserError
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 # transformers and datasets import these when they are installed. Text models need none of them.
 MEDIA_PACKAGES = ("torchvision", "torchaudio", "torchcodec")

@@ -1,7 +1,6 @@
 """Estimates memory per GPU from the model's config, and finds options under which a run would fit."""
 
 import functools
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,8 +15,7 @@ from rayrl.config.objective import objective_of
 from rayrl.config.options import value_text
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 GIB = 1 << 30
 OVERHEAD = 3 * GIB  # of each process: CUDA context, communication buffers and fragmentation

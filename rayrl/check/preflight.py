@@ -1,7 +1,6 @@
 """All that is checked, and read, before an actor starts. `rayrl check` and `rayrl train` both run just this."""
 
 import functools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -20,6 +19,7 @@ from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, linear_layers, target_layers
 from rayrl.models.source import load_shape, load_tokenizer
 from rayrl.models.vision import Vision
+from rayrl.notices import logger
 from rayrl.rewards import RewardPlan, prepare_rewards
 from rayrl.runs.hub import check_login
 
@@ -28,8 +28,6 @@ from .images import with_tower_settled
 from .installation import check_environment
 from .resolve import chosen_engine
 from .roles import check_roles, check_writes
-
-logger = logging.getLogger("rayrl")
 
 MAX_VLLM_LORA_RANK = 512
 

@@ -1,6 +1,5 @@
 """Settles what a config leaves open: where its paths lead, and what suits the cluster."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,11 +9,10 @@ from rayrl.config import Config
 from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import UserError
+from rayrl.notices import logger
 from rayrl.storage import is_url, path_of
 
 from .installation import has_vllm, vllm_install_command
-
-logger = logging.getLogger("rayrl")
 
 
 def resolve_paths(config: Config) -> Config:

@@ -1,7 +1,6 @@
 """Scores gold answers and a wrong one in the real reward actor, to show whether the rewards can tell them apart."""
 
 import asyncio
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -11,6 +10,7 @@ import numpy as np
 
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError, UserError
+from rayrl.notices import logger
 from rayrl.records import Completion, Prompt, RolloutGroup
 from rayrl.rewards import RewardPlan
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 else:
     from rayrl.actors.reward.scorer import Scorer
 
-logger = logging.getLogger("rayrl")
 
 # A reward looks for the answer in a form of its own, so these are tried in turn.
 FORMS = ("{}", "\\boxed{{{}}}", "final_answer: {}", "#### {}", "Answer: {}", "<answer>{}</answer>")

@@ -1,6 +1,5 @@
 """Checks the teacher, the critic, and a model that is to give scores."""
 
-import logging
 from typing import Any
 
 from rayrl.algorithms.critic import CRITIC
@@ -11,8 +10,7 @@ from rayrl.config.model import ModelConfig
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, has_own_scorer, is_classifier
 from rayrl.models.source import load_shape, load_tokenizer
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 
 def check_roles(config: Config, objective: Objective, tokenizer: Any) -> None:

@@ -1,6 +1,5 @@
 """Base-RL's flags. One table translates them and makes their part of docs/migration.md."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,8 +12,7 @@ from rayrl.config import Config, load_config
 from rayrl.config.loading import read_settings
 from rayrl.config.options import all_options
 from rayrl.errors import UserError
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 ROWS_PER_STEP = "sampling.prompts_per_step"
 LORA_RANK = 16

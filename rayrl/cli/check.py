@@ -24,14 +24,13 @@ from rayrl.data import Survey, survey
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
+from rayrl.notices import logger
 from rayrl.records import Prompt
 from rayrl.runs.folder import as_begun, check_folder
 from rayrl.runs.redaction import masking_secrets
 from rayrl.storage import path_of
 
 from .base_rl import read_flag
-
-logger = logging.getLogger("rayrl")
 
 ROWS_PER_SOURCE = 2000
 SKIPPED_ROWS_SHOWN = 5

@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -14,8 +13,6 @@ from rayrl.records import RolloutRequest
 from .learners import LearnerGroup
 from .placement import Placement
 from .supervision import ActorLost, Handle, Ref, Replaceable, Supervisor, living
-
-logger = logging.getLogger("rayrl")
 
 
 class EngineFleet:
@@ -35,7 +32,7 @@ class EngineFleet:
         self._placement, self._learners, self._max_gap, self._adapter = placement, learners, max_gap, adapter
         self._timeout = supervisor.config.sync_timeout
         self._version = 0
-        self._has_synced = self._has_refused = False
+        self._has_synced, self._warn_once = False, supervisor.warn_once
         self._held: list[asyncio.Lock] = []
         self._changed = asyncio.Event()
         self._actors = [
@@ -68,10 +65,8 @@ class EngineFleet:
             with _calling(self._actors[engine]):
                 _, (group,) = await self._actors[engine].call("generate", request)
         except Refused as error:
-            if not self._has_refused:
-                row = f"row {request.prompt.id} of {request.prompt.source}"
-                logger.warning("An engine refused %s. Such groups get no score, and are counted: %s", row, error)
-            self._has_refused = True
+            row = f"row {request.prompt.id} of {request.prompt.source}"
+            self._warn_once("engine", f"An engine refused {row}. Such groups get no score, and are counted: {error}")
             raise
         return group
 

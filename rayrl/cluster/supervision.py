@@ -1,7 +1,6 @@
 """Calls with deadlines, and actors that are replaced when they die or hang."""
 
 import asyncio
-import logging
 import re
 import time
 from collections import Counter
@@ -14,8 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import Refused, RunError, UserError
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import WarnOnce, logger
 
 T = TypeVar("T")
 Handle = Any  # of a Ray actor
@@ -70,7 +68,7 @@ class Supervisor:
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
         self.num_restarts = 0
-        self._told: set[tuple[int, str]] = set()
+        self.warn_once = WarnOnce()
         self._recent: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -100,10 +98,8 @@ class Supervisor:
 
     def tell(self, messages: list[tuple[int, str]]) -> None:
         """Passes on actors' messages, each once, however many actors say it."""
-        for message in messages:
-            if message not in self._told:
-                self._told.add(message)
-                logger.log(*message)
+        for level, message in messages:
+            self.warn_once(message, message, level)
 
     def count_restart(self, name: str, reason: object) -> None:
         self._recent[name] += 1

@@ -1,6 +1,5 @@
 """The teacher's engines as one fleet."""
 
-import logging
 from collections.abc import Callable
 
 from rayrl.errors import Refused
@@ -8,22 +7,18 @@ from rayrl.errors import Refused
 from .pool import ActorPool
 from .supervision import Handle, Ref, Supervisor
 
-logger = logging.getLogger("rayrl")
-
 
 class TeacherFleet(ActorPool):
     replaces_on_error = True  # its engine's process may have died
 
     def __init__(self, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
         super().__init__("teacher", create, size, supervisor)
-        self._has_refused = False
+        self._warn_once = supervisor.warn_once
 
     async def teach(self, group: Ref) -> Ref:
         """The group with the teacher's log-probs, if it has engines. Raises ActorLost or Refused."""
         try:
             return (await self.call("teach", group))[1][0] if self._actors else group
         except Refused as error:
-            if not self._has_refused:
-                logger.warning("The teacher refused a group. Such groups are left out, and counted: %s", error)
-            self._has_refused = True
+            self._warn_once("teacher", f"The teacher refused a group. Such groups are left out, and counted: {error}")
             raise

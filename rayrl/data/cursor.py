@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import logging
 import random
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,12 +10,11 @@ from typing import Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
+from rayrl.notices import logger
 from rayrl.seeds import derive_fraction, derive_seed
 
 from .shapes import Example
 from .sources import Source
-
-logger = logging.getLogger("rayrl")
 
 MAX_FRUITLESS_ROWS = 10_000  # an endless stream that gives nothing in this many rows never will
 

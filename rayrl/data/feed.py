@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable, UserError
+from rayrl.notices import logger
 from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
@@ -18,8 +18,6 @@ from .json_codec import Unsaved
 from .rendering import Record, Renderer
 from .shapes import Example
 from .sources import Source
-
-logger = logging.getLogger("rayrl")
 
 _MAX_COUNTED_ROWS = 10_000  # tokenising more than this would hold up the start
 

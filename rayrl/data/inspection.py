@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,14 +14,13 @@ from rayrl.errors import Unusable
 from rayrl.images import PLACE, TAG
 from rayrl.models.chat import Chat
 from rayrl.models.vision import Vision
+from rayrl.notices import logger
 from rayrl.records import Prompt
 
 from .feed import no_usable_row
 from .loading import Use, renderer_for
 from .shapes import Kind
 from .sources import find_sources
-
-logger = logging.getLogger("rayrl")
 
 _NUM_EXAMPLES = 8
 

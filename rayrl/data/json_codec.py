@@ -7,7 +7,6 @@ import base64
 import dataclasses
 import datetime
 import functools
-import logging
 import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -15,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from rayrl.notices import logger
 from rayrl.records import Completion, Episode, GroupSummary, Image, Prompt, RolloutGroup, ScoredGroup
-
-logger = logging.getLogger("rayrl")
 
 
 @dataclasses.dataclass(frozen=True)

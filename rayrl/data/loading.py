@@ -1,6 +1,5 @@
 """Opens a run's training data and evaluation sets."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.models.vision import Vision
+from rayrl.notices import logger
 from rayrl.seeds import derive_seed
 
 from .cursor import Cursor
@@ -20,8 +20,6 @@ from .rendering import Record, Renderer
 from .scoring import ScoringRenderer
 from .shapes import Example, Kind
 from .sources import Source, find_sources
-
-logger = logging.getLogger("rayrl")
 
 Use = Literal["plain", "episodes", "scoring"]
 

@@ -1,11 +1,10 @@
 """Finds evaluation prompts that are repeated, or that are also trained on."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-from .shapes import Example
+from rayrl.notices import logger
 
-logger = logging.getLogger("rayrl")
+from .shapes import Example
 
 
 class Overlap:

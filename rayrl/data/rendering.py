@@ -1,7 +1,6 @@
 """Applies the templates to an example and tokenises it."""
 
 import functools
-import logging
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -16,12 +15,11 @@ from rayrl.errors import Unusable, UserError
 from rayrl.images import PLACE, TAG, as_written, images_in
 from rayrl.models.chat import Chat, Spans
 from rayrl.models.spans import Conversation
+from rayrl.notices import WarnOnce
 from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup
 
 from .marks import is_trained
 from .shapes import Content, Example, num_shared
-
-logger = logging.getLogger("rayrl")
 
 Record = Prompt | ScoredGroup
 
@@ -35,7 +33,7 @@ class Renderer:
         self._config, self._chat, self._tokenizer, self._vocab_size = config, chat, chat.tokenizer, vocab_size
         self._for_episodes = for_episodes
         self._specials = tuple(chat.special_ids)
-        self._announced: set[str] = set()
+        self._warn_once = WarnOnce()
 
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
         """Raises Unusable."""
@@ -245,9 +243,7 @@ class Renderer:
         return conversation.with_spans([False] * len(prompt) + trained[:count])
 
     def _announce(self, example: Example, news: str) -> None:
-        if news not in self._announced:
-            self._announced.add(news)
-            logger.warning("%s: %s.", example.where, news)
+        self._warn_once(news, f"{example.where}: {news}.")
 
 
 def _is_reply(turn: dict[str, Any]) -> bool:

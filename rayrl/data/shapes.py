@@ -1,6 +1,5 @@
 """Finds the prompt, answer and responses in a row, whichever framework it was written for."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,12 +11,11 @@ import numpy as np
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 from rayrl.images import images_in
+from rayrl.notices import WarnOnce, logger
 from rayrl.records import Messages
 
 from . import marks, pictures
 from .messages import looks_like_messages, parsed, plain_name, read_messages, read_tools, without_nulls
-
-logger = logging.getLogger("rayrl")
 
 Kind = Literal["prompt", "task", "sft", "preference"]  # a task is for an environment or agent, and needs no prompt
 Content = str | Messages
@@ -89,7 +87,7 @@ class ShapeReader:
         self.kind = kind
         self.sees_images = False
         self._announced: set[tuple[tuple[str, str], ...]] = set()
-        self._news: set[str] = set()
+        self._warn_once = WarnOnce()
         self._has_instructions = False
 
     def read(self, columns: Any, number: int, where: str) -> Example:
@@ -142,9 +140,7 @@ class ShapeReader:
         }
         is_whole_input = fields["prompt"] and self.kind != "task"
         for news in marks.unseen(others, texts, turns, trains=self.kind != "prompt") if is_whole_input else ():
-            if news not in self._news:
-                self._news.add(news)
-                logger.warning("%s: %s.", row.where, news)
+            self._warn_once(news, f"{row.where}: {news}.")
         by_name = {plain_name(column): value for column, value in others.items()} if self.kind == "sft" else {}
         answers = answer if isinstance(answer := fields.get("answer"), list) else [answer]
         return marks.marked_bad(by_name) or marks.garbled([*texts, *(one for one in answers if isinstance(one, str))])

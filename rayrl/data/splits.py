@@ -1,18 +1,16 @@
 """Which of a folder's files make a split, and which of a split's rows a slice."""
 
 import itertools
-import logging
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rayrl.errors import UserError
+from rayrl.notices import logger
 from rayrl.storage import files_in
 
 from .files import DATA_SUFFIXES, OTHER_SUFFIXES, uncompressed
 from .text_files import Rows
-
-logger = logging.getLogger("rayrl")
 
 SLICE = re.compile(r"\[ *(-?\d[\d_]*%?)? *: *(-?\d[\d_]*%?)? *\]")
 _SPLITS = {

@@ -13,12 +13,11 @@ from typing import IO
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
+from rayrl.notices import logger
 
 from .messages import plain_name
 from .shapes import count_known_columns
 from .text_files import Rows, check_decoded, too_long
-
-logger = logging.getLogger("rayrl")
 
 _MAX_TITLE_LINES = 50
 _SURE_NAMES = ("prompt", "question", "problem", "instruction", "messages", "conversations", "text")

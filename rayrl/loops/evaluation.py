@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,14 +13,13 @@ from rayrl.cluster.supervision import ActorLost
 from rayrl.config.run import EvalConfig
 from rayrl.config.sampling import SamplingConfig
 from rayrl.errors import Refused
+from rayrl.notices import logger
 from rayrl.records import Completion, Metrics, Prompt, RolloutRequest, ScoredGroup
 from rayrl.rewards.questions import as_text
 from rayrl.seeds import derive_seed
 
 from .scores import answer_metrics
 from .trainer import Trainer
-
-logger = logging.getLogger("rayrl")
 
 ROWS_PER_CALL = 256
 

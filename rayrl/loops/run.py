@@ -1,7 +1,6 @@
 """What both loops do around a step: schedule, evaluate, log, save, and stop."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from rayrl.cluster.supervision import Supervisor
 from rayrl.config import Config
 from rayrl.errors import RunError
 from rayrl.monitoring import Monitor
+from rayrl.notices import logger
 from rayrl.records import Metrics, StepSettings
 from rayrl.runs import RunFolder
 
@@ -21,8 +21,6 @@ from .schedules import adapt_kl_coeff, learning_rate
 from .step_metrics import outcome_rows
 from .stop import StopRequest
 from .trainer import Batch, Trainer
-
-logger = logging.getLogger("rayrl")
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Turns SIGTERM, SIGHUP and Ctrl-C into a request to save and stop."""
 
 import asyncio
-import logging
 import signal
 import threading
 import time
@@ -9,7 +8,7 @@ from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 T = TypeVar("T")
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rayrl.notices import logger
 from rayrl.runs.redaction import Redactor
-
-logger = logging.getLogger("rayrl")
 
 # All control characters but tab and newline, the overrides of text direction, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

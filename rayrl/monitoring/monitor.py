@@ -1,6 +1,5 @@
 """Hands each step's metrics to everything that watches a run."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from numbers import Real
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 from rayrl.config import Config
 from rayrl.errors import RunError, UserError
+from rayrl.notices import logger
 from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 
@@ -16,8 +16,6 @@ from .advice import Advisor
 from .gauges import RayGauges
 from .progress import ProgressDisplay
 from .weights_and_biases import wandb_logging
-
-logger = logging.getLogger("rayrl")
 
 # A function that gets each step and its metrics, or an object with some of the methods in EVENTS.
 Callback = Callable[[int, Metrics], bool | None] | object

@@ -10,9 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from rayrl.notices import logger
 from rayrl.records import Metrics
-
-logger = logging.getLogger("rayrl")
 
 _BAR_FIELDS = {
     "reward/mean": "reward {:.3f}",

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +12,12 @@ from typing import Any, NamedTuple
 
 from rayrl.data import json_codec
 from rayrl.errors import RunError, UserError
+from rayrl.notices import logger
 from rayrl.records import ScoredGroup
 from rayrl.storage import files_in, reaching
 
 from .atomic import remove_folder, writing_folder
 from .group_file import read_groups, write_groups
-
-logger = logging.getLogger("rayrl")
 
 FORMAT_VERSION = 2
 GROUPS = "groups.msgpack"

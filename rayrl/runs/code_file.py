@@ -1,13 +1,12 @@
 """code.json: the user's functions with which each stretch of a run was trained."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from .atomic import write_file
+from rayrl.notices import logger
 
-logger = logging.getLogger("rayrl")
+from .atomic import write_file
 
 CODE_FILE = "code.json"
 

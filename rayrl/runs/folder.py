@@ -3,7 +3,6 @@
 import fcntl
 import itertools
 import json
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
@@ -15,6 +14,7 @@ import yaml
 from rayrl.config import Config
 from rayrl.config.schema import with_options
 from rayrl.errors import UserError
+from rayrl.notices import logger
 from rayrl.records import Metrics, ScoredGroup
 from rayrl.storage import is_url, path_of, reaching
 
@@ -26,8 +26,6 @@ from .logs import LOG_FILES, RunLogs
 from .mirror import Mirror
 from .options import Change, by_dotted_name, find_changes
 from .redaction import Redactor, masking_secrets, without_secrets
-
-logger = logging.getLogger("rayrl")
 
 _RESULTS = ("tb", "eval", "best", "snapshots", "final", "report.html", "wandb-id", *reversed(LOG_FILES))
 _MIRRORED = ("run.json", CODE_FILE, "wandb-id", "tb", "eval", *LOG_FILES)

@@ -1,6 +1,5 @@
 """Pushes the trained model to the Hugging Face Hub."""
 
-import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 from rayrl.config.run import HubConfig
 from rayrl.errors import RunError, UserError
 from rayrl.models.source import ADAPTER_CONFIG
+from rayrl.notices import logger
 from rayrl.storage import is_url
-
-logger = logging.getLogger("rayrl")
 
 
 def check_login(config: HubConfig) -> None:

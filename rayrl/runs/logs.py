@@ -1,7 +1,6 @@
 """The logs of a run, which only grow, except when they are wound back to a checkpoint."""
 
 import json
-import logging
 import mmap
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rayrl.images import thumbnail
+from rayrl.notices import logger
 from rayrl.records import Metrics, ScoredGroup
 
 from .atomic import fsync, write_file
@@ -18,7 +18,6 @@ from .jsonl import Row, encode_rows
 if TYPE_CHECKING:
     from .tensorboard import EventFile
 
-logger = logging.getLogger("rayrl")
 
 LOG_FILES = ("metrics.jsonl", "groups.jsonl", "samples.jsonl", "advice.jsonl")
 MAX_THUMBNAILS = 8  # of a prompt or an episode

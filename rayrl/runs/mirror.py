@@ -1,6 +1,5 @@
 """A working copy of a run's small files, for a folder in an object store, where nothing can be appended to."""
 
-import logging
 import shutil
 import tempfile
 import threading
@@ -8,9 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
+from rayrl.notices import logger
 from rayrl.storage import files_in, reaching, upload
-
-logger = logging.getLogger("rayrl")
 
 PUSH_SECONDS = 60
 

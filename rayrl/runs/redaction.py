@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rayrl.errors import RunError, UserError
-
-logger = logging.getLogger("rayrl")
+from rayrl.notices import logger
 
 # `hf_token` and `OPENAI_API_KEY` name secrets; `max_new_tokens`, `eos_token` and `answer_key` do not.
 _SECRET_NAME = re.compile(

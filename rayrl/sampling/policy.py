@@ -10,7 +10,6 @@ Steps count from 0, and step n trains version n of the weights. A group begun un
 v + max_staleness.
 """
 
-import logging
 import math
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -19,13 +18,12 @@ from typing import Any
 
 from rayrl.config.sampling import SamplingConfig
 from rayrl.errors import RunError
+from rayrl.notices import WarnOnce
 from rayrl.records import GroupSummary, Prompt, RolloutRequest
 from rayrl.seeds import derive_fraction, derive_seed
 
 from .decisions import Fate, Launch, Outcome
 from .keep_rate import KeepRate
-
-logger = logging.getLogger("rayrl")
 
 
 @dataclass
@@ -72,7 +70,7 @@ class SamplingPolicy:
         self._num_rounds = 0  # of `resample`, in this step
         self._rounds_of_batch = 0
         self._held_up = False  # this step had enough groups, but had to wait for one that was due
-        self._warned_of_rounds = False
+        self._warn_once = WarnOnce()
         self._flat_passes: dict[int, int] = {}  # in a row, by prompt id
 
         self._queue: deque[tuple[Prompt, int]] = deque()  # prompts and their attempts, served before new data
@@ -200,11 +198,11 @@ class SamplingPolicy:
                 return None
             if not self._waiting and self._step == 0 and self._keep_rate.dropped:
                 raise RunError(f"The data ended before the first step. {self._keep_rate.diagnosis()}")
-            if self._out_of_rounds() and not self._warned_of_rounds:
-                self._warned_of_rounds = True
-                logger.warning(
+            if self._out_of_rounds():
+                self._warn_once(
+                    "max_rounds",
                     f"sampling.max_rounds ({self._config.max_rounds}) gave only {len(self._waiting)} of {size} groups. "
-                    "Such steps train on a smaller batch: raise it or sampling.prompts_per_round to fill them."
+                    "Such steps train on a smaller batch: raise it or sampling.prompts_per_round to fill them.",
                 )
         oldest = sorted(self._waiting.values(), key=lambda group: (group.version, group.order))[:size]
         self._batch = {group.key: self._waiting.pop(group.key) for group in oldest}
