@@ -20,27 +20,24 @@ from .engines.base import EngineSpec, Generation
 from .episodes.runner import Episodes
 
 
-class RolloutActor:
+class RolloutActor(ActorProcess):
     def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None, agent: AgentPlan | None = None) -> None:
-        self._name, self._spec, self._agent = name, spec, agent
+        super().__init__(name, logs_dir)
+        self._spec, self._agent = spec, agent
         self._episodes: Episodes | None = None
-        self._process = ActorProcess(name, logs_dir)
         self._version = 0
         self._paused = False
         self._weight_checksums: list[dict[str, int]] = [{}]  # by worker
         self._adapter_checksums: dict[str, int] = {}
         self._adapter_dir = tempfile.TemporaryDirectory(prefix="rayrl-adapter-")
 
-    def __repr__(self) -> str:
-        return self._name
-
     async def start(self, gpus: list[str] | None = None) -> None:
         """`gpus` are those of colocated learners; otherwise Ray has chosen them."""
-        self._process.prepare()
+        self._prepare()
         if gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if self._spec.device.kind == "cuda":
-            check_gpus(local_gpus(f"The node {self._process.address}"), {"rollout.dtype": self._spec.rollout.dtype})
+            check_gpus(local_gpus(f"The node {self._address}"), {"rollout.dtype": self._spec.rollout.dtype})
         self._chat = Chat.of(self._spec.model, self._spec.data)
         self._engine = await engines.create_engine(self._spec, self._chat)
         if self._agent:
@@ -54,7 +51,7 @@ class RolloutActor:
             await self._engine.ping()
         if self._episodes and self._episodes.is_in_users_code:  # which has its own deadlines too
             progress.advance()
-        return self._process.report()
+        return self._report()
 
     async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
         """Two Ray objects, so that the controller can wait for the group without fetching it."""
@@ -68,7 +65,7 @@ class RolloutActor:
         if not self._paused:
             self._paused = True
             await self._engine.pause()
-            self._process.show("paused")
+            self._show("paused")
         if sleep:
             await self._engine.sleep()
 
@@ -77,14 +74,14 @@ class RolloutActor:
         self._version = version
         await self._engine.resume()
         self._paused = False
-        self._process.show("generating", version)
+        self._show("generating", version)
         return await self._engine.token_logprobs(canary) if canary else []
 
     async def join_broadcast(self, info: dict[str, Any]) -> None:
         await self._engine.join_broadcast(info)
 
     async def start_update(self) -> None:
-        self._process.show("receiving weights")
+        self._show("receiving weights")
         await self._engine.start_update()
 
     async def receive(self, info: dict[str, Any]) -> None:

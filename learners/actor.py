@@ -36,23 +36,20 @@ class LearnerSpec:
     shares_gpu: bool  # with an engine
 
 
-class LearnerActor:
+class LearnerActor(ActorProcess):
     def __init__(self, name: str, spec: LearnerSpec, rank: int, logs_dir: Path | None) -> None:
-        self._name, self._spec, self._rank = name, spec, rank
-        self._process = ActorProcess(name, logs_dir)
+        super().__init__(name, logs_dir)
+        self._spec, self._rank = spec, rank
         self._canary: list[int] = []
         self._base_sent = False
         # Of what engines should hold, taken as it is sent. None once the learner's own has changed.
         self._weight_checksums: dict[str, int] | None = None
         self._adapter_checksums: dict[str, int] | None = None
 
-    def __repr__(self) -> str:
-        return self._name
-
     @ray.method(concurrency_group="health")
     def ping(self) -> Report:
         """Runs on a thread of its own, so it answers during a step."""
-        return self._process.report()
+        return self._report()
 
     @ray.method(concurrency_group="health")
     def abandon(self) -> bool:
@@ -60,16 +57,16 @@ class LearnerActor:
 
     def locate(self) -> list[str]:
         """Checks that the node can see the run's folder and has a GPU that will do, and returns that GPU."""
-        self._process.prepare()
+        self._prepare()
         if self._spec.device.kind == "cuda":
-            check_gpus(local_gpus(f"The node {self._process.address}"), {"model.dtype": self._spec.config.model.dtype})
+            check_gpus(local_gpus(f"The node {self._address}"), {"model.dtype": self._spec.config.model.dtype})
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
     def open_rendezvous(self) -> str:
         with quick_imports():
             from rayrl.cluster.broadcast import Rendezvous
 
-        self._rendezvous = Rendezvous(self._process.address)
+        self._rendezvous = Rendezvous(self._address)
         return self._rendezvous.url
 
     def start(self, rendezvous: str) -> int:
@@ -102,7 +99,7 @@ class LearnerActor:
         """If the step was abandoned: None, or the error that was the cause."""
         from .learner import Abandoned
 
-        self._process.show("training", settings.version)
+        self._show("training", settings.version)
         self._forget_checksums()
         tokens = {key: value for part in parts for key, value in part.items()}
         try:
@@ -114,7 +111,7 @@ class LearnerActor:
             self._canary = [
                 id for id in [*first.prompt_ids.tolist(), *first.completion.token_ids.tolist()] if id != slot
             ]
-        self._process.show("waiting", settings.version + 1)
+        self._show("waiting", settings.version + 1)
         self._release_gpu_memory()
         return metrics
 
@@ -123,12 +120,12 @@ class LearnerActor:
 
     def connect(self, engines: Sequence[Any]) -> None:
         """Later syncs go to these rollout actors."""
-        from .weight_sender import EngineClient, create_sender
+        from .weight_sender import BroadcastSender, EngineClient, IpcSender
 
-        config = self._spec.config
-        self._client = EngineClient(engines, config.rollout.tensor_parallel, config.cluster.sync_timeout)
-        self._sender = create_sender(
-            self._spec.transport, self._client, self._process.address, self._spec.device.bucket_bytes
+        config, transport, size = self._spec.config, self._spec.transport, self._spec.device.bucket_bytes
+        client = self._client = EngineClient(engines, config.rollout.tensor_parallel, config.cluster.sync_timeout)
+        self._sender = (
+            IpcSender(client, size) if transport == "ipc" else BroadcastSender(transport, client, self._address, size)
         )
         self._base_sent = False
 
@@ -140,7 +137,7 @@ class LearnerActor:
         if has_adapter:
             adapter = self._adapter()
             if self._rank == 0:
-                self._client.wait(self._client.begin("load_adapter", ray.put(adapter)))
+                self._client.call("load_adapter", ray.put(adapter))
         self._release_gpu_memory()
 
     def checksums(self) -> dict[str, int]:
@@ -167,9 +164,9 @@ class LearnerActor:
         return tokens, self._learner.token_logprobs(tokens)
 
     def save(self, folder: Path) -> dict[str, str]:
-        self._process.show("saving")
+        self._show("saving")
         checksums = self._learner.save(folder)
-        self._process.show("waiting")
+        self._show("waiting")
         return checksums
 
     def load(self, folder: Path) -> None:

@@ -1,10 +1,13 @@
-"""Sends the learners' weights to the engines: by gloo, by NCCL, or as CUDA handles when they share GPUs."""
+"""Sends the learners' weights to the engines: by gloo, by NCCL, or as CUDA handles when they share GPUs.
+
+A sender's `send` is called on every rank, since producing the tensors is a collective.
+"""
 
 import socket
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import ray
 import torch
@@ -19,7 +22,7 @@ NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 class EngineClient:
     """Calls all rollout actors at once, with a deadline. vLLM's own client has none, and gives every engine
-    the same ranks. The four blocking methods are those that vLLM's senders call."""
+    the same ranks."""
 
     def __init__(self, engines: Sequence[Any], workers_per_engine: int, timeout: float) -> None:
         self._engines, self._workers_per_engine, self.timeout = engines, workers_per_engine, timeout
@@ -39,28 +42,8 @@ class EngineClient:
     def wait(self, calls: list[Any]) -> None:
         ray.get(calls, timeout=self.timeout)
 
-    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        self.wait(self.begin("join_broadcast", init_info))
-
-    def start_weight_update(self) -> None:
-        self.wait(self.begin("start_update"))
-
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.wait(self.begin("receive", update_info))
-
-    def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self.wait(self.begin("finish_update"))
-
-
-class Sender(Protocol):
-    def send(self, weights: NamedTensors) -> None:
-        """Called on every rank, since producing the tensors is a collective."""
-
-
-def create_sender(transport: str, client: EngineClient, address: str, bucket_bytes: int) -> Sender:
-    if transport == "ipc":
-        return IpcSender(client, bucket_bytes)
-    return BroadcastSender(transport, client, address, bucket_bytes)
+    def call(self, method: str, *args: Any) -> None:
+        self.wait(self.begin(method, *args))
 
 
 class BroadcastSender:
@@ -89,7 +72,7 @@ class BroadcastSender:
                 self._channel.abort_on_failure(client, calls)
             self._channel.send(bucket)
         client.wait(calls)
-        client.finish_weight_update()
+        client.call("finish_update")
 
     def _open(self) -> "GlooChannel | NcclChannel":
         client = self._client
@@ -154,17 +137,16 @@ class IpcSender:
         client = self._client
         gpu = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
         lent: list[list[torch.Tensor]] = []
-        _on_first_rank(client.init_weight_transfer_engine, {"packed": False})
-        _on_first_rank(client.start_weight_update)
+        _on_first_rank(client.call, "join_broadcast", {"packed": False})
+        _on_first_rank(client.call, "start_update")
         for bucket in buckets(weights, self._bucket_bytes):
             # vLLM keeps a view of each tensor until its layer is whole, which may be a bucket later.
             lent = [*lent[-1:], [tensor.detach().contiguous() for _, tensor in bucket]]
             torch.cuda.synchronize()
-            handles: list[Any] = [None] * mesh.size()
-            dist.all_gather_object(handles, (gpu, [reduce_tensor(tensor)[1] for tensor in lent[-1]]))
+            handles = mesh.from_all_ranks((gpu, [reduce_tensor(tensor)[1] for tensor in lent[-1]]))
             by_gpu = [{name: own[i] for name, own in handles} for i in range(len(bucket))]
-            _on_first_rank(client.update_weights, {**describe(bucket), "ipc_handles": by_gpu})
-        _on_first_rank(client.finish_weight_update)
+            _on_first_rank(client.call, "receive", {**describe(bucket), "ipc_handles": by_gpu})
+        _on_first_rank(client.call, "finish_update")
         torch.cuda.ipc_collect()
 
 

@@ -9,7 +9,6 @@ import torch
 from transformers import (
     GenerationConfig,
     LogitsProcessor,
-    StoppingCriteria,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
@@ -163,7 +162,7 @@ class TransformersEngine:
             attention_mask=mask.to(self._device),
             generation_config=GenerationConfig(max_new_tokens=requests[0].max_new_tokens, use_cache=True),
             logits_processor=[sampler],
-            stopping_criteria=[_AllFinished(sampler)],
+            stopping_criteria=[sampler.finished],
             **self._seen([image for request, _ in rows for image in request.prompt.images], ids),
         )
         return sampler.generations
@@ -218,19 +217,14 @@ class _Sampler(LogitsProcessor):
                     self.generations[row] = dataclasses.replace(generation, finished=True)
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 
+    def finished(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        return torch.tensor([generation.finished for generation in self.generations], device=input_ids.device)
+
     def _has_stop_string(self, token_ids: list[int]) -> bool:
         # A token holds at least one byte, so a string that has just ended lies within this many of them.
         decode = self._chat.tokenizer.decode
         tails = ((stop, token_ids[-len(stop.encode()) - 1 :]) for stop in self._settings.stop)
         return any(stop in decode(tail, skip_special_tokens=self._skips_special) for stop, tail in tails)
-
-
-class _AllFinished(StoppingCriteria):
-    def __init__(self, sampler: _Sampler) -> None:
-        self._sampler = sampler
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        return torch.tensor([generation.finished for generation in self._sampler.generations], device=input_ids.device)
 
 
 def _settings(request: RolloutRequest) -> tuple[Any, ...]:

@@ -2,54 +2,31 @@
 
 import asyncio
 import os
-import pickle
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from rayrl.agents.link import Job
 from rayrl.agents.plan import AgentPlan
 from rayrl.errors import RunError, UserError
 
-from ..reward.pool import LOAD_TIMEOUT
-from ..reward.worker import HEADER_BYTES, frame
+from ..workers import LOAD_TIMEOUT, ToWorker, spawn
 
 ANSWER_TIMEOUT = 15.0  # for a process that has nothing else to do
 CLOSE_TIMEOUT = 10.0  # for an environment whose episode was broken off
 MAX_ATTEMPTS = 3
 
 
-class Worker:
+class Worker(ToWorker):
     process: psutil.Process | None = None
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-
-    def send(self, message: object) -> None:
-        self._writer.write(frame(cloudpickle.dumps(message)))
-
-    async def receive(self) -> tuple[Any, ...] | None:
-        """None once the process has ended."""
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            size = int.from_bytes(await self._reader.readexactly(HEADER_BYTES))
-            return pickle.loads(await self._reader.readexactly(size))
-        return None
-
     async def answer(self, timeout: float) -> tuple[Any, ...] | None:
-        """None also if it takes too long. A second look spares it the blame for this process's own delays."""
-        message = asyncio.ensure_future(self.receive())
-        try:
-            for wait in (timeout, 0.1):
-                await asyncio.wait([message], timeout=wait)
-            return message.result() if message.done() else None
-        finally:
-            message.cancel()
+        """None if it has ended or takes too long. A second look spares it the blame for this process's own delays."""
+        return await self.receive(timeout) or await self.receive(0.1)
 
     @property
     def is_alive(self) -> bool:
@@ -68,7 +45,7 @@ class Worker:
                 started = await asyncio.to_thread(self.process.children, recursive=True)
                 self.process.terminate()
                 self.process.resume()
-                self._writer.close()
+                self.close()
                 async with asyncio.timeout(CLOSE_TIMEOUT):
                     while self.is_alive:
                         await asyncio.sleep(0.05)
@@ -79,7 +56,7 @@ class Worker:
         for process in filter(None, [self.process, *others]):
             with suppress(psutil.Error):
                 process.kill()
-        self._writer.transport.abort()
+        self.close()
 
 
 class WorkerPool:
@@ -94,23 +71,15 @@ class WorkerPool:
         self._control: socket.socket | None = None
 
     async def start(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            parent = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", f"{__package__}.worker", str(theirs.fileno())],
-                env=_environment(),
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+        parent, ours = spawn(f"{__package__}.worker", _environment(), stdin=subprocess.PIPE, process_group=0)
         self._parents.append(parent)
-        control, link = ours.dup(), Worker(*await asyncio.open_unix_connection(sock=ours))
+        control, link = ours.dup(), await Worker.open(ours)
         link.send(self._plan)
         loaded = await link.answer(LOAD_TIMEOUT)
         link.kill()
-        if loaded != (None,):
+        if loaded != ("loaded",):
             control.close()
-            cause = loaded[0] if loaded else "Its process ended or hung while it imported them."
+            cause = loaded[1] if loaded else "Its process ended or hung while it imported them."
             raise UserError(f"A worker could not load the tools, environment or agent. {cause}")
         self._control = control
 
@@ -160,7 +129,7 @@ class WorkerPool:
             ours, theirs = socket.socketpair()
             with theirs, suppress(OSError):
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            worker = Worker(*await asyncio.open_unix_connection(sock=ours))
+            worker = await Worker.open(ours)
             try:
                 if forked := await worker.answer(ANSWER_TIMEOUT):
                     with suppress(psutil.Error):
@@ -177,7 +146,7 @@ class WorkerPool:
 
 
 def _environment() -> dict[str, str]:
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    env = dict(os.environ)
     for name in ("no_proxy", "NO_PROXY"):  # an agent's calls must not leave the node
         env[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"]))
     if "thp:always" in env.get("MALLOC_CONF", ""):  # the engine's allocator: each worker would copy whole huge pages

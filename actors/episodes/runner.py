@@ -131,16 +131,12 @@ async def _answer(conversation: Conversation, method: str, arguments: list[Any])
 async def _watch(worker: Worker, conversation: Conversation, limit: float) -> tuple[tuple[Any, ...] | None, float]:
     """The worker's next message, or None if it ended or ran out of time; and the seconds that it took.
     Those in which the model was busy for it, or this process was held up, do not count."""
-    message, seconds, tick = asyncio.ensure_future(worker.receive()), 0.0, min(1.0, max(limit / 10, 0.01))
-    try:
-        while not message.done() and seconds < limit:
-            start, waited = time.monotonic(), conversation.transcript.seconds_waited
-            await asyncio.wait([message], timeout=tick)
-            own = time.monotonic() - start - (conversation.transcript.seconds_waited - waited)
-            seconds += min(own, 2 * tick)
-            if not message.done() and not worker.is_alive:  # a child of its own may hold the socket open
-                await asyncio.wait([message], timeout=tick)
-                break
-        return message.result() if message.done() else None, seconds
-    finally:
-        message.cancel()
+    message, seconds, tick = None, 0.0, min(1.0, max(limit / 10, 0.01))
+    while not (message or worker.has_ended) and seconds < limit:
+        start, waited = time.monotonic(), conversation.transcript.seconds_waited
+        message = await worker.receive(tick)
+        own = time.monotonic() - start - (conversation.transcript.seconds_waited - waited)
+        seconds += min(own, 2 * tick)
+        if not (message or worker.is_alive):  # a child of its own may hold the socket open
+            return await worker.receive(tick), seconds
+    return message, seconds

@@ -8,7 +8,6 @@ import asyncio
 import gc
 import importlib
 import os
-import pickle
 import random
 import signal
 import socket
@@ -26,7 +25,8 @@ from rayrl.errors import UserError
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Failure, failed
 
-from ..reward.worker import frame, load_callers, receive
+from ..reward.worker import load_callers
+from ..workers import ToActor, run_spawned
 
 # Its input closes when the rollout actor ends, however that dies. The workers then get a moment to close.
 GUARD = "trap '' TERM; read _; kill -s TERM 0; sleep 3; kill -s KILL 0"
@@ -36,23 +36,14 @@ class Interrupted(KeyboardInterrupt):
     """The episode is over. Neither `except Exception` nor an event loop holds this up."""
 
 
-class Link:
+class Link(ToActor):
     """The rollout actor. Any other attribute is a method of the episode's conversation there."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._stream = connection, connection.makefile("rb")
-
-    def send(self, *message: Any) -> None:
-        self._connection.sendall(frame(pickle.dumps(message)))
-
-    def receive(self) -> Any:
-        return receive(self._stream)
 
     def __getattr__(self, method: str) -> Any:
         return partial(self._ask, method)
 
     def _ask(self, method: str, *args: Any) -> Any:
-        self.send(method, *args)
+        self.send((method, *args))
         if (answer := self.receive()) is None:
             raise Interrupted
         if isinstance(answer, Exception):
@@ -69,12 +60,12 @@ def fork_workers(connection: socket.socket) -> None:
         plan.rewards.prepare_imports()
         program = Program(plan)
     except Exception as error:
-        return link.send(str(error) if isinstance(error, UserError) else failed(error).detail)
+        return link.send(("failed", str(error) if isinstance(error, UserError) else failed(error).detail))
     if plan.form == "agent":  # or each worker would, as the client makes its first call
         importlib.import_module("openai.resources.chat")
     gc.freeze()  # so that a worker's collections do not copy the pages that it shares
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    link.send(None)
+    link.send(("loaded",))
     while descriptors := socket.recv_fds(connection, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as own:
             if os.fork() == 0:
@@ -90,10 +81,10 @@ def fork_workers(connection: socket.socket) -> None:
 def serve(link: Link, plan: AgentPlan, program: Program) -> None:
     runner = asyncio.Runner()  # one loop for the worker's life, since async clients stay bound to theirs
     rewards = load_callers(plan.rewards, runner)
-    link.send("forked", os.getpid())
+    link.send(("forked", os.getpid()))
     while job := link.receive():
-        link.send("begun")
-        link.send("report", run_episode(job, link, program, runner, rewards))
+        link.send(("begun",))
+        link.send(("report", run_episode(job, link, program, runner, rewards)))
 
 
 def run_episode(
@@ -112,7 +103,7 @@ def run_episode(
     finally:
         signal.signal(signal.SIGTERM, _ignore)
         with suppress(ConnectionError):
-            link.send("closing")
+            link.send(("closing",))
         program.close()
     return report
 
@@ -144,6 +135,4 @@ def _seed(seed: int) -> None:
 
 
 if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    with suppress(ConnectionError):
-        fork_workers(socket.socket(fileno=int(sys.argv.pop())))
+    run_spawned(fork_workers)

@@ -9,24 +9,20 @@ from rayrl.records import GroupSummary, Key, Outline, RolloutGroup, ScoredGroup,
 from .scorer import Scorer
 
 
-class RewardActor:
+class RewardActor(ActorProcess):
     """The first result of each call is small. The others stay in Ray's store, where the controller passes them on."""
 
     def __init__(self, name: str, logs_dir: Path | None, *args: Any, **kwargs: Any) -> None:
-        self._name = name
-        self._process = ActorProcess(name, logs_dir)
+        super().__init__(name, logs_dir)
         self._scorer = Scorer(*args, **kwargs)
 
-    def __repr__(self) -> str:
-        return self._name
-
     async def start(self) -> None:
-        self._process.prepare()
+        self._prepare()
         await self._scorer.start()
-        self._process.show("scoring")
+        self._show("scoring")
 
     async def ping(self) -> Report:
-        return self._process.report()
+        return self._report()
 
     async def score(self, evaluation: bool, *parts: RolloutGroup) -> tuple[tuple[GroupSummary, Outline], ScoredGroup]:
         summary, group = await self._scorer.score(*parts, evaluation=evaluation)

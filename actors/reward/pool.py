@@ -3,15 +3,11 @@
 import asyncio
 import itertools
 import os
-import pickle
 import signal
-import socket
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from rayrl.errors import RunError, UserError
@@ -19,13 +15,12 @@ from rayrl.rewards.calling import Group
 from rayrl.rewards.plan import Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result
 
-from . import worker as worker_module
-from .worker import HEADER_BYTES, START_CLOCK, STOP_CLOCK, frame
+from ..workers import LOAD_TIMEOUT, ToWorker, spawn
+from .worker import START_CLOCK, STOP_CLOCK
 
 Call = tuple[Reward, tuple[int, ...]]  # a function, and the completions that it gets
 
 TICK = 0.1  # seconds between looks at a busy worker
-LOAD_TIMEOUT = 600.0  # a reward file may load a model as it is imported
 
 
 class WorkerLost(Exception):
@@ -36,11 +31,11 @@ class Worker:
     """Takes one group at a time."""
 
     concurrent = False
+    _link: Any = None  # a ToWorker, once it has been started
 
     def __init__(self, plan: RewardPlan, max_memory_gb: float) -> None:
         self._plan, self._max_memory_gb = plan, max_memory_gb
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._writer: asyncio.StreamWriter | None = None
 
     @property
     def alive(self) -> bool:
@@ -48,24 +43,17 @@ class Worker:
 
     async def start(self) -> None:
         self.kill()
-        ours, theirs = socket.socketpair()
         # The guard leads a process group, which it kills when its input closes. So the worker, and all that a
         # function started, end with this process however it dies, even in the middle of a call that holds the GIL.
         guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
         self._processes = [guard]
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", worker_module.__name__, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=guard.pid,
-            )
+        process, ours = spawn(
+            f"{__package__}.worker", dict(os.environ), stdin=subprocess.DEVNULL, process_group=guard.pid
+        )
         self._processes.append(process)
         self._process, self._usage, self._loaded_gb = process, psutil.Process(process.pid), float("inf")
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-        self._unread = bytearray()
-        self._send((self._plan, self.concurrent))
+        self._link = await ToWorker.open(ours)
+        self._link.send((self._plan, self.concurrent))
         try:
             reply = await self._receive(LOAD_TIMEOUT)
         except WorkerLost as lost:
@@ -79,7 +67,7 @@ class Worker:
 
     async def run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
         """The outcomes of the calls, up to and with the one that lost the worker, if one did."""
-        self._send((group, [(reward.name, indices) for reward, indices in calls]))
+        self._link.send((group, [(reward.name, indices) for reward, indices in calls]))
         results = []
         for reward, indices in calls:
             try:
@@ -98,57 +86,32 @@ class Worker:
         while self._processes:
             with self._processes.pop() as process:  # closes its pipe and reaps it
                 process.kill()
-        if self._writer:
-            self._writer.transport.abort()
-            self._writer = None
+        if self._link:
+            self._link.close()
 
     def _end_if_grown(self) -> None:
         """So that a slow leak costs no score."""
         if self._memory_gb() - self._loaded_gb > 0.8 * self._max_memory_gb:
             self.kill()
 
-    def _send(self, message: object) -> None:
-        if self._writer:
-            self._writer.write(frame(cloudpickle.dumps(message)))
-
     async def _receive(self, timeout: float, grace: float = 0.0) -> Any:
-        message = START_CLOCK
-        while message in (START_CLOCK, STOP_CLOCK):
-            limit = timeout if message == START_CLOCK else LOAD_TIMEOUT
-            size = int.from_bytes(await self._read(HEADER_BYTES, limit, grace))
-            message = pickle.loads(await self._read(size, limit, grace))
-        return message
-
-    async def _read(self, size: int, timeout: float, grace: float) -> bytes:
-        ticks = 0  # not the clock's time, so that a stalled or suspended actor does not blame the function
-        while len(self._unread) < size:
-            if await self._read_more():
+        """It counts ticks, not the clock's time, so that a stalled or suspended actor does not blame the function."""
+        limit, ticks = timeout, 0
+        while (message := await self._link.receive(TICK)) in (None, START_CLOCK, STOP_CLOCK):
+            if message:
+                limit, ticks = timeout if message == START_CLOCK else LOAD_TIMEOUT, 0
                 continue
+            if self._link.has_ended:
+                await asyncio.sleep(TICK)  # for the exit code
             ticks += 1
             if (code := self._process.poll()) is not None:
                 how = f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
                 raise WorkerLost("crash", f"Its process ended with {how}.")
             if self._memory_gb() - self._loaded_gb > self._max_memory_gb:
                 raise WorkerLost("memory", f"It took over {self._max_memory_gb:g} GB (reward.max_memory_gb).")
-            if ticks * TICK > timeout + grace:
-                raise WorkerLost("timeout", f"It ran for over {timeout:g} s.")
-        data = bytes(self._unread[:size])
-        del self._unread[:size]
-        return data
-
-    async def _read_more(self) -> bool:
-        """Takes in all that has arrived, often a whole group's answers. False after a tick in which nothing came."""
-        try:
-            async with asyncio.timeout(TICK):
-                data = await self._reader.read(1 << 20)
-        except TimeoutError:
-            return False
-        except ConnectionError:
-            data = b""
-        if not data:
-            await asyncio.sleep(TICK)  # for the exit code
-        self._unread += data
-        return bool(data)
+            if ticks * TICK > limit + grace:
+                raise WorkerLost("timeout", f"It ran for over {limit:g} s.")
+        return message
 
     def _memory_gb(self) -> float:
         with suppress(psutil.NoSuchProcess):
@@ -175,7 +138,7 @@ class SharedWorker(Worker):
         if not self._answers:
             self._listener = asyncio.create_task(self._listen())
         answer = self._answers[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        self._send((number, group, call[0].name, call[1]))
+        self._link.send((number, group, call[0].name, call[1]))
         return await answer
 
     async def _listen(self) -> None:
@@ -229,9 +192,8 @@ class WorkerPool:
             outcomes = None if self._closed else await worker.ask(group, call)
         finally:
             self._places.put_nowait(worker)
-        return (
-            None if any(isinstance(each, Failure) and each.kind == "timeout" for each in outcomes or ()) else outcomes
-        )
+        timed_out = any(isinstance(each, Failure) and each.kind == "timeout" for each in outcomes or ())
+        return None if timed_out else outcomes
 
     async def _run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
         worker = await self._idle.get()

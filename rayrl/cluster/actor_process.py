@@ -3,7 +3,9 @@
 import logging
 import os
 import subprocess
+import sys
 import time
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import psutil
@@ -11,6 +13,7 @@ import ray
 from ray.util.metrics import Gauge
 
 from rayrl.errors import UserError
+from rayrl.notices import logger
 
 from . import progress
 
@@ -18,47 +21,45 @@ LogLines = list[tuple[int, str]]  # each with its log level
 Report = tuple[LogLines, int]  # and the progress
 
 
-class ActorProcess(logging.Handler):
-    """Collects what the actor logs for the user. Call `prepare` first, and `report` at each ping."""
+class ActorProcess:
+    """The base of every actor. It collects what is logged for the user: `_prepare` first, `_report` at each ping."""
 
     def __init__(self, name: str, logs_dir: Path | None) -> None:
-        super().__init__()
-        self.actor_name, self._logs_dir = name, logs_dir
-        self.address: str = ray.util.get_node_ip_address()
-        self._version: int | None = None  # of the policy that the actor holds
-        self._messages: LogLines = []
+        self._name, self._logs_dir = name, logs_dir
+        self._address: str = ray.util.get_node_ip_address()
+        self._shown_version: int | None = None  # of the policy that the actor holds
         self._gauge = Gauge("rayrl_actor_policy_version", "The policy version that an actor holds", ("actor",))
-        logger = logging.getLogger("rayrl")
-        logger.addHandler(self)
+        self._log = BufferingHandler(capacity=sys.maxsize)
+        logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
 
-    def prepare(self) -> None:
+    def __repr__(self) -> str:
+        return self._name
+
+    def _prepare(self) -> None:
         self._use_nodes_interface()
         if self._logs_dir is not None:
             self._copy_output(self._logs_dir)
-        self.show("starting")
+        self._show("starting")
 
-    def show(self, state: str, version: int | None = None) -> None:
+    def _show(self, state: str, version: int | None = None) -> None:
         """Ray fixes an actor's label when it starts, but the actor's page in the dashboard follows its output."""
-        self._version = self._version if version is None else version
-        held = "" if self._version is None else f", policy version {self._version}"
-        print(f"{time.strftime('%F %T')} {self.actor_name}: {state}{held}", flush=True)
+        self._shown_version = self._shown_version if version is None else version
+        held = "" if self._shown_version is None else f", policy version {self._shown_version}"
+        print(f"{time.strftime('%F %T')} {self._name}: {state}{held}", flush=True)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._messages.append((record.levelno, record.getMessage()))
-
-    def report(self) -> Report:
+    def _report(self) -> Report:
         """Returns the new messages, and renews the gauge: Ray forgets one that is not set."""
-        if self._version is not None:
-            self._gauge.set(self._version, {"actor": self.actor_name})
-        messages, self._messages = self._messages, []
-        return messages, progress.count
+        if self._shown_version is not None:
+            self._gauge.set(self._shown_version, {"actor": self._name})
+        records, self._log.buffer = self._log.buffer, []
+        return [(record.levelno, record.getMessage()) for record in records], progress.count
 
     def _use_nodes_interface(self) -> None:
         """Left alone, gloo trusts the host name, which often points to loopback, and vLLM probes a public address."""
-        os.environ.setdefault("VLLM_HOST_IP", self.address)
+        os.environ.setdefault("VLLM_HOST_IP", self._address)
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(entry.address == self.address for entry in addresses):
+            if any(entry.address == self._address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 if interface == "lo":
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -67,10 +68,10 @@ class ActorProcess(logging.Handler):
         """The output of this process and its children goes to the run's folder as well as to Ray's log."""
         if not logs_dir.is_dir():
             raise UserError(
-                f"The node {self.address}, which runs {self.actor_name}, cannot see the run's folder "
+                f"The node {self._address}, which runs {self._name}, cannot see the run's folder "
                 f"{logs_dir.parent}. Set output_dir to a path on storage that all nodes share."
             )
-        tee = subprocess.Popen(["tee", "-a", logs_dir / f"{self.actor_name}.log"], stdin=subprocess.PIPE)
+        tee = subprocess.Popen(["tee", "-a", logs_dir / f"{self._name}.log"], stdin=subprocess.PIPE)
         assert tee.stdin is not None
         for stream in (1, 2):
             os.dup2(tee.stdin.fileno(), stream)

@@ -1,7 +1,6 @@
 """The rollout actors as one fleet, which keeps the living ones on the learners' weights."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -12,10 +11,11 @@ from rayrl.records import RolloutRequest
 
 from .learners import LearnerGroup
 from .placement import Placement
-from .supervision import ActorLost, Handle, Ref, Replaceable, Supervisor, living
+from .pool import ActorPool
+from .supervision import ActorLost, Handle, Ref, Replaceable, Supervisor
 
 
-class EngineFleet:
+class EngineFleet(ActorPool):
     """`learners` is None when a model is only evaluated; `adapter` then holds its files, if it is one."""
 
     def __init__(
@@ -27,31 +27,14 @@ class EngineFleet:
         max_gap: float,
         adapter: dict[str, bytes] | None = None,
     ) -> None:
+        super().__init__("rollout", create, placement.num_engines, supervisor)
         self.available = [False] * placement.num_engines  # by engine: it is alive and holds the current weights
         self.on_change: Callable[[], None] = lambda: None  # called when `available` has changed
         self._placement, self._learners, self._max_gap, self._adapter = placement, learners, max_gap, adapter
         self._timeout = supervisor.config.sync_timeout
         self._version = 0
-        self._has_synced, self._warn_once = False, supervisor.warn_once
+        self._has_synced = False
         self._held: list[asyncio.Lock] = []
-        self._changed = asyncio.Event()
-        self._actors = [
-            Replaceable(
-                f"rollout-{index}",
-                functools.partial(create, f"rollout-{index}", index),
-                functools.partial(self._shared_gpus, index) if placement.shares_gpus else tuple,
-                supervisor,
-                functools.partial(self._actor_changed, index),
-            )
-            for index in range(placement.num_engines)
-        ]
-
-    async def start(self) -> None:
-        await asyncio.gather(*(actor.start() for actor in self._actors))
-
-    def stop(self) -> None:
-        for actor in self._actors:
-            actor.stop()
 
     async def end_episodes(self) -> None:
         """Lets the environments of those that still run close."""
@@ -66,7 +49,9 @@ class EngineFleet:
                 _, (group,) = await self._actors[engine].call("generate", request)
         except Refused as error:
             row = f"row {request.prompt.id} of {request.prompt.source}"
-            self._warn_once("engine", f"An engine refused {row}. Such groups get no score, and are counted: {error}")
+            self._supervisor.warn_once(
+                "engine", f"An engine refused {row}. Such groups get no score, and are counted: {error}"
+            )
             raise
         return group
 
@@ -92,7 +77,7 @@ class EngineFleet:
         while self._held:
             self._held.pop().release()
         while True:
-            if (gap := await self._try_sync(await living(self._actors, self._changed))) is not None:
+            if (gap := await self._try_sync(await self._living())) is not None:
                 self._has_synced = True
                 return gap
 
@@ -161,14 +146,15 @@ class EngineFleet:
         outcomes = zip(actors, handles, results, strict=True)
         return {actor: result for actor, handle, result in outcomes if handle is not None and actor.handle is handle}
 
-    def _shared_gpus(self, index: int) -> tuple[list[str]]:
-        assert self._learners is not None
+    def _start_arguments(self, index: int) -> tuple[Any, ...]:
+        if not (self._placement.shares_gpus and self._learners):
+            return ()
         width = self._placement.tensor_parallel
         return (self._learners.gpus[index * width : (index + 1) * width],)
 
     def _actor_changed(self, index: int) -> None:
         self.available[index] = False  # one that has just come up gets its weights at the next sync
-        self._changed.set()
+        super()._actor_changed(index)
         self.on_change()
 
 

@@ -1,27 +1,31 @@
-"""Actors of one kind that hold no state of the run, so that any of them can take any call."""
+"""Replaceable actors of one kind. A run goes on while any of them is left."""
 
 import asyncio
-import functools
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ray
 
 from rayrl.errors import RunError
 
-from .supervision import ActorLost, ActorRaised, Handle, Ref, Replaceable, Supervisor, living
+from .supervision import ActorLost, ActorRaised, Handle, Ref, Replaceable, Supervisor
 
 
 class ActorPool:
-    replaces_on_error = False  # else an error in a call ends the run
+    replaces_on_error = False  # else an error in a `call` ends the run
 
     def __init__(self, kind: str, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
-        self._changed = asyncio.Event()
+        self._supervisor, self._changed = supervisor, asyncio.Event()
         self._loads: Counter[Replaceable] = Counter()
         self._actors = [
             Replaceable(
-                f"{kind}-{i}", functools.partial(create, f"{kind}-{i}", i), tuple, supervisor, self._changed.set
+                f"{kind}-{i}",
+                partial(create, f"{kind}-{i}", i),
+                partial(self._start_arguments, i),
+                supervisor,
+                partial(self._actor_changed, i),
             )
             for i in range(size)
         ]
@@ -34,9 +38,9 @@ class ActorPool:
             actor.stop()
 
     async def call(self, method: str, *args: Any, num_refs: int = 1) -> tuple[Any, list[Ref]]:
-        """A call outlives its actor: another makes it again. Raises ActorLost if its arguments are gone."""
+        """On any actor, and on another if that one is lost. Raises ActorLost if its arguments are gone."""
         while True:
-            actor = min(await living(self._actors, self._changed), key=self._loads.__getitem__)
+            actor = min(await self._living(), key=self._loads.__getitem__)
             handle = actor.handle
             self._loads[actor] += 1
             try:
@@ -51,3 +55,19 @@ class ActorPool:
                 actor.fail(handle, error)
             finally:
                 self._loads[actor] -= 1
+
+    async def _living(self) -> list[Replaceable]:
+        """Those that are up, once there is one."""
+        while not (up := [actor for actor in self._actors if actor.handle is not None]):
+            errors = [actor.gave_up for actor in self._actors if actor.gave_up]
+            if len(errors) == len(self._actors):
+                raise errors[-1]
+            self._changed.clear()
+            await self._changed.wait()
+        return up
+
+    def _start_arguments(self, index: int) -> tuple[Any, ...]:
+        return ()
+
+    def _actor_changed(self, index: int) -> None:
+        self._changed.set()

@@ -1,7 +1,7 @@
 """The reward actors as one fleet, and the scored groups that they leave in Ray's store."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ray
@@ -9,7 +9,7 @@ import ray
 from rayrl.records import GroupSummary, Key, Outline, ScoredGroup
 
 from .pool import ActorPool
-from .supervision import ActorLost, Handle, Ref, Supervisor, answer
+from .supervision import ActorLost, Ref, answer
 
 GROUPS_PER_DEAL = 32  # a reward actor holds that many at a time
 
@@ -22,19 +22,8 @@ class StoredGroup(NamedTuple):
     def of(cls, group: ScoredGroup) -> "StoredGroup":
         return cls(group.outline, ray.put(group))
 
-    def read(self, timeout: float) -> ScoredGroup:
-        """It blocks, so it is for a thread."""
-        try:
-            return ray.get(self.ref, timeout=timeout)
-        except ray.exceptions.RayError as error:
-            raise ActorLost(f"a scored group was lost with its node ({type(error).__name__})") from None
-
 
 class RewardFleet(ActorPool):
-    def __init__(self, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
-        super().__init__("reward", create, size, supervisor)
-        self.timeout = supervisor.config.timeout
-
     async def score(self, parts: Sequence[Ref], evaluation: bool = False) -> tuple[GroupSummary, StoredGroup]:
         (summary, outline), (ref,) = await self.call("score", evaluation, *parts)
         return summary, StoredGroup(outline, ref)
@@ -51,4 +40,11 @@ class RewardFleet(ActorPool):
 
     async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
         """Brings the tokens to the controller, to be written down."""
-        return await asyncio.gather(*(answer(group.ref, self.timeout) for group in groups))
+        return await asyncio.gather(*(answer(group.ref, self._supervisor.config.timeout) for group in groups))
+
+    def read(self, group: StoredGroup) -> ScoredGroup:
+        """The same for one group. It blocks, so it is for a thread."""
+        try:
+            return ray.get(group.ref, timeout=self._supervisor.config.timeout)
+        except ray.exceptions.RayError as error:
+            raise ActorLost(f"a scored group was lost with its node ({type(error).__name__})") from None

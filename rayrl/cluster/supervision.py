@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -175,7 +175,7 @@ class Replaceable:
         try:
             return await call
         except asyncio.CancelledError:
-            if lost.done() and not _being_cancelled():
+            if lost.done() and not ((task := asyncio.current_task()) and task.cancelling()):
                 raise ActorLost(lost.result()) from None
             raise
         finally:
@@ -242,19 +242,3 @@ class Replaceable:
                 self.fail(handle, f"it made no progress in {config.timeout:g} s (cluster.timeout)")
             await asyncio.wait([lost], timeout=PING_SECONDS)
         return lost.result()
-
-
-async def living(actors: Sequence[Replaceable], changed: asyncio.Event) -> list[Replaceable]:
-    """Those that are up, once there is one. A run goes on while any actor of a kind is left."""
-    while not (up := [actor for actor in actors if actor.handle is not None]):
-        errors = [actor.gave_up for actor in actors if actor.gave_up]
-        if len(errors) == len(actors):
-            raise errors[-1]
-        changed.clear()
-        await changed.wait()
-    return up
-
-
-def _being_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

@@ -229,7 +229,7 @@ class Run:
         state = {"run": asdict(self._state), "data": self.rows.position}
         if self.flow:
             state["policy"] = self.flow.policy.state_dict()
-        whole = ((key, group.read(self.config.cluster.timeout)) for key, group in groups.items())
+        whole = ((key, self.trainer.rewards.read(group)) for key, group in groups.items())
         try:
             with ExitStack() as saving:
                 draft = saving.enter_context(self.folder.saving(self.step, state, whole))

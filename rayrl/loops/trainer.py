@@ -40,7 +40,7 @@ class Trainer:
     async def _share_out(self, groups: Sequence[Any], **options: Any) -> tuple[list[Share], list[list[Any]]]:
         algorithm = self.objective.algorithm
         if algorithm.advantage and asks_for_group(algorithm.advantage):  # one at a time: together they may be gigabytes
-            whole = (group.read(self.rewards.timeout) for group in groups)
+            whole = map(self.rewards.read, groups)
             outlines = await asyncio.to_thread(list, (with_advantages(group, algorithm.advantage) for group in whole))
         else:
             outlines = [group.outline for group in groups]

@@ -83,8 +83,8 @@ async def start_cluster(
     async with reserve(config, placement) as group:
         factory = ActorFactory(config, placement, group, code, logs_dir)
         learners = LearnerGroup(factory.learner, placement.num_learners, supervisor)
-        rewards = RewardFleet(factory.scorer, placement.num_scorers, supervisor)
-        teachers = TeacherFleet(factory.teacher, placement.num_teachers, supervisor)
+        rewards = RewardFleet("reward", factory.scorer, placement.num_scorers, supervisor)
+        teachers = TeacherFleet("teacher", factory.teacher, placement.num_teachers, supervisor)
         exact = config.model.dtype == config.rollout.dtype == "float32"
         engines = EngineFleet(
             factory.engine,

@@ -3,8 +3,9 @@
 The actors are the real ones, built anew in those processes: each run gets its own models, process groups and vLLM.
 """
 
-import asyncio
+import functools
 import gc
+import inspect
 import logging
 import multiprocessing
 import sys
@@ -20,7 +21,7 @@ from rayrl.loops import wiring
 @contextmanager
 def reusing_actors():
     idle, in_use = defaultdict(list), {}
-    real_launch, real_kill = wiring.launch, ray.kill
+    real_launch, real_kill, real_remote = wiring.launch, ray.kill, wiring._remote
 
     def launch(actor_class, options, *args, **kwargs):
         kind = actor_class.__ray_metadata__.class_name
@@ -37,12 +38,17 @@ def reusing_actors():
 
     def kill(handle):
         if kind := in_use.pop(handle, None):
-            ray.get(handle.__ray_call__.remote(_empty), timeout=120)
+            ray.get(handle.empty.remote(), timeout=120)
             idle[kind].insert(0, handle)
         elif not any(handle in handles for handles in idle.values()):
             real_kill(handle)
 
-    with patch.object(wiring, "launch", launch), patch.object(ray, "kill", kill):
+    @functools.cache
+    def remote(actor, *groups):
+        empty = _empty_on_its_loop if inspect.iscoroutinefunction(actor.ping) else _empty
+        return real_remote(type(actor.__name__, (actor,), {"empty": empty}), *groups)
+
+    with patch.multiple(wiring, launch=launch, _remote=remote), patch.object(ray, "kill", kill):
         yield
 
 
@@ -66,18 +72,16 @@ def _fork_vllm_from_a_server(actor):
     engines.create_engine = create_engine
 
 
-def _close_on_the_actors_loop(scorer):
+async def _empty_on_its_loop(actor):
     """Ray runs `__ray_call__` on a thread of its own, and uvloop can crash if a socket is closed from there."""
-    workers = [*scorer._pool._workers, *scorer._pool._shared]
-    for loop in {worker._reader._loop for worker in workers if hasattr(worker, "_reader")}:
-        asyncio.run_coroutine_threadsafe(scorer.close(), loop).result()
+    if rewards := getattr(actor, "_scorer", None):
+        await rewards.close()
+    _empty(actor)
 
 
 def _empty(actor):
     """Ends what the process's death would have ended."""
-    logging.getLogger("rayrl").removeHandler(actor._process)
-    if rewards := getattr(actor, "_scorer", None):
-        _close_on_the_actors_loop(rewards)
+    logging.getLogger("rayrl").removeHandler(actor._log)
     if llm := getattr(getattr(actor, "_engine", None), "_llm", None):
         llm.shutdown()
     for name in ("_engine", "_learner", "_sender", "_rendezvous"):

@@ -1,0 +1,87 @@
+"""What reward workers and episode workers share: a Python process of their own, and pickles over a socket to it."""
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import cloudpickle
+
+HEADER_BYTES = 8
+LOAD_TIMEOUT = 600.0  # a user's file may load a model as it is imported
+
+
+def spawn(module: str, env: dict[str, str], **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """The module calls `run_spawned`. It finds the modules that this process does."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-u", "-P", "-m", module, str(theirs.fileno())]
+        env = env | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        return subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()], **options), ours
+
+
+def run_spawned(serve: Callable[[socket.socket], None]) -> None:
+    os.set_inheritable(int(sys.argv[1]), False)
+    with suppress(ConnectionError):
+        serve(socket.socket(fileno=int(sys.argv.pop())))
+
+
+class ToActor:
+    """A worker's end of the socket."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._stream = connection, connection.makefile("rb")
+
+    def send(self, message: object) -> None:
+        self._connection.sendall(_frame(pickle.dumps(message)))
+
+    def receive(self) -> Any:
+        """The next message, or None once the actor is gone."""
+        size = int.from_bytes(self._stream.read(HEADER_BYTES))
+        return pickle.loads(self._stream.read(size)) if size else None
+
+
+class ToWorker:
+    """The actor's end."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer, self._unread = reader, writer, bytearray()
+        self.has_ended = False
+
+    @classmethod
+    async def open(cls, connection: socket.socket) -> Self:
+        return cls(*await asyncio.open_unix_connection(sock=connection))
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_frame(cloudpickle.dumps(message)))
+
+    async def receive(self, timeout: float) -> Any:
+        """The next message. None after so many seconds of silence, which lose no part of it, or if it `has_ended`."""
+        while len(self._unread) < (end := HEADER_BYTES + int.from_bytes(self._unread[:HEADER_BYTES])):
+            try:
+                async with asyncio.timeout(timeout):
+                    data = await self._reader.read(1 << 20)  # all that has arrived, often a whole group's answers
+            except TimeoutError:
+                return None
+            except ConnectionError:
+                data = b""
+            if not data:
+                self.has_ended = True
+                return None
+            self._unread += data
+        payload = self._unread[HEADER_BYTES:end]
+        del self._unread[:end]
+        return pickle.loads(payload)
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+def _frame(payload: bytes) -> bytes:
+    return len(payload).to_bytes(HEADER_BYTES) + payload
