@@ -12,14 +12,12 @@ import rayrl
 from rayrl.errors import UserError
 from rayrl.section import Section
 
-from .options import Option, find_option, is_section
+from .options import Option, find_option, is_section, option_at
 from .retuned import RETUNED, Retuned
 from .schema import Config
 from .yaml_file import Unquoted, read_yaml
 
 Key = tuple[str, ...]
-
-ACTOR_COUNTS = {("rollout", "num_actors"), ("learner", "num_actors")}
 
 
 def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -27,8 +25,6 @@ def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, 
     from_file = read_settings(name_or_path)
     overridden = dict(_flatten(overrides or {}))
     retuned = _retuned_keys(from_file, {".".join(key) for key in overridden})
-    if str(name_or_path) in recipes() and overridden.keys() & ACTOR_COUNTS:
-        from_file.pop(("cluster", "colocate"), None)  # it would tie the two counts together
     nested: dict[str, Any] = {}
     for key, value in [*from_file.items(), *overridden.items()]:
         parent = nested
@@ -92,21 +88,13 @@ def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[Ke
             value = value.model_dump(exclude_unset=True)
         if is_section(key) and isinstance(value, Mapping | None):
             yield from _flatten(value or {}, f"{key}.")
-        elif isinstance(value, Mapping) and value and not _is_option(key):
+        elif isinstance(value, Mapping) and value and not option_at(key):
             yield from _flatten(value, f"{key}.")  # a misspelt section: the whole key gets the better suggestion
         elif (option := find_option(key)).is_dict:
             value = _guess_types(value)
             yield from _leaves(tuple(key.split(".")), {} if value is None and key == option.key else value)
         else:
             yield tuple(key.split(".")), _typed(value, option)
-
-
-def _is_option(key: str) -> bool:
-    try:
-        find_option(key)
-    except UserError:
-        return False
-    return True
 
 
 def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, Any]]:

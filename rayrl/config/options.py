@@ -48,11 +48,16 @@ def is_section(key: str) -> bool:
     return any(known.startswith(f"{key}.") for known in all_options())
 
 
-def find_option(key: str) -> Option:
+def option_at(key: str) -> Option | None:
     """The option that a dotted key names or, for `rollout.engine_kwargs.NAME`, lies within."""
-    for option in all_options().values():
-        if key == option.key or (option.is_dict and key.startswith(f"{option.key}.")):
-            return option
+    return next(
+        (o for o in all_options().values() if key == o.key or (o.is_dict and key.startswith(f"{o.key}."))), None
+    )
+
+
+def find_option(key: str) -> Option:
+    if option := option_at(key):
+        return option
     if is_section(key):
         inside = ", ".join(known for known in all_options() if known.startswith(f"{key}."))
         raise UserError(f"`{key}` is a section and takes no value. Its options are {inside}.")

@@ -1,8 +1,10 @@
-"""The values in which a recipe differs from its released form. They give way to whatever relied on the old ones."""
+"""The values of a recipe that give way, chiefly to whatever relied on the recipe's released form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+_COUNTS = ("rollout.num_actors", "learner.num_actors")  # colocating would tie the two together
 
 # By recipe and key: the options that cannot work with the new value, so that giving one brings back the default.
 RETUNED: dict[str, dict[str, tuple[str, ...]]] = {
@@ -10,7 +12,12 @@ RETUNED: dict[str, dict[str, tuple[str, ...]]] = {
         "sampling.mode": ("sampling.probe_size", "sampling.max_attempts", "sampling.skip_after"),
         "sampling.max_staleness": (),
     },
-    "dapo_32b": {"learner.sequence_parallel": ()},
+    "dapo_32b": {
+        "cluster.colocate": _COUNTS,
+        **dict.fromkeys(("rollout.gpu_memory_utilization", "learner.sequence_parallel", "reward.spread"), ()),
+        **dict.fromkeys(("eval.top_p", "checkpoint.every_minutes"), ()),
+    },
+    "one_gpu": {"cluster.colocate": _COUNTS},
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 import yaml
 
 from rayrl.config import Config
+from rayrl.config.options import all_options
 from rayrl.config.schema import with_options
 from rayrl.errors import UserError
 from rayrl.notices import logger
@@ -52,9 +53,9 @@ def as_begun(config: Config) -> Config:
     with suppress(OSError), reaching(home):  # `check_folder` says what is wrong
         if (status := read_status(home)) and (status["finished"] or any(_store(home, config).steps())):
             recorded = by_dotted_name(status["options"])
-            for key in recorded.keys() & keys:
+            for key in keys:  # one that the run's version lacked stays at its default
                 section, name = key.split(".")
-                config = with_options(config, **{section: {name: recorded[key]}})
+                config = with_options(config, **{section: {name: recorded.get(key, all_options()[key].default)}})
             if config.model.vision_tower == "auto" and recorded.get("model.vision_tower", "off") == "off":
                 config = with_options(config, model={"vision_tower": "off"})
     return config

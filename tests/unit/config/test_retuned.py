@@ -1,4 +1,6 @@
-"""The quickstart's recipe has changed since its release. Nothing that relied on the released one notices."""
+"""Two recipes have changed since their release. Nothing that relied on the released ones notices."""
+
+import json
 
 import pytest
 import yaml
@@ -75,3 +77,37 @@ def test_a_run_that_saved_nothing_starts_again_with_todays_recipe(tmp_path):
     options = {"output_dir": str(tmp_path)}
     begin(released(**options), tmp_path, "nothing")
     assert as_begun(load_config("quickstart", options)) == load_config("quickstart", options)
+
+
+RELEASED_32B = """
+algo: dapo
+max_steps: 400
+model: {name: Qwen/Qwen2.5-32B}
+data:
+  path: BytedTsinghua-SIA/DAPO-Math-17k:train
+  eval_path: BytedTsinghua-SIA/AIME-2024:train
+  streaming: true
+  shuffle_buffer: 20000
+  max_prompt_tokens: 2048
+reward: {overlong_buffer: 4096, num_actors: 4}
+sampling: {prompts_per_step: 512, group_size: 16, max_new_tokens: 20480, mode: resample, prompts_per_round: 1536}
+rollout: {tensor_parallel: 4}
+learner: {zero_stage: 3, gradient_checkpointing: true, updates_per_step: 16}
+optim: {lr: 1.0e-6, warmup_ratio: 0.05}
+eval: {every: 5, temperature: 1.0, max_prompts: 960}
+checkpoint: {every: 5}
+"""
+
+
+@pytest.mark.parametrize("state", ["saved", "finished"])
+def test_a_released_run_of_the_flagship_takes_none_of_its_new_values(tmp_path, state):
+    options = {"output_dir": str(tmp_path)}
+    old = load_config(None, yaml.safe_load(RELEASED_32B) | options)
+    begin(old, tmp_path, state)
+    status = json.loads((tmp_path / "run.json").read_text())
+    for key in ("reward.spread", "learner.sequence_parallel", "eval.top_p", "checkpoint.every_minutes"):
+        section, name = key.split(".")
+        del status["options"][section][name]  # the release had no such option
+    (tmp_path / "run.json").write_text(json.dumps(status))
+    config = as_begun(load_config("dapo_32b", options))
+    assert config == old and check_folder(tmp_path, config) == []

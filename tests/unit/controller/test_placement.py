@@ -3,6 +3,7 @@ import pytest
 from rayrl import UserError, load_config
 from rayrl.check import resolve
 from rayrl.cluster.placement import Resources, plan_placement
+from rayrl.config.loading import recipes
 
 
 def plan(gpus, options=None, cpus=64, **kwargs):
@@ -81,8 +82,9 @@ def test_the_dapo_recipe_generates_and_trains_on_every_gpu(nodes, caplog):
     assert (config.eval.temperature, config.eval.top_p, config.sampling.top_p) == (1.0, 0.7, 1.0)
 
 
-def test_a_recipe_does_not_colocate_actors_that_the_user_has_counted():
-    config = load_config("dapo_32b", {"rollout.num_actors": 2, "learner.num_actors": 24})
+@pytest.mark.parametrize("source", ["dapo_32b", recipes()["dapo_32b"], "one_gpu"])
+def test_a_recipe_does_not_colocate_actors_that_the_user_has_counted(source):
+    config = load_config(source, {"rollout.num_actors": 2, "learner.num_actors": 24})
     assert not plan_placement(config, Resources((64,) * 4, (8,) * 4)).colocate
 
 
