@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from rayrl.cluster.connect import connect
 from rayrl.cluster.nodes import cluster_gpus
 from rayrl.cluster.placement import Placement, available_resources, plan_placement
 from rayrl.config import Config
+from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import RunError, UserError
 from rayrl.loops.controller import Training, evaluate_model
 from rayrl.loops.stop import StopRequest
-from rayrl.loops.wiring import UserCode
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
@@ -90,7 +90,7 @@ def train(
                 logger.info("The run in %s has already finished.", folder.home)
                 result = _result(folder, None)
             else:
-                result = _result(folder, _train(config, ready, folder, callbacks, started))
+                result = _result(folder, _train(ready, folder, callbacks, started))
         if repo and not result.stopped:
             hub.push(result.final_dir, repo)
         return result
@@ -121,21 +121,14 @@ def evaluate(
         folder = stack.enter_context(Mirror(home)).local if is_url(home) else home
         folder.mkdir(parents=True, exist_ok=True)
         with connect(config.cluster.dashboard), masking_secrets(options, folder):
-            config, placement = _place(config, ready, train=False)
-            metrics = StopRequest().run(
-                evaluate_model(config, placement, UserCode(ready.rewards, agent=ready.agent), ready.data, folder)
-            )
+            metrics = StopRequest().run(evaluate_model(*_place(ready, train=False), folder))
         logger.info("The answers are in %s.", home / "eval")
         return metrics
 
 
-def _train(
-    config: Config, ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float
-) -> tuple[str, str] | None:
-    with connect(config.cluster.dashboard):
-        config, placement = _place(config, ready, train=True)
-        stop, code = StopRequest(), UserCode(ready.rewards, ready.objective, ready.agent)
-        training = Training(config, placement, code, ready.data, ready.reopen_data, folder, callbacks, stop, started)
+def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float) -> tuple[str, str] | None:
+    with connect(ready.config.cluster.dashboard):
+        training = Training(*_place(ready, train=True), folder, callbacks, stop := StopRequest(), started)
         try:
             sample = stop.run(training.run())
         except OSError as error:
@@ -144,14 +137,14 @@ def _train(
     return sample
 
 
-def _place(config: Config, ready: Prepared, train: bool) -> tuple[Config, Placement]:
-    """The config as the actors get it."""
-    reward_model = ready.rewards is not None and ready.rewards.wants_gpu
+def _place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
+    """With the config as the actors get it."""
+    config, reward_model = ready.config, ready.rewards is not None and ready.rewards.wants_gpu
     placement = plan_placement(config, available_resources(), train=train, reward_model=reward_model)
     logger.info("%s.", placement.describe())
     gpus = cluster_gpus(config.cluster) if placement.device is GPU else []
-    data = config.data.model_copy(update={"chat_template": ready.data.chat.template_option})
-    return resolve_hardware(config.model_copy(update={"data": data}), placement, gpus), placement
+    config = with_options(config, data={"chat_template": ready.data.chat.template_option})
+    return replace(ready, config=resolve_hardware(config, placement, gpus)), placement
 
 
 def _result(folder: RunFolder, sample: tuple[str, str] | None) -> TrainResult:

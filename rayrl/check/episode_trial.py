@@ -65,12 +65,9 @@ async def _run(plan: AgentPlan, chat: Chat, prompt: Prompt) -> tuple[RolloutGrou
         reply = Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), REPLY)
         return RolloutGroup(request.prompt, (reply,), (REPLY,))
 
-    episodes, sampling = Episodes(plan, chat, sample), plan.config.sampling
-    request = RolloutRequest(
-        prompt, 1, 0, sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k
-    )
+    episodes = Episodes(plan, chat, sample)
     try:
         await episodes.start()
-        return await episodes.run(request), read
+        return await episodes.run(plan.config.sampling.request(prompt, 1, 0)), read
     finally:
         await episodes.close()

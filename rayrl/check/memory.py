@@ -136,7 +136,9 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
             f"A learner's GPU needs about {peak / GIB:.1f} GiB of {gpu_bytes / GIB:.1f}{beside}. "
             + _learner_advice(config, size, placement, gpu_bytes)
         )
-    if placement.num_engines and sum(engine.values()) > (room := _engine_share(config, placement) * gpu_bytes):
+    if placement.num_engines and sum(engine.values()) > (
+        room := config.rollout.gpu_share(placement.shares_gpus) * gpu_bytes
+    ):
         problems.append(
             f"An engine needs about {sum(engine.values()) / GIB:.1f} GiB per GPU and gets {room / GIB:.1f}. Raise "
             "rollout.tensor_parallel or rollout.gpu_memory_utilization, or lower sampling.max_new_tokens."
@@ -154,7 +156,7 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
 def _learner_peak(config: Config, size: ModelSize, placement: Placement, gpu_bytes: float) -> float:
     """On a shared GPU the engine sleeps while the learner computes, but the learner's state always stays."""
     parts = learner_memory(config, size, placement)
-    engine = _engine_share(config, placement) * gpu_bytes if placement.shares_gpus else 0
+    engine = config.rollout.gpu_share(placement.shares_gpus) * gpu_bytes if placement.shares_gpus else 0
     return sum(parts.values()) + max(0, engine - parts["activations"])
 
 
@@ -177,10 +179,6 @@ def _learner_advice(config: Config, size: ModelSize, placement: Placement, gpu_b
         if peak(fewer := {other: value for other, value in changes.items() if other != key}) <= gpu_bytes:
             changes = fewer
     return "It should fit with: " + " ".join(f"--{key} {value_text(value)}" for key, value in changes.items())
-
-
-def _engine_share(config: Config, placement: Placement) -> float:
-    return config.rollout.gpu_share(placement.shares_gpus)
 
 
 def _breakdown(parts: dict[str, float]) -> str:

@@ -40,8 +40,6 @@ class Prepared:
     rewards: RewardPlan | None  # if the run generates
     data: Data
     reopen_data: Callable[[], Data]
-    vocab_size: int | None
-    use: Use
 
 
 def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **given: Any) -> Prepared:
@@ -79,7 +77,6 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
     if trains:
         check_roles(config, objective, tokenizer)
 
-    vocab_size = getattr(shape.get_text_config(), "vocab_size", None)
     use: Use = "episodes" if agent else "scoring" if objective.head == "number" and trains else "plain"
     read = functools.partial(
         open_data,
@@ -91,7 +88,7 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         dataset=rows_for(config, agent, given.get("dataset")) if trains else None,
         eval_dataset=given.get("eval_dataset"),
         max_eval_prompts=config.eval.max_prompts,
-        vocab_size=vocab_size,
+        vocab_size=getattr(shape.get_text_config(), "vocab_size", None),
         use=use,
         vision=Vision.of(config.model, config.data, even_if_refused=True),
     )
@@ -102,7 +99,7 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
-    return Prepared(config, agent, objective, rewards, data, read, vocab_size, use)
+    return Prepared(config, agent, objective, rewards, data, read)
 
 
 def _check_outputs(config: Config) -> None:

@@ -1,18 +1,15 @@
 """`rayrl check`: what a run would read, score and occupy, found without loading weights."""
 
 import itertools
-import logging
 import math
 import re
 import textwrap
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat
 
 from rayrl.check.episode_trial import try_episode
-from rayrl.check.episodes import kind_of_rows
 from rayrl.check.memory import GIB, describe_memory, measure_model
 from rayrl.check.preflight import prepare
 from rayrl.check.resolve import chosen_engine, resolve_hardware, resolve_paths
@@ -39,7 +36,7 @@ GPUS_PER_NODE = 8
 
 def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Iterator[str]:
     """Lines for the user. `gpus` and `gpu_memory` describe a cluster to plan for, in place of this machine."""
-    with masking_secrets(config.model_dump(mode="json")), _saying_each_thing_once():
+    with masking_secrets(config.model_dump(mode="json")):
         has_folder = "output_dir" in config.model_fields_set
         yield from _check(as_begun(resolve_paths(config)), gpus, gpu_memory, has_folder)
 
@@ -51,28 +48,26 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     if not (config.data.path or config.data.eval_path or has_own_tasks):
         raise UserError("There is no data to check: give data.path.")
     ready = prepare(config, starts_here=not gpus)
-    config, agent = ready.config, ready.agent
+    config, agent, data = ready.config, ready.agent, ready.data
     try:
         check_folder(path_of(config.output_dir), config)
     except UserError as error:
         if has_folder and config.data.path:
             raise
         logger.warning("`rayrl train` would refuse this output_dir. %s", error)
-    plan, tokenizer = ready.rewards, ready.data.chat.tokenizer
+    plan, tokenizer = ready.rewards, data.chat.tokenizer
 
     yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
-    if ready.data.train is None:
+    if data.train is None:
         yield "With no data.path, this is for `rayrl eval` only."
     examples: list[Any] = []
-    for label, other in [("Training", "eval_path"), ("Evaluation", "path")]:
-        data = config.data.model_copy(update={other: ()})
-        if data.path or data.eval_path:
-            kind = kind_of_rows(agent) if agent else ready.objective.algorithm.data
-            found = survey(data, kind, tokenizer, ROWS_PER_SOURCE, ready.vocab_size, ready.use, ready.data.chat.vision)
+    for label, sources in [("Training", data.sources if config.data.path else []), ("Evaluation", data.eval_sources)]:
+        if sources:
+            found = survey(sources, data.renderer, ROWS_PER_SOURCE)
             yield from _describe_survey(label, found)
             examples = examples or found.examples
-    examples = examples or [next(ready.data.train or iter(()))]
-    if ready.use == "scoring":
+    examples = examples or [next(data.train or iter(()))]
+    if ready.objective.head == "number":
         for label, completion in zip(("Chosen", "Rejected"), examples[0].completions, strict=True):
             text = tokenizer.decode([*examples[0].prompt.token_ids, *completion.token_ids[:-1].tolist()])
             yield f"\n{label}, up to the token at which its score is read:\n{_quoted(text)}"
@@ -131,23 +126,6 @@ def _describe_example(example: Any, tokenizer: Any) -> Iterator[str]:
     runs = ((on, tokenizer.decode([id for id, _ in run])) for on, run in itertools.groupby(pairs, lambda pair: pair[1]))
     row = "".join(f"⟦{text}⟧" if on else text for on, text in runs)
     yield f"The whole row, with its trained tokens in ⟦ ⟧:\n{_quoted(row)}"
-
-
-@contextmanager
-def _saying_each_thing_once() -> Iterator[None]:
-    """The rows that are described were read by the checks before."""
-    said: set[str] = set()
-
-    def is_news(record: logging.LogRecord) -> bool:
-        is_new = (message := record.getMessage()) not in said
-        said.add(message)
-        return is_new
-
-    logger.addFilter(is_news)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_news)
 
 
 def _quoted(text: str) -> str:

@@ -28,7 +28,7 @@ class EngineFleet(ActorPool):
         adapter: dict[str, bytes] | None = None,
     ) -> None:
         super().__init__("rollout", create, placement.num_engines, supervisor)
-        self.available = [False] * placement.num_engines  # by engine: it is alive and holds the current weights
+        self.available: set[int] = set()  # the engines that are alive and hold the current weights
         self.on_change: Callable[[], None] = lambda: None  # called when `available` has changed
         self._placement, self._learners, self._max_gap, self._adapter = placement, learners, max_gap, adapter
         self._timeout = supervisor.config.sync_timeout
@@ -42,7 +42,7 @@ class EngineFleet(ActorPool):
 
     async def generate(self, engine: int, request: RolloutRequest) -> Ref:
         """Raises ActorLost or Refused."""
-        if not self.available[engine]:
+        if engine not in self.available:
             raise ActorLost(f"rollout-{engine} is down")
         try:
             with _calling(self._actors[engine]):
@@ -67,7 +67,7 @@ class EngineFleet(ActorPool):
 
     async def recover(self) -> None:
         """Returns once an engine is available. Call it only while the learners are idle."""
-        if not any(self.available):
+        if not self.available:
             await self.sync(self._version)
 
     async def sync(self, version: int) -> float:
@@ -104,8 +104,7 @@ class EngineFleet(ActorPool):
             actors = list(await self._each(actors, lambda handle: handle.load_adapter.remote(self._adapter)))
         results = await self._each(actors, lambda handle: handle.resume.remote(self._version, canary and canary[0]))
         gaps = [self._check_gap(actor, logprobs, canary[1]) for actor, logprobs in results.items()] if canary else []
-        for actor in results:
-            self.available[self._actors.index(actor)] = True
+        self.available.update(map(self._actors.index, results))
         self.on_change()
         return max(gaps, default=0.0) if results else None
 
@@ -153,7 +152,7 @@ class EngineFleet(ActorPool):
         return (self._learners.gpus[index * width : (index + 1) * width],)
 
     def _actor_changed(self, index: int) -> None:
-        self.available[index] = False  # one that has just come up gets its weights at the next sync
+        self.available.discard(index)  # one that has just come up gets its weights at the next sync
         super()._actor_changed(index)
         self.on_change()
 

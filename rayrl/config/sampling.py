@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from rayrl.records import Prompt, RolloutRequest
 from rayrl.section import Section
 
 
@@ -52,6 +53,10 @@ class SamplingConfig(Section):
     def staleness_limit(self) -> int:
         """`max_staleness` as it applies in this mode."""
         return 0 if self.mode == "resample" else self.max_staleness
+
+    def request(self, prompt: Prompt, count: int, seed: int) -> RolloutRequest:
+        options = self.max_new_tokens, self.temperature, self.top_p, self.top_k, self.stop
+        return RolloutRequest(prompt, count, seed, *options)
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -25,7 +25,7 @@ class Cursor:
 
     def __init__(self, source: Source, config: DataConfig, seed: int) -> None:
         self.source, self._config, self._seed = source, config, seed
-        self._table = None if source.is_stream else list(source.examples())
+        self._table = source.table = None if source.is_stream else list(source.examples())
         self.num_source_rows = None if self._table is None else len(self._table)
         self._cutoff = config.holdout
         if self._table and config.holdout:
@@ -38,7 +38,7 @@ class Cursor:
         self.start(epoch=0)
 
     def examples(self, held_out: bool = False) -> Iterator[Example]:
-        return self._one_side(self._all_examples(), held_out)
+        return self._one_side(self.source.examples(), held_out)
 
     def start(self, epoch: int) -> None:
         self.epoch, self.num_drawn, self._drawn_checksum = epoch, 0, 0
@@ -129,11 +129,8 @@ class Cursor:
             return True
         return found == fingerprint[1:]
 
-    def _all_examples(self) -> Iterable[Example]:
-        return self.source.examples() if self._table is None else self._table
-
     def _counted(self, count: bool = True) -> Iterator[Example]:
-        for example in self._all_examples():
+        for example in self.source.examples():
             if example.number in self.wanted:
                 self.wanted[example.number] = example
             if count and self._table is None:

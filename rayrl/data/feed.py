@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rayrl.config.data import DataConfig
@@ -35,7 +35,7 @@ class Feed:
         self._skipped: Counter[str] = Counter()
         self.on_draw: Callable[[Example], None] = lambda example: None
         for cursor in cursors:
-            self._require_usable_row(cursor)
+            usable_rows(cursor.source, cursor.examples(), renderer, limit=1)
 
     @property
     def num_skipped(self) -> int:
@@ -50,9 +50,7 @@ class Feed:
             return None
         sizes, weights = [cursor.size or 0 for cursor in self._cursors], self._config.weights
         usable = [
-            size
-            if size > _MAX_COUNTED_ROWS
-            else sum(bool(x.pictures) or not self._problem(x) for x in cursor.examples())
+            size if size > _MAX_COUNTED_ROWS else sum(map(self._may_be_usable, cursor.examples()))
             for cursor, size in zip(self._cursors, sizes, strict=True)
         ]
         if not weights:
@@ -85,31 +83,25 @@ class Feed:
         """`saved` is what `restore` will be given, so that one reading of the rows serves both."""
         if len(state["sources"]) != len(self._cursors):
             raise UserError(f"The checkpoint was made with {len(state['sources'])} data sources; give the same ones.")
-        self._want(saved)
+        _map_prompts(self._want, saved)
         for cursor, position in zip(self._cursors, state["sources"], strict=True):
             cursor.load_state_dict(position)
         self._num_draws, self._skipped = state["num_draws"], Counter(state["skipped"])
 
     def restore(self, saved: Any) -> Any:
         """State from a checkpoint, whose prompts get back the objects that JSON could not hold from their rows."""
-        self._want(saved)
+        _map_prompts(self._want, saved)
         for cursor in self._cursors:
             cursor.fetch_wanted()
-        return self._restored(saved)
+        return _map_prompts(self._restored, saved)
 
-    def _want(self, saved: Any) -> None:
-        for prompt in _prompts_in(saved):
-            if place := self._place_of_unsaved(prompt):
-                place[0].wanted.setdefault(place[1], None)
+    def _want(self, prompt: Prompt) -> None:
+        if place := self._place_of_unsaved(prompt):
+            place[0].wanted.setdefault(place[1], None)
 
-    def _restored(self, saved: Any) -> Any:
-        if isinstance(saved, dict):
-            return {key: self._restored(value) for key, value in saved.items()}
-        if isinstance(saved, list | tuple):
-            return type(saved)(map(self._restored, saved))
-        place = self._place_of_unsaved(saved) if isinstance(saved, Prompt) else None
-        example = place and place[0].wanted[place[1]]
-        return dataclasses.replace(saved, answer=example.answer, columns=example.columns) if example else saved
+    def _restored(self, prompt: Prompt) -> Prompt:
+        example = (place := self._place_of_unsaved(prompt)) and place[0].wanted[place[1]]
+        return dataclasses.replace(prompt, answer=example.answer, columns=example.columns) if example else prompt
 
     def _place_of_unsaved(self, prompt: Prompt) -> tuple[Cursor, int] | None:
         if any(isinstance(value, Unsaved) for value in prompt.columns.values()):
@@ -151,26 +143,28 @@ class Feed:
                 self._skipped[str(reason)] += 1
             return None
 
-    def _problem(self, example: Example) -> str | None:
+    def _may_be_usable(self, example: Example) -> bool:
         try:
-            self._renderer.render(example, 0, 0, "")
+            return bool(example.pictures or self._renderer.render(example, 0, 0, ""))
+        except Unusable:
+            return False
+
+
+def usable_rows(
+    source: Source, examples: Iterable[Example], renderer: Renderer, limit: int | None
+) -> tuple[list[tuple[Example, Record]], Counter[str]]:
+    """The first ones, of which there must be one; and why others were skipped."""
+    rows, skipped = [], Counter[str]()
+    for example in examples:
+        try:
+            rows.append((example, renderer.render(example, example.number, 0, source.name)))
         except Unusable as reason:
-            return str(reason)
-        return None
-
-    def _require_usable_row(self, cursor: Cursor) -> None:
-        skipped: Counter[str] = Counter()
-        for example in cursor.examples():
-            if (reason := self._problem(example)) is None:
-                return
-            skipped[reason] += 1
-            if gives_nothing(cursor.source, skipped):
-                break
-        raise no_usable_row(cursor.source, skipped)
-
-
-def gives_nothing(source: Source, skipped: Counter[str]) -> bool:
-    return source.may_be_endless and skipped.total() >= MAX_FRUITLESS_ROWS
+            skipped[str(reason)] += 1
+        if len(rows) == limit or (source.may_be_endless and skipped.total() >= MAX_FRUITLESS_ROWS):
+            break
+    if not rows:
+        raise no_usable_row(source, skipped)
+    return rows, skipped
 
 
 def no_usable_row(source: Source, skipped: Counter[str]) -> UserError:
@@ -182,9 +176,9 @@ def describe_skips(skipped: Counter[str]) -> str:
     return "; ".join(f"{count:,} row{'s' * (count > 1)} because {reason}" for reason, count in skipped.most_common())
 
 
-def _prompts_in(saved: Any) -> Iterator[Prompt]:
-    if isinstance(saved, Prompt):
-        yield saved
-    elif isinstance(saved, dict | list | tuple):
-        for item in saved.values() if isinstance(saved, dict) else saved:
-            yield from _prompts_in(item)
+def _map_prompts(function: Callable[[Prompt], Any], saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return {key: _map_prompts(function, value) for key, value in saved.items()}
+    if isinstance(saved, list | tuple):
+        return type(saved)(_map_prompts(function, item) for item in saved)
+    return function(saved) if isinstance(saved, Prompt) else saved

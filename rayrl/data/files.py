@@ -13,6 +13,7 @@ import fsspec
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
+from rayrl.notices import WarnOnce
 from rayrl.storage import reaching
 
 from .arrow_files import arrow_rows, parquet_rows
@@ -38,7 +39,7 @@ def uncompressed(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
-def read_file(path: Path, config: DataConfig) -> Rows:
+def read_file(path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
     suffix = uncompressed(path).suffix.lower()
     if suffix in (".xls", ".ods"):
         raise UserError(f"{path} is a spreadsheet that rayrl cannot read; save it as .xlsx or CSV.")
@@ -48,7 +49,7 @@ def read_file(path: Path, config: DataConfig) -> Rows:
                 yield from _BINARY[suffix](raw, path)
                 return
             if suffix in _WORKBOOKS:
-                yield from workbook_rows(raw, path, config)
+                yield from workbook_rows(raw, path, config, tell)
                 return
             head = raw.read(256)
         if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
@@ -59,7 +60,7 @@ def read_file(path: Path, config: DataConfig) -> Rows:
             if suffix in JSON_SUFFIXES or (suffix not in DATA_SUFFIXES and looks_like_json):
                 yield from json_rows(text, path, config)
             else:
-                yield from table_rows(text, path, config, "\t,;|" if suffix == ".tsv" else ",;\t|")
+                yield from table_rows(text, path, config, tell, "\t,;|" if suffix == ".tsv" else ",;\t|")
     except (OSError, UnicodeError, *_DAMAGED) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 

@@ -12,15 +12,13 @@ import numpy as np
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable
 from rayrl.images import PLACE, TAG
-from rayrl.models.chat import Chat
-from rayrl.models.vision import Vision
 from rayrl.notices import logger
 from rayrl.records import Prompt
 
 from .feed import no_usable_row
-from .loading import Use, renderer_for
+from .rendering import Renderer
 from .shapes import Kind
-from .sources import find_sources
+from .sources import Source, find_sources
 
 _NUM_EXAMPLES = 8
 
@@ -57,21 +55,11 @@ def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str
             raise no_usable_row(source, skipped)
 
 
-def survey(
-    config: DataConfig,
-    kind: Kind,
-    tokenizer: Any,
-    limit: int,
-    vocab_size: int | None = None,
-    use: Use = "plain",
-    vision: Vision | None = None,
-) -> Survey:
-    """Tokenises the first `limit` rows of each training source or, if there is none, of each evaluation set."""
-    renderer = renderer_for(use, config, Chat(tokenizer, config, vision=vision), vocab_size)
+def survey(sources: list[Source], renderer: Renderer, limit: int) -> Survey:
+    """Tokenises the first `limit` rows of each source."""
     examples, skipped, prompt_lengths, is_complete = [], [], [], True
     response_lengths: list[int] = []
-    split = "train" if config.path else "test"
-    for source in find_sources(config.path or config.eval_path, None, config, kind, split, bool(vision)):
+    for source in sources:
         rows, records = source.examples(), []
         for example in itertools.islice(rows, limit):
             try:

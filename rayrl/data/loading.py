@@ -1,20 +1,18 @@
 """Opens a run's training data and evaluation sets."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, Literal
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import Unusable, UserError
+from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.models.vision import Vision
 from rayrl.notices import logger
 from rayrl.seeds import derive_seed
 
 from .cursor import Cursor
-from .feed import Feed, describe_skips, gives_nothing, no_usable_row
+from .feed import Feed, describe_skips, usable_rows
 from .overlap import Overlap
 from .rendering import Record, Renderer
 from .scoring import ScoringRenderer
@@ -29,6 +27,9 @@ class Data:
     train: Feed | None
     eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
     chat: Chat
+    renderer: Renderer
+    sources: list[Source]
+    eval_sources: list[Source]
 
 
 def open_data(
@@ -60,7 +61,7 @@ def open_data(
             for source in (*sources, *eval_sources):
                 source.reader.sees_images = False
     chat = Chat(tokenizer, config, vision=vision)
-    renderer = renderer_for(use, config, chat, vocab_size)
+    renderer = (ScoringRenderer if use == "scoring" else Renderer)(config, chat, vocab_size, use == "episodes")
     feed = Feed(cursors, renderer, config, seed, num_epochs) if cursors else None
 
     sets = [(source.name, source, source.examples()) for source in eval_sources]
@@ -71,41 +72,21 @@ def open_data(
     for name, source, examples in sets:
         if name in found:
             raise UserError(f"Two evaluation sets are named {name!r}. Name their sources with NAME=PATH.")
-        found[name] = _eval_set(source, examples, renderer, max_eval_prompts)
+        if source.may_be_endless and max_eval_prompts is None:
+            raise UserError(f"{source.label} is a stream; set eval.max_prompts to say how much of it to evaluate on.")
+        found[name], skipped = usable_rows(source, examples, renderer, max_eval_prompts)
+        if skipped:
+            logger.warning("Evaluation on %s skips %s.", source.label, describe_skips(skipped))
 
     overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()}, kind == "task")
     overlap.report(example for cursor in tables for example in cursor.examples())
     if feed and any(source.is_stream for source in sources):
         feed.on_draw = overlap.watch
-    return Data(feed, {name: [record for _, record in rows] for name, rows in found.items()}, chat)
-
-
-def renderer_for(use: Use, config: DataConfig, chat: Chat, vocab_size: int | None) -> Renderer:
-    return (ScoringRenderer if use == "scoring" else Renderer)(config, chat, vocab_size, use == "episodes")
+    eval_sets = {name: [record for _, record in rows] for name, rows in found.items()}
+    return Data(feed, eval_sets, chat, renderer, sources, eval_sources)
 
 
 def _has_pictures(tables: list[Cursor], eval_sources: list[Source], limit: int | None) -> bool:
-    training = (cursor.examples(held_out=held_out) for cursor in tables for held_out in (False, True))
+    training = (cursor.source.examples() for cursor in tables)
     evaluation = (islice(source.examples(), limit) for source in eval_sources if limit or not source.may_be_endless)
     return any(example.pictures for example in chain(*training, *evaluation))
-
-
-def _eval_set(
-    source: Source, examples: Iterable[Example], renderer: Renderer, limit: int | None
-) -> list[tuple[Example, Record]]:
-    if source.may_be_endless and limit is None:
-        raise UserError(f"{source.label} is a stream; set eval.max_prompts to say how much of it to evaluate on.")
-    records = []
-    skipped: Counter[str] = Counter()
-    for example in examples:
-        try:
-            records.append((example, renderer.render(example, example.number, 0, source.name)))
-        except Unusable as reason:
-            skipped[str(reason)] += 1
-        if len(records) == limit or gives_nothing(source, skipped):
-            break
-    if not records:
-        raise no_usable_row(source, skipped)
-    if skipped:
-        logger.warning("Evaluation on %s skips %s.", source.label, describe_skips(skipped))
-    return records

@@ -82,12 +82,10 @@ def num_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
 class ShapeReader:
     """Reads the rows of one source, and says which columns it takes whenever that is news."""
 
-    def __init__(self, config: DataConfig, kind: Kind | None) -> None:
-        self.config = config
-        self.kind = kind
-        self.sees_images = False
+    def __init__(self, config: DataConfig, kind: Kind | None, sees_images: bool) -> None:
+        self.config, self.kind, self.sees_images = config, kind, sees_images
         self._announced: set[tuple[tuple[str, str], ...]] = set()
-        self._warn_once = WarnOnce()
+        self.warn_once = WarnOnce()  # a source may be read many times
         self._has_instructions = False
 
     def read(self, columns: Any, number: int, where: str) -> Example:
@@ -96,9 +94,7 @@ class ShapeReader:
         # A copy, since a generator may go on to change the row that it yielded.
         row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow), self.sees_images)
         kind = self.kind = self.kind or row.recognise_kind()
-        fields = {"prompt": row.as_prompt, "task": row.as_task, "sft": row.as_sft, "preference": row.as_preference}[
-            kind
-        ]()
+        fields = getattr(row, f"as_{kind}")()
         is_instructed = plain_name(row.taken.get("prompt")) == "instruction" and row.fills("instruction")
         self._has_instructions = is_instructed or (self._has_instructions and number > 0)
         takes_input = plain_name(row.taken.get("prompt")) in ("instruction", "input") and row.has("instruction")
@@ -140,7 +136,7 @@ class ShapeReader:
         }
         is_whole_input = fields["prompt"] and self.kind != "task"
         for news in marks.unseen(others, texts, turns, trains=self.kind != "prompt") if is_whole_input else ():
-            self._warn_once(news, f"{row.where}: {news}.")
+            self.warn_once(news, f"{row.where}: {news}.")
         by_name = {plain_name(column): value for column, value in others.items()} if self.kind == "sft" else {}
         answers = answer if isinstance(answer := fields.get("answer"), list) else [answer]
         return marks.marked_bad(by_name) or marks.garbled([*texts, *(one for one in answers if isinstance(one, str))])

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,12 @@ class Source:
     may_be_endless: bool = False
     is_user_code: bool = False  # so it may give other rows each time
     num_bytes: int = 0
+    table: list[Example] | None = None  # all its examples, once they are held in memory
 
     def examples(self) -> Iterator[Example]:
+        return self._read() if self.table is None else iter(self.table)
+
+    def _read(self) -> Iterator[Example]:
         number = -1
         for number, (where, row) in enumerate(self.rows()):
             if _is_too_deep(row):
@@ -56,26 +61,18 @@ def find_sources(
     paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str, sees_images: bool = False
 ) -> list[Source]:
     """The sources of a Python `dataset` if there is one, else of `paths`. `split` is for those that name none."""
-    sources = _find_sources(paths, dataset, config, kind, split)
-    for source in sources:
-        source.reader.sees_images = sees_images
-    return sources
-
-
-def _find_sources(
-    paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str
-) -> list[Source]:
+    reader = partial(ShapeReader, config, kind, sees_images)
     if dataset is None:
-        return [_from_path(path, config, kind, split) for path in paths]
+        return [_from_path(path, reader(), split) for path in paths]
     label = "dataset" if split == "train" else "eval_dataset"
     if not isinstance(dataset, Mapping):
-        return [_from_object("train" if split == "train" else "eval", label, dataset, config, kind)]
+        return [_from_object("train" if split == "train" else "eval", label, dataset, reader())]
     if split == "train" and "train" in dataset and len(dataset) > 1:
         raise UserError(f"dataset holds the splits {', '.join(map(str, dataset))}; pass dataset['train'].")
-    return [_from_object(str(name), f"{label}[{name!r}]", rows, config, kind) for name, rows in dataset.items()]
+    return [_from_object(str(name), f"{label}[{name!r}]", rows, reader()) for name, rows in dataset.items()]
 
 
-def _from_object(name: str, label: str, dataset: Any, config: DataConfig, kind: Kind | None) -> Source:
+def _from_object(name: str, label: str, dataset: Any, reader: ShapeReader) -> Source:
     if isinstance(dataset, Iterator):
         raise UserError(f"{label} can be read only once. Pass the generator function without calling it, or a list.")
     if isinstance(dataset, str | os.PathLike):
@@ -86,8 +83,6 @@ def _from_object(name: str, label: str, dataset: Any, config: DataConfig, kind: 
     is_table = any(cls.__module__.startswith("datasets.") for cls in type(dataset).__mro__)
     read = row_reader(dataset.features.arrow_schema if dataset.features else ()) if is_table else None
 
-    reader = ShapeReader(config, kind)
-
     def rows() -> Rows:
         table = with_undecoded_images(dataset) if is_table and reader.sees_images else dataset
         for number, row in enumerate(table() if callable(table) else table, 1):
@@ -97,27 +92,27 @@ def _from_object(name: str, label: str, dataset: Any, config: DataConfig, kind: 
     return Source(name, label, rows, reader, is_stream, is_stream, is_user_code=is_stream)
 
 
-def _from_path(text: str, config: DataConfig, kind: Kind | None, split: str) -> Source:
+def _from_path(text: str, reader: ShapeReader, split: str) -> Source:
     name, text = "", os.path.expanduser(text)
     if not os.path.exists(text) and (named := re.fullmatch(r"([\w.-]+)=(.+)", text)):
         name, text = named[1], os.path.expanduser(named[2])
     bounds = SLICE.search(text)
     if not bounds or bounds.end() < len(text) or os.path.exists(text) or glob.glob(text, recursive=True):
-        return _whole(name, text, config, kind, split)
+        return _whole(name, text, reader, split)
     base = text.partition(":")[0]
-    if _is_hub_id(base) and not os.path.exists(base) and ":" in text[: bounds.start()] and not config.streaming:
-        return _whole(name, text, config, kind, split)  # `datasets` slices it without reading it
-    source = _whole(name, text[: bounds.start()], config, kind, split)
+    if _is_hub_id(base) and not os.path.exists(base) and ":" in text[: bounds.start()] and not reader.config.streaming:
+        return _whole(name, text, reader, split)  # `datasets` slices it without reading it
+    source = _whole(name, text[: bounds.start()], reader, split)
     source.rows, source.label = sliced(source.rows, bounds.groups(), text, not source.may_be_endless), text
     source.may_be_endless &= not bounds[2]
     return source
 
 
-def _whole(name: str, text: str, config: DataConfig, kind: Kind | None, split: str) -> Source:
+def _whole(name: str, text: str, reader: ShapeReader, split: str) -> Source:
     if is_url(text):
         try:
             with reaching(text):
-                return _from_url(name, text, config, kind, split)
+                return _from_url(name, text, reader, split)
         except OSError as error:
             raise UserError(f"{text} cannot be read: {error}") from None
     base, *parts = [text] if os.path.exists(text) else re.split(r":(?![^\[]*\])", text)  # not within brackets
@@ -127,12 +122,13 @@ def _whole(name: str, text: str, config: DataConfig, kind: Kind | None, split: s
             known = ", ".join(f"builtin:{task} and builtin:{task}:test" for task in BUILT_IN)
             raise UserError(f"{text} is unknown; there are {known}.")
         # The column options describe the user's files, not these rows.
-        return _from_object(name or parts[0], text, BUILT_IN[parts[0]](split), DataConfig(), kind)
+        reader.config = DataConfig()
+        return _from_object(name or parts[0], text, BUILT_IN[parts[0]](split), reader)
 
     path = Path(base)
     name = name or _name_of(path.absolute())
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return _from_datasets(name, text, base, parts, split, config, kind)
+        return _from_datasets(name, text, base, parts, split, reader)
     if base and path.is_dir():
         files = files_of_split(path, parts[-1] if parts else None, split)
     elif os.path.exists(text):
@@ -140,16 +136,16 @@ def _whole(name: str, text: str, config: DataConfig, kind: Kind | None, split: s
             raise UserError(f"{text} is not a regular file; rayrl needs to read it more than once.")
         files = [path]
     elif _is_hub_id(base) and len(parts) <= 2:
-        return _from_datasets(name, text, base, parts, split, config, kind)
+        return _from_datasets(name, text, base, parts, split, reader)
     else:
         files = sorted(Path(match) for match in glob.glob(text, recursive=True) if os.path.isfile(match))
         warn_of_mixed_splits(text, files)
     if not files:
         raise UserError(f"No file matches {text!r} (looking from {Path.cwd()}).")
-    return _from_files(name, text, files, config, kind)
+    return _from_files(name, text, files, reader)
 
 
-def _from_url(name: str, text: str, config: DataConfig, kind: Kind | None, split: str) -> Source:
+def _from_url(name: str, text: str, reader: ShapeReader, split: str) -> Source:
     """A file, a folder, `folder:SPLIT` or a glob."""
     with_split = re.fullmatch(r"(.+://.+/[^/]*):(\w+)", text)
     path = path_of(with_split[1] if with_split else text)
@@ -163,16 +159,16 @@ def _from_url(name: str, text: str, config: DataConfig, kind: Kind | None, split
         files = [path] if path.is_file() else []
     if not files:
         raise UserError(f"No file matches {text!r}.")
-    return _from_files(name or _name_of(path), text, files, config, kind)
+    return _from_files(name or _name_of(path), text, files, reader)
 
 
-def _from_files(name: str, label: str, files: list[Path], config: DataConfig, kind: Kind | None) -> Source:
+def _from_files(name: str, label: str, files: list[Path], reader: ShapeReader) -> Source:
     def rows() -> Rows:
         for file in files:
-            yield from read_file(file, config)
+            yield from read_file(file, reader.config, reader.warn_once)
 
     num_bytes = sum(file.stat().st_size or 0 for file in files)
-    return Source(name, label, rows, ShapeReader(config, kind), config.streaming, num_bytes=num_bytes)
+    return Source(name, label, rows, reader, reader.config.streaming, num_bytes=num_bytes)
 
 
 def _name_of(path: Path) -> str:
@@ -195,9 +191,7 @@ def _is_too_deep(row: Any) -> bool:
     return True
 
 
-def _from_datasets(
-    name: str, label: str, base: str, parts: list[str], split: str, config: DataConfig, kind: Kind | None
-) -> Source:
+def _from_datasets(name: str, label: str, base: str, parts: list[str], split: str, reader: ShapeReader) -> Source:
     """A hub id, or a folder written by `save_to_disk`."""
     import datasets
 
@@ -207,7 +201,7 @@ def _from_datasets(
             dataset = datasets.load_from_disk(base)
         else:
             subset = parts[0] if len(parts) == 2 else None
-            dataset = datasets.load_dataset(base, subset, split=split, streaming=config.streaming)
+            dataset = datasets.load_dataset(base, subset, split=split, streaming=reader.config.streaming)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(
             f"{label} is no data file, and `datasets` cannot load it (write ID:SPLIT or ID:CONFIG:SPLIT): {error}"
@@ -216,6 +210,6 @@ def _from_datasets(
         if split not in dataset:
             raise UserError(f"{label} has no split {split!r}, only {', '.join(dataset)}. Write {base}:SPLIT.")
         dataset = dataset[split]
-    source = _from_object(name, label, dataset, config, kind)
-    source.is_stream, source.is_user_code = config.streaming, False
+    source = _from_object(name, label, dataset, reader)
+    source.is_stream, source.is_user_code = reader.config.streaming, False
     return source

@@ -13,7 +13,7 @@ from typing import IO
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.notices import logger
+from rayrl.notices import WarnOnce
 
 from .messages import plain_name
 from .shapes import count_known_columns
@@ -23,12 +23,12 @@ _MAX_TITLE_LINES = 50
 _SURE_NAMES = ("prompt", "question", "problem", "instruction", "messages", "conversations", "text")
 
 
-def table_rows(text: IO[str], path: Path, config: DataConfig, delimiters: str) -> Rows:
+def table_rows(text: IO[str], path: Path, config: DataConfig, tell: WarnOnce, delimiters: str) -> Rows:
     lines = _lines(text, path, config)
     head = list(itertools.islice(lines, _MAX_TITLE_LINES))
     if not head:
         return
-    start, delimiter = _find_header(head, delimiters, path, config)
+    start, delimiter = _find_header(head, delimiters, path, config, tell)
     padded = delimiter + " " in head[start]
     csv.field_size_limit(max(csv.field_size_limit(), config.max_row_chars))
     records = _records(itertools.chain(head[start:], lines), start + 1, delimiter, padded, path)
@@ -43,7 +43,7 @@ def table_rows(text: IO[str], path: Path, config: DataConfig, delimiters: str) -
         if sum(map(len, cells)) > config.max_row_chars:
             raise too_long(where, config)
         if stripped == header:
-            logger.info("%s repeats the header; it is not data.", where)
+            tell(where, f"{where} repeats the header; it is not data.", logging.INFO)
         elif any(stripped):
             if len(cells) < width or any(stripped[len(header) :]):
                 raise UserError(
@@ -51,12 +51,12 @@ def table_rows(text: IO[str], path: Path, config: DataConfig, delimiters: str) -
                     f"Give every column a cell, and put quotes around a cell that holds {delimiter!r}."
                 )
             if stripped[0].lower().rstrip(":") in ("total", "totals", "subtotal"):
-                logger.warning("%s looks like a row of totals, but is read as data. Remove it if it is one.", where)
+                tell(where, f"{where} looks like a row of totals, but is read as data. Remove it if it is one.")
             pairs = enumerate(zip(header, stripped if padded else cells, strict=False), 1)
             yield where, {name or f"column_{i}": cell for i, (name, cell) in pairs if name or cell}
 
 
-def workbook_rows(file: IO[bytes], path: Path, config: DataConfig) -> Rows:
+def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
     """The one sheet that has a known column, read as the CSV file that it would be saved as."""
     import openpyxl
 
@@ -78,11 +78,11 @@ def workbook_rows(file: IO[bytes], path: Path, config: DataConfig) -> Rows:
         rows = list(sheets[0].values)
     dated = (n for n, row in enumerate(rows, 1) if any(isinstance(cell, datetime.date | datetime.time) for cell in row))
     if number := next(dated, None):
-        logger.warning("%s, row %d holds a date. If it was typed as 1/2 or the like, format it as text.", path, number)
+        tell(path, f"{path}, row {number} holds a date. If it was typed as 1/2 or the like, format it as text.")
     width, text = max(map(len, rows), default=0), io.StringIO(newline=None)
     csv.writer(text).writerows([*row, *[None] * (width - len(row))] for row in rows)
     text.seek(0)
-    yield from table_rows(text, path, config, ",")
+    yield from table_rows(text, path, config, tell, ",")
 
 
 def _lines(text: IO[str], path: Path, config: DataConfig) -> Iterator[str]:
@@ -125,7 +125,7 @@ def _records(lines: Iterator[str], number: int, delimiter: str, padded: bool, pa
         taken.clear()
 
 
-def _find_header(lines: list[str], delimiters: str, path: Path, config: DataConfig) -> tuple[int, str]:
+def _find_header(lines: list[str], delimiters: str, path: Path, config: DataConfig, tell: WarnOnce) -> tuple[int, str]:
     """The first line, and the delimiter, that give the most known column names."""
 
     def cells_of(index: int, delimiter: str) -> list[str]:
@@ -148,8 +148,10 @@ def _find_header(lines: list[str], delimiters: str, path: Path, config: DataConf
             "Add a header such as `prompt,answer`, or set data.prompt_column."
         )
     if phrases:
-        logger.warning("%s: line %d is taken for the header. If it is a row of data, add a header.", path, start + 1)
+        tell(
+            (path, "header"), f"{path}: line {start + 1} is taken for the header. If it is a row of data, add a header."
+        )
     if any(line.strip() for line in lines[:start]):
         level = logging.WARNING if follows_data else logging.INFO
-        logger.log(level, "%s: the header is on line %d; the lines above it are not data.", path, start + 1)
+        tell((path, "title"), f"{path}: the header is on line {start + 1}; the lines above it are not data.", level)
     return start, delimiter

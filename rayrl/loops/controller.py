@@ -1,17 +1,15 @@
 """The controller: it builds a loop on a started cluster, and builds it again when the learners are lost."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from rayrl.check.preflight import Prepared
 from rayrl.cluster.learners import LearnersLost
 from rayrl.cluster.placement import Placement
 from rayrl.cluster.supervision import ActorLost, Supervisor
-from rayrl.config import Config
-from rayrl.data import Data
 from rayrl.errors import RunError
 from rayrl.monitoring import Monitor
 from rayrl.monitoring.monitor import Callback
@@ -29,16 +27,13 @@ from .read_ahead import ReadAhead
 from .run import Run
 from .stop import StopRequest
 from .trainer import Trainer
-from .wiring import Cluster, UserCode, start_cluster
+from .wiring import Cluster, start_cluster
 
 
 @dataclass
 class Training:
-    config: Config  # resolved
+    ready: Prepared  # with its config resolved, and its data at the beginning
     placement: Placement
-    code: UserCode
-    data: Data  # at its beginning
-    reopen_data: Callable[[], Data]
     folder: RunFolder
     callbacks: Sequence[Callback]
     stop: StopRequest
@@ -46,12 +41,12 @@ class Training:
 
     async def run(self) -> tuple[str, str] | None:
         """Returns a prompt of the last evaluation, with its answer."""
-        supervisor = Supervisor(self.config.cluster)
+        supervisor = Supervisor(self.ready.config.cluster)
         return await supervisor.run(self._run_with_restarts(supervisor))
 
     async def _run_with_restarts(self, supervisor: Supervisor) -> tuple[str, str] | None:
         logs_dir = None if is_url(self.folder.home) else self.folder.logs_dir
-        async with start_cluster(self.config, self.placement, self.code, supervisor, logs_dir) as cluster:
+        async with start_cluster(self.ready, self.placement, supervisor, logs_dir) as cluster:
             restart = False
             while True:
                 try:
@@ -65,15 +60,18 @@ class Training:
                     if self.stop.requested.is_set():
                         raise RunError(f"The run stopped before it could save: {error}.") from None
                     supervisor.count_restart("the learners", error)
-                    self.data, self.started, restart = self.reopen_data(), time.monotonic(), True
+                    self.ready = replace(self.ready, data=self.ready.reopen_data())
+                    self.started, restart = time.monotonic(), True
 
     async def _run_from_checkpoint(self, cluster: Cluster, supervisor: Supervisor) -> tuple[str, str] | None:
-        config, sampling, objective = self.config, self.config.sampling, self.code.objective
-        assert self.data.train is not None and objective is not None
-        rows = ReadAhead(self.data.train, depth=max(sampling.prompts_per_round or 0, 4 * sampling.prompts_per_step))
+        config, sampling, objective = self.ready.config, self.ready.config.sampling, self.ready.objective
+        assert self.ready.data.train is not None
+        rows = ReadAhead(
+            self.ready.data.train, depth=max(sampling.prompts_per_round or 0, 4 * sampling.prompts_per_step)
+        )
         trainer = Trainer(objective, config.learner, config.seed, cluster.learners, cluster.rewards)
         flow = None
-        evaluate: AnswerEvaluator | LossEvaluator = LossEvaluator(self.data.eval_sets, trainer)
+        evaluate: AnswerEvaluator | LossEvaluator = LossEvaluator(self.ready.data.eval_sets, trainer)
         with closing(rows), ExitStack() as cleanup:
             if objective.algorithm.online:
                 policy = SamplingPolicy(
@@ -86,7 +84,7 @@ class Training:
                 )
                 flow = GroupFlow(policy, rows, cluster.engines, cluster.rewards, cluster.teachers)
                 cleanup.callback(flow.abort)
-                evaluate = _answer_evaluator(config, self.code, self.data, cluster, self.folder.write_answers)
+                evaluate = AnswerEvaluator(self.ready, cluster, self.folder.logs)
             monitor = Monitor(config, self.folder, self.callbacks)
             run = Run(config, self.folder, monitor, self.stop, supervisor, trainer, rows, flow, evaluate, self.started)
             await run.restore()
@@ -105,28 +103,12 @@ class Training:
         return evaluate.sample
 
 
-async def evaluate_model(config: Config, placement: Placement, code: UserCode, data: Data, folder: Path) -> Metrics:
-    logs_dir = None if is_url(config.output_dir) else folder
+async def evaluate_model(ready: Prepared, placement: Placement, folder: Path) -> Metrics:
+    logs_dir = None if is_url(ready.config.output_dir) else folder
 
     async def run() -> Metrics:
-        async with start_cluster(config, placement, code, supervisor, logs_dir) as cluster:
-            return await _answer_evaluator(config, code, data, cluster, RunLogs(folder).write_answers)(0)
+        async with start_cluster(ready, placement, supervisor, logs_dir) as cluster:
+            return await AnswerEvaluator(ready, cluster, RunLogs(folder))(0)
 
-    supervisor = Supervisor(config.cluster)
+    supervisor = Supervisor(ready.config.cluster)
     return await supervisor.run(run())
-
-
-def _answer_evaluator(config: Config, code: UserCode, data: Data, cluster: Cluster, write: Any) -> AnswerEvaluator:
-    assert code.rewards is not None
-    functions = {reward.name: not reward.shaping for reward in code.rewards.in_use(evaluation=True)}
-    return AnswerEvaluator(
-        data.eval_sets,
-        config.eval,
-        config.sampling,
-        config.seed,
-        cluster.engines,
-        cluster.rewards,
-        functions,
-        write,
-        code.rewards.needs_scores,
-    )

@@ -3,50 +3,42 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from rayrl.cluster.engines import EngineFleet
-from rayrl.cluster.rewards import RewardFleet
+from rayrl.check.preflight import Prepared
 from rayrl.cluster.supervision import ActorLost
-from rayrl.config.run import EvalConfig
-from rayrl.config.sampling import SamplingConfig
 from rayrl.errors import Refused
 from rayrl.notices import logger
-from rayrl.records import Completion, Metrics, Prompt, RolloutRequest, ScoredGroup
+from rayrl.records import Completion, Metrics, Prompt, ScoredGroup
 from rayrl.rewards.questions import as_text
+from rayrl.runs.logs import RunLogs
 from rayrl.seeds import derive_seed
 
 from .scores import answer_metrics
 from .trainer import Trainer
+from .wiring import Cluster
 
 ROWS_PER_CALL = 256
 
 
 class AnswerEvaluator:
-    def __init__(
-        self,
-        sets: Mapping[str, Sequence[Prompt]],
-        config: EvalConfig,
-        sampling: SamplingConfig,
-        seed: int,
-        engines: EngineFleet,
-        rewards: RewardFleet,
-        functions: Mapping[str, bool],
-        write_answers: Callable[[int, str, Sequence[ScoredGroup]], None],
-        needs_scores: bool = True,
-    ) -> None:
-        self._sets, self._config, self._sampling, self._seed = sets, config, sampling, seed
-        self._engines, self._rewards, self._write_answers = engines, rewards, write_answers
-        self._functions, self._needs_scores = functions, needs_scores
+    def __init__(self, ready: Prepared, cluster: Cluster, logs: RunLogs) -> None:
+        assert ready.rewards is not None
+        self._sets, self._seed, self._logs = ready.data.eval_sets, ready.config.seed, logs
+        self._config, self._sampling = ready.config.eval, ready.config.sampling
+        self._engines, self._rewards = cluster.engines, cluster.rewards
+        self._functions = {reward.name: not reward.shaping for reward in ready.rewards.in_use(evaluation=True)}
+        self._needs_scores = ready.rewards.needs_scores
         self.sample: tuple[str, str] | None = None  # a prompt and its answer, from the last evaluation
 
     async def __call__(self, step: int) -> Metrics:
         results = {}
         for name, prompts in self._sets.items():
             groups = await self._answer_all(prompts)
-            await asyncio.to_thread(self._write_answers, step, name, groups)
+            await asyncio.to_thread(self._logs.write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples, self._functions)
             if results[name]["unscored_share"] == 1 and not self._needs_scores:
                 logger.info(f"No reward scores the answers to {name}, so there is no accuracy, and no best/ by it.")
@@ -61,7 +53,7 @@ class AnswerEvaluator:
         groups: dict[int, ScoredGroup] = {}
         while missing := [row for row in range(len(prompts)) if row not in groups]:
             await self._engines.recover()
-            engines = itertools.cycle(i for i, available in enumerate(list(self._engines.available)) if available)
+            engines = itertools.cycle(sorted(self._engines.available))
             answers = await asyncio.gather(*(self._answer(prompts[row], next(engines)) for row in missing))
             groups |= {row: answer for row, answer in zip(missing, answers, strict=True) if answer}
         return [groups[row] for row in range(len(prompts))]
@@ -70,15 +62,11 @@ class AnswerEvaluator:
         """None if it is to be tried again."""
         config, sampling = self._config, self._sampling
         default = sampling.temperature if config.samples > 1 else 0.0
-        request = RolloutRequest(
-            prompt,
-            config.samples,
-            derive_seed(self._seed, "eval", prompt.id),
-            config.max_new_tokens or sampling.max_new_tokens,
-            default if config.temperature is None else config.temperature,
-            config.top_p or sampling.top_p,
-            sampling.top_k,
-            sampling.stop,
+        request = replace(
+            sampling.request(prompt, config.samples, derive_seed(self._seed, "eval", prompt.id)),
+            max_new_tokens=config.max_new_tokens or sampling.max_new_tokens,
+            temperature=default if config.temperature is None else config.temperature,
+            top_p=config.top_p or sampling.top_p,
             urgent=True,
         )
         try:

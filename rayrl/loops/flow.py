@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.rewards import RewardFleet, StoredGroup
 from rayrl.cluster.supervision import ActorLost, Ref
 from rayrl.cluster.teachers import TeacherFleet
 from rayrl.errors import Refused
-from rayrl.records import Metrics, ScoredGroup
+from rayrl.records import Metrics
 from rayrl.sampling import Launch, Outcome, SamplingPolicy
 
 from .read_ahead import ReadAhead
@@ -44,7 +43,7 @@ class GroupFlow:
         while True:
             if self._error:
                 raise self._error
-            if not any(self._engines.available):
+            if not self._engines.available:
                 await self._engines.recover()
             self._changed.clear()
             self._launch()
@@ -52,9 +51,6 @@ class GroupFlow:
                 self._free()
                 return [self.kept[key] for key in keys]
             await self._changed.wait()
-
-    async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
-        return await self._rewards.fetch(groups)
 
     def advance(self, version: int) -> list[Outcome]:
         """The engines hold this version. Returns what became of the groups since the last one."""
@@ -77,8 +73,7 @@ class GroupFlow:
         return {"time/engines_idle": self._idle_seconds}
 
     def _launch(self) -> None:
-        for engine, available in enumerate(self._engines.available):
-            self.policy.set_engine_available(engine, available)
+        self.policy.available = set(self._engines.available)
         for launch in self.policy.launches():
             self._tasks.add(asyncio.create_task(self._run(launch)))
         self._note_idleness()

@@ -55,7 +55,6 @@ class Run:
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._resumed = self._has_ended = False
         self._is_ahead = False  # the learners have taken a step that the state does not count yet
-        self.num_samples = self.config.log.groups_per_step
 
     @property
     def step(self) -> int:
@@ -162,7 +161,7 @@ class Run:
             if metrics:
                 self.monitor.amend(self.step, metrics)  # the last step did not know that it was the last
             if self.flow:
-                self.folder.write_groups(outcome_rows(self.step, self.flow.close()))
+                self.folder.logs.append("groups.jsonl", outcome_rows(self.step, self.flow.close()))
             self.folder.finish()
             return
         if not self.stopping:

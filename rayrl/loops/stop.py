@@ -26,12 +26,9 @@ class StopRequest:
         loop = asyncio.new_event_loop()
         task = loop.create_task(main)
 
-        async def wait() -> T:
-            return await task
-
         def drive() -> T:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                return runner.run(wait())
+                return runner.get_loop().run_until_complete(task)
 
         def on_signal(number: int, _: object) -> None:
             if not loop.is_closed():

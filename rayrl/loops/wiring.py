@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from rayrl.agents.plan import AgentPlan
-from rayrl.algorithms.objective import Objective
 from rayrl.algorithms.roles import TEACHER
+from rayrl.check.preflight import Prepared
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.learners import LearnerGroup, LearnersLost
 from rayrl.cluster.placement import CPUS_PER_ACTOR, Placement, available_resources
@@ -26,7 +25,6 @@ from rayrl.config.cluster import RolloutConfig
 from rayrl.device import CPU, GPU
 from rayrl.errors import RunError, UserError
 from rayrl.models.adapters import adapter_rank, files_for_engines
-from rayrl.rewards import RewardPlan
 
 if TYPE_CHECKING:
     from actors.engines.base import EngineSpec
@@ -59,13 +57,6 @@ ENGINE_ALLOCATOR = {
 
 
 @dataclass(frozen=True)
-class UserCode:
-    rewards: RewardPlan | None
-    objective: Objective | None = None  # unless a model is only evaluated
-    agent: AgentPlan | None = None  # if completions are episodes
-
-
-@dataclass(frozen=True)
 class Cluster:
     """A role that the run does not need has no actors."""
 
@@ -77,11 +68,12 @@ class Cluster:
 
 @asynccontextmanager
 async def start_cluster(
-    config: Config, placement: Placement, code: UserCode, supervisor: Supervisor, logs_dir: Path | None
+    ready: Prepared, placement: Placement, supervisor: Supervisor, logs_dir: Path | None
 ) -> AsyncIterator[Cluster]:
-    """`config` has its open choices resolved."""
+    """`ready.config` has its open choices resolved."""
+    config = ready.config
     async with reserve(config, placement) as group:
-        factory = ActorFactory(config, placement, group, code, logs_dir)
+        factory = ActorFactory(ready, placement, group, logs_dir)
         learners = LearnerGroup(factory.learner, placement.num_learners, supervisor)
         rewards = RewardFleet("reward", factory.scorer, placement.num_scorers, supervisor)
         teachers = TeacherFleet("teacher", factory.teacher, placement.num_teachers, supervisor)
@@ -108,7 +100,7 @@ async def start_cluster(
             yield Cluster(engines, rewards, learners, teachers)
         finally:
             try:
-                if code.agent:
+                if ready.agent:
                     await engines.end_episodes()
             finally:
                 for role in (engines, rewards, learners, teachers):
@@ -132,10 +124,10 @@ async def reserve(config: Config, placement: Placement) -> AsyncIterator[Any]:
 
 
 class ActorFactory:
-    def __init__(self, config: Config, placement: Placement, group: Any, code: UserCode, logs_dir: Path | None) -> None:
-        self._config, self._placement, self._group = config, placement, group
-        self._code, self._logs_dir = code, logs_dir
-        self._transport: str = placement.device.collective if config.rollout.engine == "vllm" else "gloo"
+    def __init__(self, ready: Prepared, placement: Placement, group: Any, logs_dir: Path | None) -> None:
+        self._ready, self._config, self._placement = ready, ready.config, placement
+        self._group, self._logs_dir = group, logs_dir
+        self._transport: str = placement.device.collective if ready.config.rollout.engine == "vllm" else "gloo"
         if self._transport == "nccl" and placement.shares_gpus:
             self._transport = "ipc"
 
@@ -152,7 +144,7 @@ class ActorFactory:
             config.data,
         )
         options = self.engine_options(name, index) | {"max_concurrency": UNLIMITED}
-        return launch(_remote(RolloutActor), options, name, spec, self._logs_dir, self._code.agent)
+        return launch(_remote(RolloutActor), options, name, spec, self._logs_dir, self._ready.agent)
 
     def teacher(self, name: str, index: int) -> Handle:
         """The policy's `engine_kwargs` are not for it."""
@@ -172,8 +164,7 @@ class ActorFactory:
         return launch(_remote(TeacherActor), options | {"max_concurrency": UNLIMITED}, name, spec, self._logs_dir)
 
     def learner(self, name: str, rank: int) -> Handle:
-        placement, objective = self._placement, self._code.objective
-        assert objective is not None
+        placement, objective = self._placement, self._ready.objective
         spec = LearnerSpec(
             self._config, objective, placement.device, placement.num_learners, self._transport, placement.shares_gpus
         )
@@ -188,7 +179,7 @@ class ActorFactory:
             options,
             name,
             self._logs_dir,
-            self._code.rewards,
+            self._ready.rewards,
             config.reward,
             max_new_tokens=config.longest_completion,
             eval_max_new_tokens=config.agent.max_tokens or config.eval.max_new_tokens,

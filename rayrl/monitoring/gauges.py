@@ -4,7 +4,8 @@ import math
 import re
 import sys
 import threading
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from urllib.parse import quote
 
 from rayrl.records import Metrics
@@ -25,39 +26,33 @@ def gauge_of(metric: str) -> tuple[str, dict[str, str]]:
     return "rayrl_" + re.sub(r"[^A-Za-z0-9]", "_", metric.replace("@", "_at_")), labels
 
 
-class RayGauges:
-    """Ray drops a gauge soon after it was last set, and a step may take minutes, so a thread keeps setting them."""
+@contextmanager
+def ray_gauges(run_name: str) -> Iterator[Callable[[int, Metrics], None]]:
+    """Yield a function that exports one step. Ray drops a gauge soon after it was last set, and a step may take
+    minutes, so a thread keeps setting them."""
+    latest: Metrics = {}
+    closed = threading.Event()
 
-    def __init__(self, run_name: str) -> None:
-        self._run_name = run_name
-        self._latest: Metrics = {}
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep_setting, name="rayrl-gauges", daemon=True)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def export(self, step: int, metrics: Metrics) -> None:
-        self._latest = {**self._latest, "step": step, **metrics}  # a new dict, as the thread may be reading the old
-
-    def _keep_setting(self) -> None:
+    def keep_setting() -> None:
         gauges = {}
-        while not self._closed.wait(_REFRESH_SECONDS):
-            if not self._latest or "ray" not in sys.modules:
+        while not closed.wait(_REFRESH_SECONDS):
+            if not latest or "ray" not in sys.modules:
                 continue
             import ray.util.metrics
 
-            for metric, value in self._latest.items():
+            for metric, value in latest.copy().items():  # a step may end meanwhile
                 if ray.is_initialized() and math.isfinite(value):
                     name, labels = gauge_of(metric)
                     if name not in gauges:
                         gauges[name] = ray.util.metrics.Gauge(name, "A metric of a rayrl run", ("run", *labels))
-                    gauges[name].set(float(value), {"run": _label(self._run_name), **labels})
+                    gauges[name].set(float(value), {"run": _label(run_name), **labels})
+
+    (thread := threading.Thread(target=keep_setting, name="rayrl-gauges", daemon=True)).start()
+    try:
+        yield lambda step, metrics: latest.update({"step": step, **metrics})
+    finally:
+        closed.set()
+        thread.join()
 
 
 def _label(text: str) -> str:

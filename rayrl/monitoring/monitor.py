@@ -13,7 +13,7 @@ from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 
 from .advice import Advisor
-from .gauges import RayGauges
+from .gauges import ray_gauges
 from .progress import ProgressDisplay
 from .weights_and_biases import wandb_logging
 
@@ -42,11 +42,11 @@ class Monitor:
             self._advisor.remember(row["step"], row)
         log = self._config.log
         with ExitStack() as stack:
-            gauges = stack.enter_context(RayGauges(self._run.path.name))
-            self._outputs: list[Callable[[int, Metrics], None]] = [gauges.export]
+            self._outputs = [stack.enter_context(ray_gauges(self._run.path.name))]
             if log.wandb_project:
                 self._outputs.append(stack.enter_context(wandb_logging(log.wandb_project, self._run)))
-            self._display = stack.enter_context(ProgressDisplay(self._config.max_steps, log.every))
+            self._display = ProgressDisplay(self._config.max_steps, log.every)
+            stack.enter_context(self._display.bar)
             self._cleanup = stack.pop_all()
         return self
 
@@ -55,11 +55,11 @@ class Monitor:
 
     def step(self, step: int, metrics: Metrics) -> bool:
         """Record and show one step. True means that a callback asks to stop."""
-        self._run.write_metrics(step, metrics)
+        self._run.logs.write_metrics(step, metrics)
         self._display.show(step, metrics)
         for name, text in self._advisor.observe(step, metrics).items():
             logger.warning(text)
-            self._run.write_advice(step, name, text)
+            self._run.logs.append("advice.jsonl", [{"step": step, "name": name, "text": text}])
         for output in self._outputs:
             output(step, metrics)
         return self._call_back(step, metrics, ("on_step", "on_evaluation") if "time/eval" in metrics else ("on_step",))
@@ -93,7 +93,7 @@ class Monitor:
         return [listener for listener in found if listener is not None]
 
     def _add(self, step: int, metrics: Metrics) -> None:
-        self._run.amend_metrics(step, metrics)
+        self._run.logs.amend_metrics(step, metrics)
         for output in self._outputs:
             output(step, metrics)
 

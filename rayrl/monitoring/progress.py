@@ -4,7 +4,6 @@ import logging
 import sys
 from collections import deque
 from statistics import fmean
-from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -48,30 +47,24 @@ def format_duration(seconds: float) -> str:
 
 
 class ProgressDisplay:
+    """Use it within `with display.bar`."""
+
     def __init__(self, max_steps: int | None, every: int) -> None:
         self._max_steps = max_steps
         self._every = every
         self._step_seconds: deque[float] = deque(maxlen=20)
         console = Console(stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, soft_wrap=True)
         self._has_bar = console.is_interactive and logger.isEnabledFor(logging.INFO)
-        self._bar = Progress(
+        self.bar = Progress(
             TextColumn("{task.description}", style="bold", markup=False),
             BarColumn(bar_width=20),
             TextColumn("{task.fields[status]}", markup=False, table_column=Column(no_wrap=True)),
             console=console,
+            disable=not self._has_bar,
             refresh_per_second=2,
             redirect_stdout=sys.stdout.isatty(),
         )
-        self._task = self._bar.add_task("starting", total=None, status="")
-
-    def __enter__(self) -> Self:
-        if self._has_bar:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._has_bar:
-            self._bar.stop()
+        self._task = self.bar.add_task("starting", total=None, status="")
 
     def show(self, step: int, metrics: Metrics) -> None:
         if "time/step" in metrics:
@@ -86,7 +79,7 @@ class ProgressDisplay:
         if self._has_bar:
             fields = _format(_BAR_FIELDS if "reward/mean" in metrics else _LINE_FIELDS, metrics)
             status, total = "  ".join(fields + left), None if done is None else 1
-            self._bar.update(self._task, description=title, status=status, total=total, completed=done, refresh=True)
+            self.bar.update(self._task, description=title, status=status, total=total, completed=done, refresh=True)
         if evaluation or (not self._has_bar and step > 0 and step % self._every == 0):
             logger.info("  ".join([title, *_format(_LINE_FIELDS, metrics), *evaluation, *left]))
 

@@ -26,10 +26,11 @@ class Service:
     timeout: float  # of one attempt
     retries: int
     max_requests: int | None = field(default=None, kw_only=True)  # at once
+    posts_in_turn = 1  # in a call
 
     @property
-    def longest_post(self) -> float:
-        turns = MOST_TURNS if self.max_requests else 1
+    def longest_call(self) -> float:
+        turns = self.posts_in_turn * (MOST_TURNS if self.max_requests else 1)
         return turns * ((self.retries + 1) * self.timeout + self.retries * LONGEST_PAUSE + 1)
 
     @cached_property

@@ -13,10 +13,7 @@ from .results import Failure, Winners, is_one_score, read_scores
 
 class HttpReward(Service):
     _one_at_a_time = False  # the server has answered a group with a single score
-
-    @property
-    def longest_call(self) -> float:
-        return 2 * self.longest_post
+    posts_in_turn = 2  # the group, and then perhaps each completion
 
     async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any], raw_queries: list[str]) -> Any:
         """The request of OpenRLHF's reward servers, with the completions added. Their models read the score at the
@@ -42,10 +39,6 @@ class HttpReward(Service):
 class EndpointJudge(Service):
     model: str
     question: str
-
-    @property
-    def longest_call(self) -> float:
-        return self.longest_post
 
     async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> Winners:
         """A winner has to win in both orders. A pair with a reply that cannot be used is a tie."""

@@ -3,7 +3,7 @@
 import fcntl
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from operator import attrgetter
 from pathlib import Path
@@ -16,7 +16,6 @@ from rayrl.config.options import all_options
 from rayrl.config.schema import with_options
 from rayrl.errors import UserError
 from rayrl.notices import logger
-from rayrl.records import Metrics, ScoredGroup
 from rayrl.storage import is_url, path_of, reaching
 
 from .atomic import move, recover, remove_folder, write_file, writing_folder
@@ -154,8 +153,7 @@ class RunFolder:
     @contextmanager
     def saving(self, step: int, state: dict[str, Any], groups: Groups = ()) -> Iterator[Draft]:
         """Yield a folder for the learners' state. The checkpoint holds the logs as they are now."""
-        self._require_unfinished()
-        with self._checkpoints.saving(step, state, groups, self._logs.sync()) as draft:
+        with self._checkpoints.saving(step, state, groups, self.logs.sync()) as draft:
             yield draft
             self._push()
 
@@ -167,30 +165,11 @@ class RunFolder:
         self._require_unfinished()
         return nullcontext(self.home / name) if self._mirror else writing_folder(self.path / name)
 
-    def write_metrics(self, step: int, metrics: Metrics) -> None:
+    @property
+    def logs(self) -> RunLogs:
+        """To write to."""
         self._require_unfinished()
-        self._logs.write_metrics(step, metrics)
-
-    def amend_metrics(self, step: int, metrics: Metrics) -> None:
-        """Add metrics to the step that was written last."""
-        self._require_unfinished()
-        self._logs.amend_metrics(step, metrics)
-
-    def write_groups(self, rows: Iterable[Row]) -> None:
-        self._require_unfinished()
-        self._logs.append("groups.jsonl", rows)
-
-    def write_samples(self, step: int, groups: Iterable[ScoredGroup]) -> None:
-        self._require_unfinished()
-        self._logs.write_samples(step, groups)
-
-    def write_answers(self, step: int, set_name: str, groups: Iterable[ScoredGroup]) -> None:
-        self._require_unfinished()
-        self._logs.write_answers(step, set_name, groups)
-
-    def write_advice(self, step: int, name: str, text: str) -> None:
-        self._require_unfinished()
-        self._logs.append("advice.jsonl", [{"step": step, "name": name, "text": text}])
+        return self._logs
 
     def history(self) -> list[Row]:
         return list(read_rows(self.path / "metrics.jsonl"))
@@ -199,8 +178,7 @@ class RunFolder:
         return {row["name"] for row in read_rows(self.path / "advice.jsonl")}
 
     def finish(self) -> None:
-        self._require_unfinished()
-        self._logs.sync()
+        self.logs.sync()
         self._push()
         self._write_status(finished=True)
         self._push()

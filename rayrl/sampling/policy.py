@@ -19,7 +19,7 @@ from typing import Any
 from rayrl.config.sampling import SamplingConfig
 from rayrl.errors import RunError
 from rayrl.notices import WarnOnce
-from rayrl.records import GroupSummary, Prompt, RolloutRequest
+from rayrl.records import GroupSummary, Prompt
 from rayrl.seeds import derive_fraction, derive_seed
 
 from .decisions import Fate, Launch, Outcome
@@ -62,7 +62,7 @@ class SamplingPolicy:
         self._in_rounds = deterministic or config.mode == "resample"
         self._keep_rate = KeepRate(config)
         self._loads = [0] * num_engines  # groups
-        self._available = set(range(num_engines))
+        self.available = set(range(num_engines))  # for launches. Groups that died with an engine are reported as `lost`
 
         self._step = 0  # of the next batch; one ahead of the version while the learners train
         self._version = 0  # the engines'
@@ -93,11 +93,6 @@ class SamplingPolicy:
         )
 
     @property
-    def keep_rate(self) -> float:
-        """The share of recent groups that could be trained on."""
-        return self._keep_rate.value
-
-    @property
     def waiting(self) -> list[int]:
         """Keys of the finished groups that wait for a batch."""
         return list(self._waiting)
@@ -115,12 +110,12 @@ class SamplingPolicy:
 
     def launches(self) -> list[Launch]:
         """What to start now."""
-        if self._num_open_steps() <= 0 or not self._available:
+        if self._num_open_steps() <= 0 or not self.available:
             return []
         self._admit(self._num_wanted())
         launches = []
         for group in self._continuations:
-            if group.engine not in self._available:  # else it stays where its prompt is cached
+            if group.engine not in self.available:  # else it stays where its prompt is cached
                 self._loads[group.engine] -= 1
                 group.engine = self._least_loaded()
                 self._loads[group.engine] += 1
@@ -175,13 +170,6 @@ class SamplingPolicy:
             group = (self._held if key in self._held else self._waiting).pop(key)
         self._report(group, "aborted")
         self._unplaced.appendleft(_Group(self._new_key(), group.order, group.prompt, group.attempt))
-
-    def set_engine_available(self, engine: int, available: bool) -> None:
-        """Whether the engine gets launches. Groups that died with it are reported through `lost`."""
-        if available:
-            self._available.add(engine)
-        else:
-            self._available.discard(engine)
 
     def take_batch(self) -> list[int] | None:
         """The keys of the next step's groups, oldest first; None if not yet, [] if the run is over."""
@@ -331,21 +319,13 @@ class SamplingPolicy:
         return True
 
     def _least_loaded(self) -> int:
-        return min(sorted(self._available), key=self._loads.__getitem__)
+        return min(sorted(self.available), key=self._loads.__getitem__)
 
     def _launch(self, group: _Group) -> Launch:
         config, prompt = self._config, group.prompt
-        request = RolloutRequest(
-            prompt,
-            num_completions=group.size - config.probe_size if group.probed else config.probe_size or group.size,
-            seed=derive_seed(self._seed, prompt.epoch, prompt.id, group.attempt, int(group.probed)),
-            max_new_tokens=config.max_new_tokens,
-            temperature=config.temperature,
-            top_p=config.top_p,
-            top_k=config.top_k,
-            stop=config.stop,
-        )
-        return Launch(group.key, group.engine, request, continues=group.probed)
+        count = group.size - config.probe_size if group.probed else config.probe_size or group.size
+        seed = derive_seed(self._seed, prompt.epoch, prompt.id, group.attempt, int(group.probed))
+        return Launch(group.key, group.engine, config.request(prompt, count, seed), continues=group.probed)
 
     def _stop_running(self, group: _Group) -> None:
         del self._running[group.key]

@@ -9,13 +9,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayrl import load_config
+from rayrl.check.preflight import Prepared
 from rayrl.check.resolve import resolve_hardware
 from rayrl.cluster.connect import connect
 from rayrl.cluster.placement import available_resources, plan_placement
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config.objective import objective_of
 from rayrl.loops.trainer import Trainer
-from rayrl.loops.wiring import UserCode, start_cluster
+from rayrl.loops.wiring import start_cluster
 from rayrl.records import Prompt, RolloutRequest, StepSettings
 from rayrl.rewards import prepare_rewards
 
@@ -84,10 +85,8 @@ def running_stack(model, overrides=None):
 
     async def start(config, placement):
         rewards = prepare_rewards(config.reward, [lambda completion: float(sum(map(ord, completion)) % 7)])
-        code = UserCode(rewards, objective_of(config))
-        cluster = await exits.enter_async_context(
-            start_cluster(config, placement, code, Supervisor(config.cluster), None)
-        )
+        ready = Prepared(config, None, objective_of(config), rewards, data=None, reopen_data=None)
+        cluster = await exits.enter_async_context(start_cluster(ready, placement, Supervisor(config.cluster), None))
         await cluster.engines.sync(0)
         return cluster
 

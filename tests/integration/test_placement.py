@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -12,7 +13,7 @@ from ray.cluster_utils import Cluster
 from rayrl import load_config
 from rayrl.cluster.connect import local_environment
 from rayrl.cluster.placement import Resources, plan_placement
-from rayrl.loops.wiring import ActorFactory, UserCode, reserve
+from rayrl.loops.wiring import ActorFactory, reserve
 
 NODES = {"one": [1], "two": [2], "eight": [8], "pair": [1, 1], "many": [8, 8, 8, 8]}
 
@@ -59,7 +60,7 @@ def locate(start_nodes, pool, options, reward_model=False):
 
     async def place():
         async with reserve(config, placement) as group:
-            factory = ActorFactory(config, placement, group, UserCode(None), None)
+            factory = ActorFactory(SimpleNamespace(config=config), placement, group, None)
             roles = [
                 [factory.engine_options("engine", index) for index in range(placement.num_engines)],
                 [factory.learner_options("learner", rank) for rank in range(placement.num_learners)],

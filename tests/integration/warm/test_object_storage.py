@@ -90,5 +90,5 @@ def test_an_attempt_that_left_no_checkpoint_is_kept(bucket):
     for _ in range(2):
         with RunFolder(bucket / "c", make_config()) as run:
             assert run.restore() is None and run.history() == []
-            run.write_metrics(1, {"a": 1})
+            run.logs.write_metrics(1, {"a": 1})
     assert {"metrics.jsonl", "run.json", "tb"} <= set(names(bucket / "c/attempts/1"))

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rayrl.config.data import DataConfig
-from rayrl.data import read_rows
+from rayrl.data import open_data, read_rows
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from tests.tiny import TEMPLATE, tiny_tokenizer
@@ -232,3 +232,11 @@ def test_the_saved_tokenizer_writes_prompts_as_in_training(load, tokenizer, tmp_
     Chat(tokenizer, DataConfig(chat_template=data.chat.template_option, **options)).save_tokenizer(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template([Q], tokenize=False, add_generation_prompt=True)
     assert saved == next(data.train).text and tokenizer.chat_template == TEMPLATE
+
+
+def test_a_streamed_table_is_warned_of_once_however_often_it_is_read(tmp_path, tokenizer, caplog):
+    path = tmp_path / "a.csv"
+    path.write_text("prompt,answer\nOne and one?,2\nTotal,2\n")
+    data = open_data(DataConfig(path=path, streaming=True), "prompt", tokenizer, seed=0, num_epochs=3)
+    assert len(list(data.train)) == 6
+    assert caplog.text.count("looks like a row of totals") == 1

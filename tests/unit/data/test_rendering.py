@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rayrl.config.data import DataConfig
-from rayrl.data import survey
+from rayrl.data import open_data, survey
 from rayrl.errors import UserError
 from tests.tiny import TEMPLATE, tiny_tokenizer
 
@@ -136,7 +136,8 @@ def test_long_responses_are_cut_without_an_eos(load, tokenizer, caplog):
 def test_survey(tmp_path, tokenizer):
     path = tmp_path / "a.jsonl"
     path.write_text("\n".join(json.dumps({"prompt": "x" * size, "response": "ab"}) for size in (1, 99, 2, 6, 3)))
-    found = survey(DataConfig(path=path, max_prompt_tokens=20), "sft", tokenizer, limit=4)
+    data = open_data(DataConfig(path=path, max_prompt_tokens=20), "sft", tokenizer, seed=0, num_epochs=1)
+    found = survey(data.sources, data.renderer, limit=4)
     assert (found.num_rows, found.is_complete, len(found.examples)) == (4, False, 3)
     assert found.prompt_tokens == {"min": 5, "p50": 6, "p90": 10, "p99": 10, "max": 10}
     assert found.response_tokens["max"] == 3

@@ -30,7 +30,7 @@ def test_the_figures_are_right(tmp_path):
     rows[-1] |= {"eval/accuracy": 0.33, "time/elapsed": 25, "train/grad_norm": None}
     with RunFolder(tmp_path, make_config()) as run:
         (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        run.write_advice(2, "cut_off", "Raise it.")
+        run.logs.append("advice.jsonl", [{"step": 2, "name": "cut_off", "text": "Raise it."}])
     text = words(write_report([tmp_path]))
     assert "Evaluation accuracy 8% → 33%" in text and "Groups trained on 32 of 64" in text
     assert "mixed 50% all right 12.5% all wrong 37.5%" in text
@@ -64,7 +64,7 @@ def test_a_run_in_progress(tmp_path):
 
 def test_a_long_run_gives_a_small_page_that_spans_it(tmp_path):
     with RunFolder(tmp_path, make_config()) as run:
-        run.write_samples(0, [make_group("start" + "x" * 9000 + "end")])
+        run.logs.write_samples(0, [make_group("start" + "x" * 9000 + "end")])
     sample = json.loads((tmp_path / "samples.jsonl").read_text())
     rows = [sample, *(sample | {"step": step, "completions": []} for step in range(1, 1001))]
     (tmp_path / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

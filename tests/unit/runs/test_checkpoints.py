@@ -151,7 +151,7 @@ def test_a_damaged_one_is_reported_and_the_one_before_used(run, caplog, name, co
 
 def test_all_damaged_is_an_error_every_time(tmp_path):
     with RunFolder(tmp_path, make_config()) as run:
-        run.write_metrics(1, {})
+        run.logs.write_metrics(1, {})
         save(run, 1)
     (tmp_path / "checkpoints/step-1/state.json").write_text("{}")
     for _ in range(2):

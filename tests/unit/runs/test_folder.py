@@ -18,7 +18,7 @@ from tests.unit.runs.samples import make_config
 def start(path, save=True, finish=False, **options):
     with RunFolder(path, make_config(**options)) as run:
         run.restore()
-        run.write_metrics(1, {"reward/mean": 0.5})
+        run.logs.write_metrics(1, {"reward/mean": 0.5})
         if save:
             with run.saving(1, {}):
                 pass
@@ -113,7 +113,7 @@ def test_the_options_that_may_change_exist_and_are_documented():
 
 def test_a_run_without_a_checkpoint_starts_again_and_keeps_its_logs(tmp_path, caplog):
     with RunFolder(tmp_path, make_config(seed=1)) as run:
-        run.write_metrics(0, {"eval/accuracy": 0.1})
+        run.logs.write_metrics(0, {"eval/accuracy": 0.1})
     start(tmp_path, save=False, seed=2)
     assert not (tmp_path / "attempts").exists()
     start(tmp_path, save=False, seed=3)

@@ -21,11 +21,11 @@ def tensorboard_values(path, tag):
 
 def write_steps(run, steps):
     for step in steps:
-        run.write_metrics(step, {"reward/mean": step / 4})
-        run.write_groups([{"step": step}])
-        run.write_samples(step, [make_group("2", "3")])
-        run.write_answers(step, "val", [make_group("2")])
-        run.write_advice(step, "name", "text")
+        run.logs.write_metrics(step, {"reward/mean": step / 4})
+        run.logs.append("groups.jsonl", [{"step": step}])
+        run.logs.write_samples(step, [make_group("2", "3")])
+        run.logs.write_answers(step, "val", [make_group("2")])
+        run.logs.append("advice.jsonl", [{"step": step, "name": "name", "text": "text"}])
 
 
 def assert_steps(path, steps):
@@ -50,7 +50,7 @@ def test_logs_continue_with_no_repeated_or_missing_step(tmp_path):
         assert_steps(tmp_path, [])
         write_steps(run, [0, 1, 2])
         with run.saving(2, {}):
-            run.write_groups([{"step": 3}])  # the state was taken before this group met its fate
+            run.logs.append("groups.jsonl", [{"step": 3}])  # the state was taken before this group met its fate
         write_steps(run, [3, 4])
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
@@ -66,7 +66,7 @@ def test_logs_continue_with_no_repeated_or_missing_step(tmp_path):
 def test_a_row_amended_after_its_checkpoint_stays_whole(run):
     write_steps(run, [1, 2])
     with run.saving(2, {}):
-        run.amend_metrics(2, {"eval/accuracy": 0.75})
+        run.logs.amend_metrics(2, {"eval/accuracy": 0.75})
     run.restore()
     write_steps(run, [3])
     assert run.history()[1] == {"step": 2, "reward/mean": 0.5, "eval/accuracy": 0.75}
@@ -85,13 +85,13 @@ def test_a_log_that_lost_its_end_is_reported_and_stays_readable(run, caplog):
 
 
 def test_rows_are_strict_json(run):
-    run.write_metrics(1, {"a": float("nan"), "b": np.float32("inf"), "c": np.float32(0.5), "d": np.int64(3)})
+    run.logs.write_metrics(1, {"a": float("nan"), "b": np.float32("inf"), "c": np.float32(0.5), "d": np.int64(3)})
     assert (run.path / "metrics.jsonl").read_text() == '{"step": 1, "a": null, "b": null, "c": 0.5, "d": 3}\n'
 
 
 def test_samples_keep_any_text(run):
     text = "四十二\n```\n<b>\ud800\u2028"
-    run.write_samples(3, [make_group("2", text, answer=[float("nan"), b"x"])])
+    run.logs.write_samples(3, [make_group("2", text, answer=[float("nan"), b"x"])])
     row = json.loads((run.path / "samples.jsonl").read_bytes().decode())
     assert (row["step"], row["prompt_id"], row["prompt"], row["answer"]) == (3, 7, "1 + 1?", [None, "b'x'"])
     assert row["completions"][1] == {
@@ -107,5 +107,5 @@ def test_samples_keep_any_text(run):
 
 
 def test_a_sets_name_stays_inside_the_folder(run):
-    run.write_answers(0, "../org/set", [make_group("2")])
+    run.logs.write_answers(0, "../org/set", [make_group("2")])
     assert [path.name for path in (run.path / "eval").iterdir()] == [".._org_set-step-0.jsonl"]

@@ -51,7 +51,7 @@ def test_launches_follow_the_keep_rate():
         run.finish_all()
         if run.take():
             run.sync()
-    assert run.policy.keep_rate == pytest.approx(0.25, abs=0.01)
+    assert run.policy._keep_rate.value == pytest.approx(0.25, abs=0.01)
     room = min(48, 64 - len(run.policy.waiting))
     assert 2.5 * room < len(run.launch()) < 4 * room
 
@@ -201,7 +201,7 @@ def test_only_a_mixed_probe_is_finished_and_on_the_same_engine():
 def test_a_probe_continues_elsewhere_if_its_engine_has_gone():
     run = Driver(always("mixed"), rows=1, probe_size=2)
     run.finish(run.launch()[0].key)
-    run.policy.set_engine_available(0, False)
+    run.policy.available.remove(0)
     assert [(launch.engine, launch.continues) for launch in run.launch()] == [(1, True)]
 
 
@@ -239,13 +239,12 @@ def test_groups_go_to_the_least_loaded_engine_up_to_the_limit():
 def test_a_dead_engines_groups_go_to_the_others_with_their_seeds():
     run = Driver(always("mixed"), prompts_per_step=4, max_staleness=0)
     dead = [launch for launch in run.launch() if launch.engine == 0]
-    for engine in (0, 1):
-        run.policy.set_engine_available(engine, False)
+    run.policy.available.clear()
     for launch in dead:
         run.lose(launch.key)
     assert run.launch() == []
     assert run.take() is None
-    run.policy.set_engine_available(1, True)
+    run.policy.available.add(1)
     again = run.launch()
     assert {(x.engine, x.request.seed) for x in again} == {(1, x.request.seed) for x in dead}
     assert not {x.key for x in again} & {x.key for x in dead}
