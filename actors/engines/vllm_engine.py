@@ -134,8 +134,8 @@ class VllmEngine:
 
     async def finish_update(self) -> Received:
         await self._llm.finish_weight_update()
-        missing = sorted({name for names in await self._llm.collective_rpc("weights_not_loaded") for name in names})
-        return Received(missing, await self._llm.collective_rpc("loaded_checksums"))
+        missing, checksums = zip(*await self._llm.collective_rpc("loaded_weights"), strict=True)
+        return Received(sorted(set().union(*missing)), list(checksums))
 
     async def load_adapter(self, folder: Path) -> None:
         """The id stays the same, so that unfinished requests go on with the new adapter."""

@@ -39,18 +39,16 @@ class WorkerExtension:
 
         model.load_weights = load_weights
 
-    def loaded_checksums(self) -> dict[str, int]:
-        return self._loaded_checksums.result()
-
-    def weights_not_loaded(self) -> list[str]:
-        model = self.weight_transfer_engine.model
+    def loaded_weights(self) -> tuple[list[str], dict[str, int]]:
+        """The parameters that were left out, and the checksums of the tensors that came."""
+        model, checksums = self.weight_transfer_engine.model, self._loaded_checksums.result()
         del model.load_weights
         if self._loaded_names is None or self.model_config.quantization:  # quantisation adds parameters of its own
-            return []
+            return [], checksums
         loaded = {_plain(name) for name in self._loaded_names}
         if getattr(self.model_config.hf_text_config, "tie_word_embeddings", False):
             loaded.add("lm_head.weight")
-        return [name for name, _ in model.named_parameters() if _plain(name) not in loaded]
+        return [name for name, _ in model.named_parameters() if _plain(name) not in loaded], checksums
 
 
 def _plain(name: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat, call_arguments
 from rayrl.models.spans import common_start
-from rayrl.models.turn_ends import CALL_ID, MARK, TOOL
+from rayrl.models.turn_ends import ASKING, MARK, TOOL, calling
 from rayrl.notices import logger
 from rayrl.records import Messages
 from rayrl.rewards.rules import opened_thought
@@ -42,9 +42,7 @@ HARMONY = {  # gpt-oss
     },
 }
 CALL_FORM = '{"name": <function name>, "arguments": <JSON object>}'
-ASKING: Messages = [{"role": "user", "content": "Hi"}]
-CALL = {"id": CALL_ID, "type": "function", "function": {"name": "tool", "arguments": {"key": MARK}}}
-CALLING: Messages = [*ASKING, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+CALLING = calling({"key": MARK})
 
 
 class Parsed(NamedTuple):
@@ -79,7 +77,7 @@ def choose_parser(chat: Chat, name: str | None, for_tools: bool = True) -> str:
 def reads_back(chat: Chat, name: str) -> bool:
     with suppress(Exception):  # most parsers are for other models, and may fail in any way
         prompt, reply = written_call(chat)  # type: ignore[misc]
-        return make_parser(chat, name)(reply, prompt, [TOOL]).calls == [CALL["function"]]
+        return make_parser(chat, name)(reply, prompt, [TOOL]).calls == [{"name": "tool", "arguments": {"key": MARK}}]
     return False
 
 
@@ -183,7 +181,7 @@ def written_call(chat: Chat) -> tuple[str, str] | None:
     """A prompt, and the reply with a call that follows it, without its stop token."""
     if not writes(chat, CALLING):
         return None
-    prompt, whole = chat.render(ASKING, {"tools": [TOOL]}, is_open=True), chat.render(CALLING, {"tools": [TOOL]})
+    prompt, whole = chat.render([ASKING], {"tools": [TOOL]}, is_open=True), chat.render(CALLING, {"tools": [TOOL]})
     reply, closer = whole[common_start(whole, prompt) :], chat.ends.call.last
     return whole.removesuffix(reply), reply.rpartition(closer)[0] if closer and closer in reply else reply
 

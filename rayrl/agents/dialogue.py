@@ -40,7 +40,7 @@ class Dialogue:
 
     def ask(self, messages: Messages, arguments: Mapping[str, Any]) -> Question:
         """Raises Unusable."""
-        text, header = self._writer.render(messages, arguments), self._writer.header
+        text, header = self._writer.render(messages, arguments), self._chat.ends.own_header
         asked = [reply for reply in self._replies if text.startswith(reply.question.text)]
         at, token_ids = max((len(reply.question.text) for reply in asked), default=0), []
         later = self._replies

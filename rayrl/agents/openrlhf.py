@@ -95,12 +95,6 @@ class _Engine:
         raise UserError(f"The executor uses `llm_engine.{name}`, which reaches into OpenRLHF's trainer. {PORTING}")
 
 
-def own_tokenizer(config: Any) -> Any:
-    from rayrl.models.source import load_tokenizer
-
-    return load_tokenizer(config.model)
-
-
 async def run(cls: Any, job: Job, policy: Policy, report: Report, tokenizer: Any) -> None:
     """`cls` is the file's `AgentExecutor`, or its `AgentInstanceBase`."""
     executor = cls() if hasattr(cls, "execute") else MultiTurnAgentExecutor(cls)

@@ -11,6 +11,7 @@ from typing import Any
 
 from rayrl.errors import LimitReached, UserError
 from rayrl.images import as_parts, images_in
+from rayrl.models.source import load_tokenizer
 from rayrl.records import Messages, Prompt
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import Caller
@@ -32,7 +33,7 @@ class Program:
         self._tools = dict(
             zip(plan.schemas, (tool for each in plan.tools for tool in load_tools(each, home)), strict=True)
         )
-        self._tokenizer = openrlhf.own_tokenizer(plan.config) if plan.form == "openrlhf" else None
+        self._tokenizer = load_tokenizer(plan.config.model) if plan.form == "openrlhf" else None
         self._reusable: dict[Any, Any] = {}  # TRL's environments, which are made once and reset often
 
     def run(

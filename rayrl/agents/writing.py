@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayrl.models.chat import Chat, call_arguments
-from rayrl.models.turn_ends import CALL_ID, MARK
+from rayrl.models.turn_ends import ASKING, MARK, RESULT, calling
 from rayrl.records import Messages
 
-from .calls import CALL_FORM, CALLING, reads_back, writes, written_call
+from .calls import CALL_FORM, reads_back, writes, written_call
 
-_RESULT = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MARK}
 _TAG = re.compile(r"<\S+>|\[\S+\]")
 
 
@@ -35,16 +34,15 @@ class Writer:
         self._marks = re.compile(rf"{self._nonce}(\d+)Qz")
 
         self.closers = _any_of([each.middle or each.between for each in (ends.reply, ends.call)])
-        self.header = ends.header.partition(ends.reply.middle or "\0")[2] or ends.header  # of the assistant's turn
         written = written_call(chat)
         self._writes_calls = written is not None and (parser != "hermes" or reads_back(chat, parser))
         self._call_form = f"<tool_call>\n{CALL_FORM}\n</tool_call>"
         if written and self._writes_calls and parser != "hermes":
             self._call_form = written[1].replace(MARK, "value")
-        twice = CALLING[1] | {"tool_calls": CALLING[1]["tool_calls"] * 2}
-        self.takes_several_calls = not self._writes_calls or writes(chat, [CALLING[0], twice])
-        self._writes_results = self._writes_calls and writes(chat, [*self._calling("x"), _RESULT])
-        self._writes_lone_results = self._writes_results and writes(chat, [*self._calling(None), _RESULT])
+        without_call = [ASKING, {"role": "assistant", "content": "Hm"}]
+        self.takes_several_calls = not self._writes_calls or writes(chat, calling({"key": MARK}, count=2))
+        self._writes_results = self._writes_calls and writes(chat, [*calling({"key": "x"}), RESULT])
+        self._writes_lone_results = self._writes_results and writes(chat, [*without_call, RESULT])
         self.lacks_tools = not (ends.writes_tools and self._writes_results)
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
@@ -136,13 +134,6 @@ class Writer:
     @functools.cached_property
     def _newline(self) -> list[int]:
         return self._encode("\n")
-
-    @staticmethod
-    def _calling(argument: str | None) -> Messages:
-        """`CALLING` without its mark, or without its call."""
-        function = {"name": "tool", "arguments": {"key": argument}}
-        calls = {"tool_calls": [CALLING[1]["tool_calls"][0] | {"function": function}]} if argument else {}
-        return [CALLING[0], {"role": "assistant", "content": "" if argument else "Hm", **calls}]
 
 
 def _with_schemas(messages: Messages, tools: Any, call_form: str) -> Messages:

@@ -53,8 +53,7 @@ class Conversation:
         chat, messages = self._chat, self._messages
         text = chat.render(messages, self._arguments)
         self._check_context(text, [message for message, flag in zip(messages, trained, strict=True) if not flag])
-        marked = chat.generation_spans(messages, self._arguments)
-        header = chat.ends.header.partition(chat.ends.reply.middle or "\0")[2] or chat.ends.header  # after a closer
+        marked, header = chat.generation_spans(messages, self._arguments), chat.ends.own_header
         spans: Spans = []
         for run, start, limit, opening in self._gaps(text):
             if not any(trained[i] for i in run):

@@ -18,6 +18,14 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}, "required": []},
     },
 }
+ASKING = {"role": "user", "content": "Hi"}
+RESULT = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MARK}
+
+
+def calling(arguments: Any, count: int = 1) -> Messages:
+    """A conversation that ends with calls of TOOL."""
+    call = {"id": CALL_ID, "type": "function", "function": {"name": "tool", "arguments": arguments}}
+    return [ASKING, {"role": "assistant", "content": "", "tool_calls": [call] * count}]
 
 
 @dataclass(frozen=True)
@@ -48,20 +56,15 @@ class TurnEnds:
         if closer := next((token for token in (eos, final, after_user, *shared) if token and token in shared), None):
             middle = last = closer
         self.reply = Ending(middle, last or middle, between, tail)
+        self.own_header = self.header.partition(middle or "\0")[2] or self.header  # without the turn before's closer
 
         def called(arguments: Any, *results: dict[str, Any]) -> str:
-            call = {"id": CALL_ID, "type": "function", "function": {"name": "tool", "arguments": arguments}}
-            turns: Messages = [
-                {"role": "user", "content": "Hi"},
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-            ]
-            return render([*start, *turns, *results], [TOOL])
+            return render([*start, *calling(arguments), *results], [TOOL])
 
         text = called({"key": MARK})
         self.takes_json_text = MARK not in text or str({"key": MARK}) in text  # else it takes arguments as a dict
         arguments = f'{{"key": "{MARK}"}}' if self.takes_json_text else {"key": MARK}
-        result = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MARK}
-        parts = called(arguments, result).split(MARK)
+        parts = called(arguments, RESULT).split(MARK)
         self.call = self._of_call(parts[1] if len(parts) == 3 else "", called(arguments).partition(MARK)[2])
         self.writes_tools = "zQtoolQz" in render([*start, user], [TOOL])
 
