@@ -12,6 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,10 @@ def rows() -> Iterator[dict[str, str]]:
         yield {"prompt": "A problem of some 400 tokens. " * 13, "answer": "1"}
 
 
-def use_stand_ins() -> list[Any]:
+def use_stand_ins(num_ranks: int) -> list[Any]:
     """Returns the learners. Both runs use the same ones, since 64 processes take a minute to start on two cores."""
     placement.CPUS_PER_ACTOR = wiring.CPUS_PER_ACTOR = 0.01
-    learners = [ray.remote(num_cpus=0)(InstantLearner).remote(f"learner-{rank}") for rank in range(NUM_RANKS)]
+    learners = [ray.remote(num_cpus=0)(InstantLearner).remote(f"learner-{rank}") for rank in range(num_ranks)]
     wiring.RolloutActor, wiring.ActorFactory.learner = InstantEngine, lambda _, name, rank: learners[rank]
     kill = ray.kill
     ray.kill = lambda handle: handle in learners or kill(handle)
@@ -98,7 +99,17 @@ def watch() -> dict[str, list[float]]:
             found["own"] = [max([usage.rss - usage.shared, *found["own"]])]
             time.sleep(0.02)
 
-    threading.Thread(target=watch_memory, daemon=True).start()
+    def watch_reward_actors() -> None:
+        while True:
+            with suppress(psutil.Error):
+                actors = [one for one in psutil.Process().children(True) if one.name().startswith("ray::Reward")]
+                found["rewards"].append(
+                    sum(usage.rss - usage.shared for usage in map(psutil.Process.memory_info, actors))
+                )
+            time.sleep(2)
+
+    for watcher in (watch_memory, watch_reward_actors):
+        threading.Thread(target=watcher, daemon=True).start()
     trainer.plan_step, Supervisor.run = timed_plan, run_with_heartbeat
     return found
 
@@ -112,12 +123,12 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
         "eval.every": 0,
         "sampling": {"prompts_per_step": options["prompts"], "prompts_per_round": 3 * options["prompts"]},
         "rollout": {"num_actors": NUM_ENGINES, "tensor_parallel": 1},
-        "learner.num_actors": NUM_RANKS,
+        "learner": {"num_actors": options["ranks"], "sequence_parallel": 1},
         "cluster.device": "cpu",
     }
     config = rayrl.load_config("dapo_32b", overrides)
     with connect():
-        learners, found = use_stand_ins(), watch()
+        learners, found = use_stand_ins(options["ranks"]), watch()
 
         def on_learners(function: Any) -> list[Any]:
             return ray.get([learner.__ray_call__.remote(function) for learner in learners])
@@ -140,7 +151,8 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
 
 def main() -> None:
     small, large = (
-        run_module(f"at_size/{count}", "benchmarks.at_size", {"prompts": count}) for count in SIZES.values()
+        run_module(f"at_size/{count}", "benchmarks.at_size", {"prompts": count, "ranks": NUM_RANKS})
+        for count in SIZES.values()
     )
     figures = [
         ("million tokens generated", "generated", 1e6, ""),
@@ -149,7 +161,8 @@ def main() -> None:
         ("**seconds to plan**", "plan", 1, "under 2"),
         ("**GB of the controller's own memory, at its peak**", "own", 1e9, "under 2"),
         ("GB resident in it, with the libraries and the pages of Ray's store that it read", "memory", 1e9, ""),
-        ("**seconds that its loop was blocked, at most**", "blocked", 1, "under 1"),
+        ("GB of the four reward actors' own memory, with all groups waiting at once", "rewards", 1e9, ""),
+        ("**seconds that the controller's loop was blocked, at most**", "blocked", 1, "under 1"),
         ("seconds to read, generate and score", "next_batch", 1, ""),
         ("seconds to plan and hand out the shares", "train", 1, ""),
         ("MB of the checkpoint", "saved", 1e6, ""),
@@ -165,7 +178,8 @@ def main() -> None:
         f"512 groups of 16 completions of up to 20,480 tokens, chosen from 1,536, for {NUM_RANKS} learner processes. "
         "Engines answer at once with log-normal lengths, and `math_answer` scores their text. Learners take their "
         "share, compute nothing and save empty files, so the checkpoint is the finished groups. The batch is "
-        f"its token ids, log-probs and masks. One run of each size, with all processes on the same cores. {machine()}"
+        "its token ids, log-probs and masks. Each rank has a share of its own; under the recipe's `sequence_parallel`, "
+        f"four ranks read each share. One run of each size, with all processes on the same cores. {machine()}"
     )
     save_table("at_size", "The flagship recipe's batch", ["figure", *SIZES, "ratio", "target"], table, notes)
 

@@ -49,6 +49,9 @@ class InstantLearner(_Idle):
     received = 0  # bytes, in the last step
     abandons = False
 
+    async def start(self, rendezvous: Any) -> int:
+        return 1  # ranks to a sequence
+
     async def train(self, *arguments: Any) -> dict[str, float] | None:
         self.received = len(pickle.dumps(arguments))
         return None if self.abandons else {}

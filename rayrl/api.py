@@ -17,6 +17,7 @@ from rayrl.config import Config
 from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import RunError, UserError
+from rayrl.imports import frozen_heap
 from rayrl.loops.controller import Training, evaluate_model
 from rayrl.loops.stop import StopRequest
 from rayrl.monitoring.console import console_logging
@@ -127,7 +128,7 @@ def evaluate(
 
 
 def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float) -> tuple[str, str] | None:
-    with connect(ready.config.cluster.dashboard):
+    with connect(ready.config.cluster.dashboard), frozen_heap():
         training = Training(*_place(ready, train=True), folder, callbacks, stop := StopRequest(), started)
         try:
             sample = stop.run(training.run())

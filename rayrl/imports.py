@@ -20,3 +20,13 @@ def quick_imports(*, for_good: bool = False) -> Iterator[None]:
             gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Within it the collector passes over what those imports left, which would stall a process for half a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

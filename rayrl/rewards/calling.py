@@ -42,7 +42,7 @@ class Group:
     source: str
     columns: Mapping[str, Any]
     completions: list[str]
-    token_ids: list[list[int]]
+    token_ids: list[Sequence[int]]
     truncated: list[bool]
     max_new_tokens: int
     raw_completions: Sequence[str] = ()  # with their special tokens
@@ -58,7 +58,7 @@ class Exchange:
 
     messages: list[dict[str, Any]]
     num_opening: int  # of those, the prompt's
-    token_ids: list[int]  # from the first sampled one on, with the observations unless the history was rewritten
+    token_ids: Sequence[int]  # from the first sampled one on, with the observations unless the history was rewritten
     extra_info: Mapping[str, Any]
     environment: Any = None  # only within the episode's own process
 

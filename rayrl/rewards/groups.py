@@ -1,7 +1,11 @@
 """From what the engines wrote to what reward functions see."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rayrl.records import Completion, RolloutGroup
 
@@ -36,7 +40,7 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
         source=prompt.source,
         columns=prompt.columns,
         completions=[completion.text for completion in completions],
-        token_ids=[(each.token_ids[each.mask] if each.episode else each.token_ids).tolist() for each in completions],
+        token_ids=[_compact(each.token_ids[each.mask] if each.episode else each.token_ids) for each in completions],
         truncated=[completion.finish_reason == "length" for completion in completions],
         max_new_tokens=max_new_tokens,
         raw_completions=[rollout.raw_texts[place] for place in places] if rollout.raw_texts else [],
@@ -47,7 +51,12 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
     )
 
 
-def _with_observations(completion: Completion) -> list[int]:
+def _with_observations(completion: Completion) -> Sequence[int]:
     if any(offset for offset, _ in completion.forks) or not completion.mask.any():
-        return completion.token_ids[completion.mask].tolist()
-    return completion.token_ids[completion.mask.argmax() :].tolist()
+        return _compact(completion.token_ids[completion.mask])
+    return _compact(completion.token_ids[completion.mask.argmax() :])
+
+
+def _compact(token_ids: NDArray[np.int32]) -> Sequence[int]:
+    """A whole step's groups may wait for the workers, and as lists they would take ten times the memory."""
+    return array("i", token_ids.astype("i").tobytes())

@@ -19,6 +19,16 @@ def test_parts_are_joined_and_evaluation_has_no_penalties():
     assert (evaluated.verdict, evaluated.rewards) == ("all_right", (1,))
 
 
+def test_token_ids_reach_a_function_as_lists():
+    def one(token_ids):
+        return token_ids == [0, 1, 2]
+
+    def many(completion_ids):
+        return [ids == [0, 1, 2] for ids in completion_ids]
+
+    assert summaries([group("a", "b", lengths=[3, 2])], [one, many])[0].scores == (2, 0)
+
+
 def test_built_in_rules(caplog):
     options = {"format_pattern": r"^<t>.*</t>", "length_target": 5, "shaping": ("regex_format", "length")}
     groups = [group(" 4\n", "<t>\n</t>4", lengths=[5, 15]), group("4", "5", answer=None)]
