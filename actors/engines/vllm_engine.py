@@ -57,10 +57,10 @@ class VllmEngine:
             arguments = AsyncEngineArgs(**engine_arguments(spec, shape, chat.vision))
             self._llm = AsyncLLM.from_engine_args(arguments, usage_context=USAGE)
         except (TypeError, ValueError, VLLMValidationError) as error:
-            lack = has_tower(shape) and not find_spec("torchvision")
+            lack = (has_tower(shape) or "failed to be inspected" in str(error)) and not find_spec("torchvision")
             raise UserError(
                 f"vLLM refused {spec.model.name} or rollout.engine_kwargs: {error}\n"
-                f"{'Many models with a vision tower need torchvision, which is not installed. ' if lack else ''}"
+                f"{'In vLLM many models need torchvision, which is not installed. ' if lack else ''}"
                 "For a model that vLLM does not support, use --rollout.engine transformers."
             ) from None
 

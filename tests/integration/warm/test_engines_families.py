@@ -2,8 +2,10 @@
 
 import pytest
 
+from rayrl import UserError
 from tests.integration.stack import largest_gap, plain_model, running_stack
 from tests.tiny import save_tiny_model
+from tests.tiny_vision import HAS_TORCHVISION
 
 pytestmark = pytest.mark.slow
 
@@ -31,10 +33,18 @@ def test_hybrid(family, shape, tmp_path):
     assert_follows_the_learner(save_tiny_model(tmp_path / "model", family, **shape), tmp_path / "trained")
 
 
+@pytest.mark.skipif(not HAS_TORCHVISION, reason="vLLM's Qwen3.5 needs torchvision")
 def test_hybrid_with_gated_deltanet(tmp_path):
     shape = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # which vLLM's kernel needs
     model = save_tiny_model(tmp_path / "model", "qwen3_5_text", **shape)
     assert_follows_the_learner(model, tmp_path / "trained", {"rollout.dtype": "bfloat16"}, gap=0.05)
+
+
+@pytest.mark.skipif(HAS_TORCHVISION, reason="torchvision is installed")
+def test_a_text_model_that_needs_torchvision_says_so(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3_5_text")
+    with pytest.raises(UserError, match="need torchvision"), running_stack(model, {"rollout.dtype": "bfloat16"}):
+        pass
 
 
 def test_a_tensor_parallel_engine(tmp_path):
