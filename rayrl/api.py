@@ -129,7 +129,8 @@ def evaluate(
 
 def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float) -> tuple[str, str] | None:
     with connect(ready.config.cluster.dashboard), frozen_heap():
-        training = Training(*_place(ready, train=True), folder, callbacks, stop := StopRequest(), started)
+        stop = StopRequest()
+        training = Training(*_place(ready, train=True), folder, callbacks, stop, started)
         try:
             sample = stop.run(training.run())
         except OSError as error:

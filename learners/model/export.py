@@ -17,7 +17,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from rayrl.cluster import progress
-from rayrl.cluster.broadcast import buckets
 from rayrl.config import Config
 from rayrl.models.chat import Chat
 from rayrl.models.source import ADAPTER_CONFIG, ModelSource, model_file, pad_id_of
@@ -72,20 +71,28 @@ def stored_weights(
 def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: LoadedModel) -> None:
     """Collective. Rank 0 writes a full model's weights and config."""
     files: dict[str, str] = {}  # by tensor name
-    total, place = 0, "cpu" if mesh.rank() == 0 else "meta"  # the other ranks only help to gather the tensors
-    copies = ((name, tensor.to(place, copy=True)) for name, tensor in weights)
-    for count, bucket in enumerate(buckets(copies, FILE_BYTES), 1):
-        file = f"model-{count:05}.safetensors"
-        mesh.on_first_rank(partial(save_file, dict(bucket), folder / file, metadata={"format": "pt"}))
-        files |= {name: file for name, _ in bucket}
-        total += sum(tensor.nbytes for _, tensor in bucket)
-        bucket.clear()
+    held: dict[str, Tensor] = {}
+    total = written = 0
+
+    def flush(file: str) -> None:
+        mesh.on_first_rank(partial(save_file, held, folder / file, metadata={"format": "pt"}))
+        files.update(dict.fromkeys(held, file))
+        held.clear()
+
+    count = 0
+    for name, tensor in weights:
+        if total - written >= FILE_BYTES:
+            count += 1
+            flush(f"model-{count:05}.safetensors")
+            written = total
+        total += tensor.nbytes
         progress.advance()
+        if mesh.rank() == 0:
+            held[name] = tensor.to("cpu", copy=True)
+    flush(f"model-{count + 1:05}.safetensors" if count else "model.safetensors")
 
     def describe() -> None:
-        if count == 1:
-            (folder / file).rename(folder / "model.safetensors")
-        else:
+        if count:
             index = {"metadata": {"total_size": total}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         config = copy.deepcopy(loaded.stored_config)

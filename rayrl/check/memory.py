@@ -136,9 +136,8 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
             f"A learner's GPU needs about {peak / GIB:.1f} GiB of {gpu_bytes / GIB:.1f}{beside}. "
             + _learner_advice(config, size, placement, gpu_bytes)
         )
-    if placement.num_engines and sum(engine.values()) > (
-        room := config.rollout.gpu_share(placement.shares_gpus) * gpu_bytes
-    ):
+    room = config.rollout.gpu_share(placement.shares_gpus) * gpu_bytes
+    if placement.num_engines and sum(engine.values()) > room:
         problems.append(
             f"An engine needs about {sum(engine.values()) / GIB:.1f} GiB per GPU and gets {room / GIB:.1f}. Raise "
             "rollout.tensor_parallel or rollout.gpu_memory_utilization, or lower sampling.max_new_tokens."

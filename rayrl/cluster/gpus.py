@@ -84,7 +84,7 @@ def _torch_cuda() -> int:
 
 def _cuda_of_driver() -> int:
     """The newest that the driver's library runs, which is the compatibility package's if that is in use."""
-    found = re.search(r"CUDA Version: *(\d+)", nvidia_smi())
+    found = re.search(r"CUDA Version: *(\d+)", _nvidia_smi())
     return int(found[1]) if found else 0
 
 
@@ -93,10 +93,10 @@ def _query(fields: str) -> list[str]:
     if visible == "":
         return []
     only = [f"--id={visible}"] if visible else []
-    return nvidia_smi(f"--query-gpu={fields}", "--format=csv,noheader,nounits", *only).splitlines()
+    return _nvidia_smi(f"--query-gpu={fields}", "--format=csv,noheader,nounits", *only).splitlines()
 
 
-def nvidia_smi(*arguments: str) -> str:
+def _nvidia_smi(*arguments: str) -> str:
     if not shutil.which("nvidia-smi"):
         return ""
     done = subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True)

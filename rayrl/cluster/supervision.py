@@ -175,7 +175,7 @@ class Replaceable:
         try:
             return await call
         except asyncio.CancelledError:
-            if lost.done() and not ((task := asyncio.current_task()) and task.cancelling()):
+            if lost.done() and not _being_cancelled():
                 raise ActorLost(lost.result()) from None
             raise
         finally:
@@ -242,3 +242,8 @@ class Replaceable:
                 self.fail(handle, f"it made no progress in {config.timeout:g} s (cluster.timeout)")
             await asyncio.wait([lost], timeout=PING_SECONDS)
         return lost.result()
+
+
+def _being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

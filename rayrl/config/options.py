@@ -50,9 +50,10 @@ def is_section(key: str) -> bool:
 
 def option_at(key: str) -> Option | None:
     """The option that a dotted key names or, for `rollout.engine_kwargs.NAME`, lies within."""
-    return next(
-        (o for o in all_options().values() if key == o.key or (o.is_dict and key.startswith(f"{o.key}."))), None
-    )
+    for option in all_options().values():
+        if key == option.key or (option.is_dict and key.startswith(f"{option.key}.")):
+            return option
+    return None
 
 
 def find_option(key: str) -> Option:

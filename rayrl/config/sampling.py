@@ -55,8 +55,16 @@ class SamplingConfig(Section):
         return 0 if self.mode == "resample" else self.max_staleness
 
     def request(self, prompt: Prompt, count: int, seed: int) -> RolloutRequest:
-        options = self.max_new_tokens, self.temperature, self.top_p, self.top_k, self.stop
-        return RolloutRequest(prompt, count, seed, *options)
+        return RolloutRequest(
+            prompt,
+            count,
+            seed,
+            self.max_new_tokens,
+            self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            stop=self.stop,
+        )
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -100,7 +100,8 @@ class Feed:
             place[0].wanted.setdefault(place[1], None)
 
     def _restored(self, prompt: Prompt) -> Prompt:
-        example = (place := self._place_of_unsaved(prompt)) and place[0].wanted[place[1]]
+        place = self._place_of_unsaved(prompt)
+        example = place and place[0].wanted[place[1]]
         return dataclasses.replace(prompt, answer=example.answer, columns=example.columns) if example else prompt
 
     def _place_of_unsaved(self, prompt: Prompt) -> tuple[Cursor, int] | None:

@@ -94,7 +94,8 @@ class ShapeReader:
         # A copy, since a generator may go on to change the row that it yielded.
         row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow), self.sees_images)
         kind = self.kind = self.kind or row.recognise_kind()
-        fields = getattr(row, f"as_{kind}")()
+        readers = {"prompt": row.as_prompt, "task": row.as_task, "sft": row.as_sft, "preference": row.as_preference}
+        fields = readers[kind]()
         is_instructed = plain_name(row.taken.get("prompt")) == "instruction" and row.fills("instruction")
         self._has_instructions = is_instructed or (self._has_instructions and number > 0)
         takes_input = plain_name(row.taken.get("prompt")) in ("instruction", "input") and row.has("instruction")

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.rewards import RewardFleet, StoredGroup
 from rayrl.cluster.supervision import ActorLost, Ref
 from rayrl.cluster.teachers import TeacherFleet
 from rayrl.errors import Refused
-from rayrl.records import Metrics
+from rayrl.records import Metrics, ScoredGroup
 from rayrl.sampling import Launch, Outcome, SamplingPolicy
 
 from .read_ahead import ReadAhead
@@ -51,6 +52,9 @@ class GroupFlow:
                 self._free()
                 return [self.kept[key] for key in keys]
             await self._changed.wait()
+
+    async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
+        return await self._rewards.fetch(groups)
 
     def advance(self, version: int) -> list[Outcome]:
         """The engines hold this version. Returns what became of the groups since the last one."""

@@ -34,12 +34,12 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
         except (RunError, UserError) as error:  # the learners' step is whole all the same
             failure = error
             flow.abort()
-        samples = await run.trainer.rewards.fetch(batch[: run.config.log.groups_per_step])
+        samples = await flow.fetch(batch[: run.config.log.groups_per_step])
         del batch
         outcomes = flow.advance(run.step + 1)
 
         run.folder.logs.write_samples(run.step + 1, samples)
-        run.folder.logs.append("groups.jsonl", outcome_rows(run.step + 1, outcomes))
+        run.folder.logs.write_groups(outcome_rows(run.step + 1, outcomes))
         metrics |= timer.metrics() | flow.metrics()
         metrics |= outcome_metrics(outcomes, metrics["time/step"])
         await run.end_step(metrics, num_rows=sum(outcome.final for outcome in outcomes), failure=failure)

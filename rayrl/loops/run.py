@@ -161,7 +161,7 @@ class Run:
             if metrics:
                 self.monitor.amend(self.step, metrics)  # the last step did not know that it was the last
             if self.flow:
-                self.folder.logs.append("groups.jsonl", outcome_rows(self.step, self.flow.close()))
+                self.folder.logs.write_groups(outcome_rows(self.step, self.flow.close()))
             self.folder.finish()
             return
         if not self.stopping:

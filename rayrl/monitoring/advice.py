@@ -67,13 +67,12 @@ class Advisor:
 
     def _troubles(self) -> Iterator[tuple[str, dict[str, object]]]:
         """Yield each trouble's name with the values for its text. An absent metric is NaN, and passes no limit."""
-        sampling = self._config.sampling
         for verdict, limit in (("all_wrong", 0.8), ("all_right", 0.8), ("failed", 0.2)):
             is_wasted = verdict == "failed" or ALGORITHMS[self._config.algo].scores == "compared"
             if is_wasted and (share := self._share(f"sampling/groups_{verdict}", "sampling/groups_generated")) >= limit:
                 yield verdict, {"share": share}
         if (share := self._mean("sampling/truncated_share")) > 0.5:
-            yield "cut_off", {"share": share, "tokens": sampling.max_new_tokens}
+            yield "cut_off", {"share": share, "tokens": self._config.sampling.max_new_tokens}
         before, now = self._start("policy/entropy"), self._mean("policy/entropy")
         if now < 0.25 * before and now < 0.1:
             yield "entropy_collapse", {"before": before, "now": now}
@@ -81,10 +80,15 @@ class Advisor:
         if now > 3 * before and now > 0.05:
             yield "logprob_gap", {"before": before, "now": now}
         if self._config.cluster.colocate is False:  # colocated sides take turns by design
-            in_turns = "rounds" if sampling.mode == "resample" else "no_overlap"
             for name, metric in (("learners_idle", "time/wait"), ("engines_idle", "time/engines_idle")):
                 if (share := self._share(metric, "time/step")) > 0.5:
-                    yield name if sampling.staleness_limit else in_turns, {"share": share}
+                    yield self._why_no_overlap() or name, {"share": share}
+
+    def _why_no_overlap(self) -> str | None:
+        sampling = self._config.sampling
+        if sampling.staleness_limit:
+            return None
+        return "rounds" if sampling.mode == "resample" else "no_overlap"
 
     def _mean(self, name: str) -> float:
         values = [metrics[name] for _, metrics in self._recent if name in metrics]

@@ -47,7 +47,8 @@ def ray_gauges(run_name: str) -> Iterator[Callable[[int, Metrics], None]]:
                         gauges[name] = ray.util.metrics.Gauge(name, "A metric of a rayrl run", ("run", *labels))
                     gauges[name].set(float(value), {"run": _label(run_name), **labels})
 
-    (thread := threading.Thread(target=keep_setting, name="rayrl-gauges", daemon=True)).start()
+    thread = threading.Thread(target=keep_setting, name="rayrl-gauges", daemon=True)
+    thread.start()
     try:
         yield lambda step, metrics: latest.update({"step": step, **metrics})
     finally:

@@ -59,7 +59,7 @@ class Monitor:
         self._display.show(step, metrics)
         for name, text in self._advisor.observe(step, metrics).items():
             logger.warning(text)
-            self._run.logs.append("advice.jsonl", [{"step": step, "name": name, "text": text}])
+            self._run.logs.write_advice(step, name, text)
         for output in self._outputs:
             output(step, metrics)
         return self._call_back(step, metrics, ("on_step", "on_evaluation") if "time/eval" in metrics else ("on_step",))

@@ -29,12 +29,12 @@ class RunLogs:
         self._path = path
         self._events: EventFile | None = None
 
-    def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+    def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self._path / name).open("ab") as file:
             file.write(encode_rows(rows))
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
-        self.append("metrics.jsonl", [{"step": step, **metrics}])
+        self._append("metrics.jsonl", [{"step": step, **metrics}])
         self._event_file(step).write_metrics(step, metrics)
 
     def amend_metrics(self, step: int, metrics: Metrics) -> None:
@@ -49,9 +49,15 @@ class RunLogs:
             file.truncate()
         self._event_file(step + 1).write_metrics(step, metrics)
 
+    def write_groups(self, rows: Iterable[Row]) -> None:
+        self._append("groups.jsonl", rows)
+
+    def write_advice(self, step: int, name: str, text: str) -> None:
+        self._append("advice.jsonl", [{"step": step, "name": name, "text": text}])
+
     def write_samples(self, step: int, groups: Iterable[ScoredGroup]) -> None:
         if rows := [_with_thumbnails(_group_row(step, group), group) for group in groups]:
-            self.append("samples.jsonl", rows)
+            self._append("samples.jsonl", rows)
             self._event_file(step).write_sample(step, rows[0])
 
     def write_answers(self, step: int, set_name: str, groups: Iterable[ScoredGroup]) -> None:

@@ -46,7 +46,7 @@ def test_model_output_stays_text_and_the_pages_own_script_runs(tmp_path):
         for step in (1, 2):
             run.logs.write_metrics(step, STEP_METRICS | {f"reward/by_source/{MARKUP}": 1.0})
             run.logs.write_samples(step, [make_group("2", MARKUP, prompt=MARKUP, answer=MARKUP)])
-        run.logs.append("advice.jsonl", [{"step": 2, "name": "name", "text": MARKUP}])
+        run.logs.write_advice(2, "name", MARKUP)
     command = [CHROMIUM, *FLAGS.split(), NO_LOOKUPS, *(["--no-sandbox"] if os.geteuid() == 0 else [])]
     command += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", write_report([run.path]).as_uri()]
     page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)

@@ -1,10 +1,12 @@
+import sys
+
 import pytest
 
 from rayrl import UserError, load_config
 from rayrl.check.resolve import resolve_hardware
 from rayrl.cluster import gpus
-from rayrl.cluster.placement import Resources, plan_placement
-from tests.fake_programs import path_with_gpu
+from rayrl.cluster.placement import Resources, available_resources, plan_placement
+from tests.fake_programs import path_with_gpu, write_program
 
 
 @pytest.fixture
@@ -56,3 +58,11 @@ def test_the_wheels_cuda_version_is_read_as_torch_gives_it():
     import torch
 
     assert gpus._torch_cuda() == int((torch.version.cuda or "13").partition(".")[0])
+
+
+def test_the_gpus_that_are_listed_count_though_nvidia_smi_fails(tmp_path, monkeypatch):
+    write_program(tmp_path / "nvidia-smi", "echo 'GPU 0: H100 (UUID: GPU-a)'; echo 'Unable to find GPU 1'; exit 15")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delitem(sys.modules, "ray", raising=False)  # or a cluster of other tests would be asked
+    assert available_resources().gpus == (1,)

@@ -30,7 +30,7 @@ def test_the_figures_are_right(tmp_path):
     rows[-1] |= {"eval/accuracy": 0.33, "time/elapsed": 25, "train/grad_norm": None}
     with RunFolder(tmp_path, make_config()) as run:
         (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        run.logs.append("advice.jsonl", [{"step": 2, "name": "cut_off", "text": "Raise it."}])
+        run.logs.write_advice(2, "cut_off", "Raise it.")
     text = words(write_report([tmp_path]))
     assert "Evaluation accuracy 8% → 33%" in text and "Groups trained on 32 of 64" in text
     assert "mixed 50% all right 12.5% all wrong 37.5%" in text

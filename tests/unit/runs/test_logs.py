@@ -22,10 +22,10 @@ def tensorboard_values(path, tag):
 def write_steps(run, steps):
     for step in steps:
         run.logs.write_metrics(step, {"reward/mean": step / 4})
-        run.logs.append("groups.jsonl", [{"step": step}])
+        run.logs.write_groups([{"step": step}])
         run.logs.write_samples(step, [make_group("2", "3")])
         run.logs.write_answers(step, "val", [make_group("2")])
-        run.logs.append("advice.jsonl", [{"step": step, "name": "name", "text": "text"}])
+        run.logs.write_advice(step, "name", "text")
 
 
 def assert_steps(path, steps):
@@ -50,7 +50,7 @@ def test_logs_continue_with_no_repeated_or_missing_step(tmp_path):
         assert_steps(tmp_path, [])
         write_steps(run, [0, 1, 2])
         with run.saving(2, {}):
-            run.logs.append("groups.jsonl", [{"step": 3}])  # the state was taken before this group met its fate
+            run.logs.write_groups([{"step": 3}])  # the state was taken before this group met its fate
         write_steps(run, [3, 4])
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
