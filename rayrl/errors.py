@@ -19,3 +19,7 @@ class LimitReached(Exception):
 
 class Unusable(Exception):
     """A row of data is skipped. The message completes "Skipped because ..."."""
+
+
+class Excluded(Unusable):
+    """A row is left out because the data asks for that, so it does not count against `data.max_skipped_share`."""

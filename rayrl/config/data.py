@@ -26,6 +26,8 @@ class DataConfig(Section):
     """Rows with a longer prompt are skipped and counted."""
     max_tokens: PositiveInt = 1024
     """Longest SFT or DPO row, prompt included. Longer ones are cut."""
+    max_skipped_share: float = Field(0.01, ge=0, le=1)
+    """Training rows that cannot be used are skipped up to this share of a source; more of them stop the run."""
     max_row_chars: PositiveInt = 10_000_000
     """A longer row is an error."""
     max_image_pixels: PositiveInt = 50_000_000
@@ -45,6 +47,8 @@ class DataConfig(Section):
     """The column that holds the other response for DPO."""
     image_column: str | None = None
     """The column that holds the row's image, or a list of them."""
+    ignore_columns: tuple[str, ...] = ()
+    """Columns that go only to rewards, although their names say that the model should read or obey them."""
 
     system_prompt: str | None = None
     """System message for rows that have none."""
