@@ -63,8 +63,8 @@ class Renderer:
                 )
         if not token_ids:
             raise Unusable("the prompt is empty")
-        if len(token_ids) > self._config.max_prompt_tokens:
-            raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({self._config.max_prompt_tokens})")
+        if (limit := self._config.max_prompt_tokens) and len(token_ids) > limit:
+            raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({limit})")
         held = example.prompt if isinstance(example.prompt, str) else as_written(example.prompt)
         prompt = Prompt(id, epoch, tuple(token_ids), text, held, example.answer, source, example.columns, images=images)
         if self._for_episodes:
@@ -200,7 +200,7 @@ class Renderer:
             is_slot = np.array(rows[0][2]) == self._chat.vision.token_id
             num_own = sum(map(self._chat.vision.num_slots, _images_of(prompt)))
             size = min([size, *np.flatnonzero(is_slot)[num_own:][:1].tolist()])
-        limit = self._config.max_tokens
+        limit = self._config.max_tokens or max(len(mask) for *_, mask in rows)
         if not all(mask[:limit].any() for *_, mask in rows):
             raise Unusable(f"no response token fits in data.max_tokens ({limit})")
         if len(rows) == 2 and rows[0][2][:limit] == rows[1][2][:limit]:
