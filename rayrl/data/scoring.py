@@ -50,7 +50,7 @@ class ScoringRenderer(Renderer):
             token_ids, _ = self._encode(text, with_bos=False)
             while token_ids[-1:] == [pad_id_of(self._tokenizer)]:
                 token_ids.pop()
-            if len(token_ids) > self._config.max_tokens:
+            if len(token_ids) > (self._config.max_tokens or math.inf):
                 raise Unusable(
                     f"it is longer than data.max_tokens ({self._config.max_tokens}), and its score is read at its end"
                 )
