@@ -86,6 +86,8 @@ class Completion:
     episode: Episode | None = None
     teacher_logprobs: bytes = b""  # float32, of the trained tokens, if the teacher has engines of its own
     images: tuple[Image, ...] = ()  # those of later turns, which `token_ids` has places for
+    opening: str = ""  # the start of `text` that the prompt wrote: the tag that opens the reasoning
+    content: str | None = None  # `text` without its reasoning, by the model's own markup; None if no model read it
 
     @property
     def length(self) -> int:
@@ -101,7 +103,7 @@ class Completion:
                 yield Strand(held[: trained[-1] + 1], trained)
 
     def without_text(self) -> "Completion":
-        return replace(self, text="", episode=self.episode and replace(self.episode, messages=[]))
+        return replace(self, text="", content=None, episode=self.episode and replace(self.episode, messages=[]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As bytes: Ray would give each small array a buffer of its own, which costs far more than the copy."""
