@@ -9,7 +9,6 @@ data:
   path: openai/gsm8k:main:train
   eval_path: openai/gsm8k:main:test
   system_prompt: 'Reason step by step, and put your final answer in \boxed{}.'
-  max_prompt_tokens: 512
 reward:
   overlong_buffer: 128
 sampling:

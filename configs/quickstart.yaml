@@ -8,13 +8,11 @@ model:
 data:
   path: builtin:arithmetic
   eval_path: builtin:arithmetic:test
-  max_prompt_tokens: 256
 sampling:
   prompts_per_step: 16
   group_size: 8
   max_new_tokens: 24
-  mode: "off"  # engine and learner take turns, so replacing flat groups would save nothing
-  max_staleness: 0
+  max_staleness: 0  # engine and learner share the cores, so they take turns
 learner:
   updates_per_step: 2
 optim:

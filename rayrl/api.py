@@ -10,6 +10,7 @@ from typing import Any
 
 from rayrl.check.preflight import Prepared, prepare
 from rayrl.check.resolve import resolve_hardware, resolve_paths
+from rayrl.check.reward_trial import require_working_rewards
 from rayrl.cluster.connect import connect
 from rayrl.cluster.nodes import cluster_gpus
 from rayrl.cluster.placement import Placement, available_resources, plan_placement
@@ -86,7 +87,7 @@ def train(
         code |= (ready.rewards.code if ready.rewards else {}) | (ready.agent.code if ready.agent else {})
         repo = hub.create_repo(config.hub) if config.hub.repo else None
 
-        with RunFolder(path_of(config.output_dir), config, code) as folder:
+        with RunFolder(path_of(config.output_dir), ready.recorded, code) as folder:
             if folder.finished:
                 logger.info("The run in %s has already finished.", folder.home)
                 result = _result(folder, None)
@@ -115,6 +116,7 @@ def evaluate(
         config = ready.config
         if not ready.data.eval_sets:
             raise UserError("There is nothing to evaluate on: set data.eval_path.")
+        _try_rewards(ready)
         home = (
             path_of(f"{config.output_dir.rstrip('/')}-eval")
             / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
@@ -128,6 +130,7 @@ def evaluate(
 
 
 def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float) -> tuple[str, str] | None:
+    _try_rewards(ready)
     with connect(ready.config.cluster.dashboard), frozen_heap():
         stop = StopRequest()
         training = Training(*_place(ready, train=True), folder, callbacks, stop, started)
@@ -137,6 +140,11 @@ def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], st
             raise RunError(f"{error}. Once that is mended, run the same command again to resume.") from error
     write_report([folder.path])
     return sample
+
+
+def _try_rewards(ready: Prepared) -> None:
+    if ready.rewards:
+        require_working_rewards(ready.rewards, ready.config, ready.first_rows, ready.data.chat.tokenizer)
 
 
 def _place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
@@ -151,5 +159,9 @@ def _place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
 
 def _result(folder: RunFolder, sample: tuple[str, str] | None) -> TrainResult:
     history = folder.history()
-    metrics = {name: value for row in history for name, value in row.items() if value is not None}
+    metrics: Metrics = {}
+    for row in history:
+        if "time/eval" in row:  # a score that the last evaluation withheld must not be taken from an earlier one
+            metrics = {name: value for name, value in metrics.items() if not name.startswith("eval/")}
+        metrics |= {name: value for name, value in row.items() if value is not None}
     return TrainResult(folder.final_dir, metrics, history[0], sample, stopped=not folder.finished)

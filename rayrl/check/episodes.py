@@ -10,24 +10,16 @@ from rayrl.config.schema import with_options
 from rayrl.data.shapes import Kind
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
-from rayrl.models.source import load_shape
 from rayrl.rewards import RewardPlan
 
 NUM_BLANK_ROWS = 1024
 
 
 def with_episodes(config: Config, agent: AgentPlan | None) -> Config:
-    """The run's folder records this config, so that a run goes on as it began when its config.yaml is given."""
-    if agent is None:
-        return with_options(config, agent={"max_tokens": None})
-    limits, changes = config.agent, {}
-    if agent.form != "tools" and "functions" not in config.reward.model_fields_set:
-        changes["reward"] = {"functions": ()}
-    most = limits.max_turns * (config.sampling.max_new_tokens + limits.max_observation_tokens)
-    if positions := getattr(load_shape(config.model).get_text_config(), "max_position_embeddings", None):
-        spare = bool(config.teacher.num_actors)  # to score a text, an engine writes one more token
-        most = max(1, min(most, positions - config.data.max_prompt_tokens - spare))
-    return with_options(config, agent={"max_tokens": limits.max_tokens or most}, **changes)
+    """An environment or agent brings its own score, so the default reward does not apply."""
+    if agent and agent.form != "tools" and "functions" not in config.reward.model_fields_set:
+        return with_options(config, reward={"functions": ()})
+    return config
 
 
 def ready_to_run(agent: AgentPlan, config: Config, rewards: RewardPlan, chat: Chat) -> AgentPlan:

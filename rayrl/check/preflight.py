@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,42 +11,59 @@ from rayrl.agents.plan import AgentPlan, prepare_agent
 from rayrl.algorithms import ALGORITHMS
 from rayrl.algorithms.objective import Objective
 from rayrl.config import Config
-from rayrl.config.cluster import SET_BY_RAYRL
+from rayrl.config.data import DataConfig
 from rayrl.config.objective import objective_of
 from rayrl.data import Data, open_data
 from rayrl.data.loading import Use
 from rayrl.errors import UserError
-from rayrl.models.layers import blank_model, linear_layers, target_layers
 from rayrl.models.source import load_shape, load_tokenizer
 from rayrl.models.vision import Vision
 from rayrl.notices import logger
 from rayrl.rewards import RewardPlan, prepare_rewards
+from rayrl.rewards.rows import row_problem
+from rayrl.runs.folder import recorded_options
 from rayrl.runs.hub import check_login
 
 from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
+from .idle_options import check_idle_options
 from .images import with_tower_settled
 from .installation import check_environment
+from .lengths import Lengths
+from .model import check_model
 from .resolve import chosen_engine
-from .roles import check_roles, check_writes
-
-MAX_VLLM_LORA_RANK = 512
+from .reward_models import check_reward_models
+from .roles import check_roles
 
 
 @dataclass(frozen=True)
 class Prepared:
-    config: Config  # with what episodes settle
+    config: Config  # with what the data and episodes settle
     agent: AgentPlan | None  # if completions are episodes
     objective: Objective
     rewards: RewardPlan | None  # if the run generates
     data: Data
     reopen_data: Callable[[], Data]
+    given_data: DataConfig = field(default_factory=DataConfig)
+
+    @property
+    def first_rows(self) -> list[Any]:
+        """A few usable rows of each training source, or else of each evaluation set."""
+        return [row for found in self.data.surveys or self.data.eval_surveys for row in found.examples]
+
+    @property
+    def recorded(self) -> Config:
+        """The config for the run's folder. A limit that followed the data stays unset, so it follows other data too."""
+        return self.config.model_copy(update={"data": self.given_data})
 
 
-def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **given: Any) -> Prepared:
+def prepare(
+    config: Config, *, trains: bool = True, starts_here: bool = True, num_stream_rows: int | None = None, **given: Any
+) -> Prepared:
     """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
     generates = ALGORITHMS[config.algo].online or not trains
-    if given.get("filter") and not generates:
-        raise UserError(f"algo {config.algo} samples no groups, so it cannot take a filter.")
+    for name in () if generates else ("filter", "rewards", "judge"):
+        if given.get(name):
+            raise UserError(f"algo {config.algo} samples no groups, so it cannot take `{name}`.")
     check_environment(chosen_engine(config) if generates and starts_here else None)
     if trains:
         _check_outputs(config)
@@ -70,12 +87,10 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
             "such as grpo a loss.distill_coeff.",
             config.algo,
         )
+    if not (trains and recorded_options(config)):  # a run that has begun cannot change them
+        check_idle_options(config, objective if trains else None, rewards)
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
-    _check_model(config, shape, generates, trains)
-    if generates or objective.head == "tokens":
-        check_writes(config.model)
-    if trains:
-        check_roles(config, objective, tokenizer)
+    lengths = Lengths(config, shape, objective.roles if trains else (), generates, has_episodes=agent is not None)
 
     use: Use = "episodes" if agent else "scoring" if objective.head == "number" and trains else "plain"
     read = functools.partial(
@@ -91,62 +106,30 @@ def prepare(config: Config, *, trains: bool = True, starts_here: bool = True, **
         vocab_size=getattr(shape.get_text_config(), "vocab_size", None),
         use=use,
         vision=Vision.of(config.model, config.data, even_if_refused=True),
+        room=lengths.room,
+        reward_problem=rewards and functools.partial(row_problem, rewards),
+        eval_reward_problem=rewards and functools.partial(row_problem, rewards, evaluation=True),
+        num_stream_rows=num_stream_rows,
     )
     data = read()
-    if trains:
-        _check_data(config, data)
+    given_data, config = config.data, lengths.settled(data)
     config = with_tower_settled(config, objective if trains else None, rewards, data)
+    check_model(config, shape, generates, trains)
+    if trains:
+        check_roles(config, objective, tokenizer, data.train.num_rows if data.train else None)
+        _check_data(config, data)
+    if rewards:
+        check_reward_models(config, rewards, trains)
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
-    return Prepared(config, agent, objective, rewards, data, read)
+    return Prepared(config, agent, objective, rewards, data, read, given_data)
 
 
 def _check_outputs(config: Config) -> None:
     if config.log.wandb_project and not find_spec("wandb"):
         raise UserError("log.wandb_project needs Weights & Biases: pip install wandb")
     check_login(config.hub)
-
-
-def _check_model(config: Config, shape: Any, generates: bool, trains: bool) -> None:
-    name, length = config.model.name, config.longest_rollout if generates else config.data.max_tokens
-    text_shape = shape.get_text_config()
-    positions = getattr(text_shape, "max_position_embeddings", None) or length
-    if generates and length > positions:
-        longest = "eval" if (config.eval.max_new_tokens or 0) > config.sampling.max_new_tokens else "sampling"
-        limit = "agent.max_tokens" if config.agent.max_tokens else f"{longest}.max_new_tokens"
-        raise UserError(f"data.max_prompt_tokens + {limit} is {length}, but {name} reads at most {positions} tokens.")
-    if length > positions:
-        logger.warning(f"data.max_tokens is {length}, but {name} reads at most {positions}: longer rows will not work.")
-    if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):
-        raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
-    rope = getattr(text_shape, "rope_parameters", None) or {}
-    switch = (
-        rope.get("original_max_position_embeddings", positions) if rope.get("rope_type") == "longrope" else positions
-    )
-    if rope.get("rope_type") in ("longrope", "dynamic") and length > switch:
-        if trains and config.learner.sequence_parallel > 1:
-            raise UserError(
-                f"{name} has {rope['rope_type']} RoPE, which each rank would scale by its own slice. With "
-                f"learner.sequence_parallel, keep sequences within {switch} tokens."
-            )
-        logger.warning(
-            f"{name} has {rope['rope_type']} RoPE, which transformers scales by the longest sequence in a batch. "
-            f"Beside one of over {switch} tokens, shorter ones get other log-probs than alone. Keep sequences "
-            "within that, or set learner.micro_batch_tokens to 1 so that each is computed by itself."
-        )
-    if not trains:
-        return
-    if getattr(shape, "quantization_config", None):
-        raise UserError(
-            f"model.name: cannot train {name}: its weights are quantised. "
-            "Use the unquantised model, with lora.quantize to save memory."
-        )
-    if generates and chosen_engine(config) == "vllm" and config.lora.rank > MAX_VLLM_LORA_RANK:
-        raise UserError(f"lora.rank is {config.lora.rank}, but vLLM serves adapters up to rank {MAX_VLLM_LORA_RANK}.")
-    if config.lora.rank and config.lora.target_modules:
-        blank = blank_model(config.model, ALGORITHMS[config.algo].head)
-        target_layers(linear_layers(blank, config.model.trains_tower(config.lora)), config.lora)
 
 
 def _check_data(config: Config, data: Data) -> None:

@@ -52,7 +52,9 @@ ALIASES = {
     "weight_decay": Alias("optim.weight_decay"),
     "learning_rate": Alias("optim.lr"),
     "dpo_beta": Alias("loss.dpo_beta"),
-    "max_prompt_len": Alias("data.max_prompt_tokens", note="A longer prompt is skipped and counted."),
+    "max_prompt_len": Alias(
+        "data.max_prompt_tokens", note="A row with a longer prompt is skipped, up to `data.max_skipped_share`."
+    ),
     "max_new_tokens": Alias("sampling.max_new_tokens"),
     "temperature": Alias("sampling.temperature"),
     "top_p": Alias("sampling.top_p"),

@@ -17,7 +17,8 @@ from rayrl.check.reward_trial import try_rewards
 from rayrl.cluster.gpus import local_gpu_bytes, local_gpus
 from rayrl.cluster.placement import Resources, available_resources, plan_placement
 from rayrl.config import Config
-from rayrl.data import Survey, survey
+from rayrl.config.schema import with_options
+from rayrl.data.survey import Survey, percentiles
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
@@ -29,7 +30,7 @@ from rayrl.storage import path_of
 
 from .base_rl import read_flag
 
-ROWS_PER_SOURCE = 2000
+ROWS_PER_STREAM = 2000
 SKIPPED_ROWS_SHOWN = 5
 GPUS_PER_NODE = 8
 
@@ -47,10 +48,10 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     has_own_tasks = config.max_steps and (config.agent.environment or config.agent.function)
     if not (config.data.path or config.data.eval_path or has_own_tasks):
         raise UserError("There is no data to check: give data.path.")
-    ready = prepare(config, starts_here=not gpus)
+    ready = prepare(config, starts_here=not gpus, num_stream_rows=ROWS_PER_STREAM)
     config, agent, data = ready.config, ready.agent, ready.data
     try:
-        check_folder(path_of(config.output_dir), config)
+        check_folder(path_of(config.output_dir), ready.recorded)
     except UserError as error:
         if has_folder and config.data.path:
             raise
@@ -60,13 +61,10 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
     if data.train is None:
         yield "With no data.path, this is for `rayrl eval` only."
-    examples: list[Any] = []
-    for label, sources in [("Training", data.sources if config.data.path else []), ("Evaluation", data.eval_sources)]:
-        if sources:
-            found = survey(sources, data.renderer, ROWS_PER_SOURCE)
-            yield from _describe_survey(label, found)
-            examples = examples or found.examples
-    examples = examples or [next(data.train or iter(()))]
+    for label, surveys in [("Training", data.surveys if config.data.path else []), ("Evaluation", data.eval_surveys)]:
+        if surveys:
+            yield from _describe_surveys(label, surveys)
+    examples = ready.first_rows
     if ready.objective.head == "number":
         for label, completion in zip(("Chosen", "Rejected"), examples[0].completions, strict=True):
             text = tokenizer.decode([*examples[0].prompt.token_ids, *completion.token_ids[:-1].tolist()])
@@ -79,8 +77,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
         if agent:
             yield from try_episode(agent, chat, examples[0])
-        if (others := plan.where(in_episode=False)).rewards:
-            yield from try_rewards(others, config.reward, examples, tokenizer, config.longest_completion)
+        yield from try_rewards(plan, config, examples, tokenizer)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
     yield f"\n{placement.describe()}"
@@ -88,22 +85,24 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     if placement.total("GPU") > sum(resources.gpus):
         logger.warning("That takes %d GPUs, and there are %d.", placement.total("GPU"), sum(resources.gpus))
     if placement.device is GPU:
-        config = config.model_copy(update={"model": resolved.model})
+        config = with_options(config, model={"dtype": resolved.model.dtype}, data={"max_tokens": data.longest_found})
         yield from describe_memory(config, measure_model(config), placement, gpu_bytes)
     else:
         yield "To plan for a cluster and estimate its memory, add --gpus N --gpu_memory GIB."
 
 
-def _describe_survey(label: str, found: Survey) -> Iterator[str]:
-    rows = f"{found.num_rows} rows" if found.is_complete else f"the first {found.num_rows} rows"
-    yield f"\n{label} data: {rows}, of which {len(found.skipped)} would be skipped"
-    for where, reason in found.skipped[:SKIPPED_ROWS_SHOWN]:
-        yield f"  {where}: {reason}"
-    if not found.examples:
-        raise UserError(f"{label} data: no row that was read can be used.")
-    for name, lengths in [("prompt", found.prompt_tokens), ("response", found.response_tokens)]:
+def _describe_surveys(label: str, surveys: list[Survey]) -> Iterator[str]:
+    skipped = sorted((skip for found in surveys for skip in found.skipped), key=lambda skip: not skip.is_unusable)
+    sample = "" if all(found.is_complete for found in surveys) else "a sample of "
+    num_rows = sum(found.num_rows for found in surveys)
+    yield f"\n{label} data: {sample}{num_rows} rows, of which {len(skipped)} would be skipped"
+    for skip in skipped[:SKIPPED_ROWS_SHOWN]:
+        yield f"  {skip.where}: {skip.reason}"
+    prompts = [length for found in surveys for length in found.prompt_lengths]
+    responses = [length for found in surveys for length in found.response_lengths]
+    for name, lengths in [("prompt", prompts), ("response", responses)]:
         if lengths:
-            yield f"  {name} tokens: " + ", ".join(f"{point} {length}" for point, length in lengths.items())
+            yield f"  {name} tokens: " + ", ".join(f"{point} {size}" for point, size in percentiles(lengths).items())
 
 
 def _describe_example(example: Any, tokenizer: Any) -> Iterator[str]:

@@ -16,16 +16,20 @@ class DataConfig(Section):
     """How often each training source is drawn from; small ones repeat. Default: every row once per pass."""
     holdout: float = Field(0.0, ge=0, lt=1)
     """Share of the training rows to keep for evaluation instead."""
+    train_on_eval: bool = False
+    """Also train on the rows whose prompt is in an evaluation set."""
     streaming: bool = False
     """Read rows as they are needed, instead of holding them all in memory."""
+    repeatable: bool = True
+    """Whether a Python stream gives the same rows each time. If so, a resume checks that it does."""
     shuffle: bool = True
     """Shuffle each pass."""
     shuffle_buffer: PositiveInt = 1000
     """Rows of a stream that are shuffled together."""
-    max_prompt_tokens: PositiveInt = 512
-    """Rows with a longer prompt are skipped and counted."""
-    max_tokens: PositiveInt = 1024
-    """Longest SFT or DPO row, prompt included. Longer ones are cut."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Skip training rows with a longer prompt. Default: the run makes room for the longest that the data has."""
+    max_tokens: PositiveInt | None = None
+    """Cut SFT and DPO rows at this length, prompt included. Default: they are trained on whole."""
     max_skipped_share: float = Field(0.01, ge=0, le=1)
     """Training rows that cannot be used are skipped up to this share of a source; more of them stop the run."""
     max_row_chars: PositiveInt = 10_000_000
@@ -48,7 +52,12 @@ class DataConfig(Section):
     image_column: str | None = None
     """The column that holds the row's image, or a list of them."""
     ignore_columns: tuple[str, ...] = ()
-    """Columns that go only to rewards, although their names say that the model should read or obey them."""
+    """Columns that go only to rewards, although their names say that the model should read or obey them. Also keys of
+    a turn that rayrl is to leave to the chat template."""
+    roles: dict[str, str] = Field(default_factory=dict)
+    """The role of each speaker that rayrl does not know, as in `--data.roles.customer user`."""
+    first_choice: int | None = Field(None, ge=0, le=1)
+    """The number of the first choice, 0 or 1, where answers are numbers of choices. They then become letters."""
 
     system_prompt: str | None = None
     """System message for rows that have none."""

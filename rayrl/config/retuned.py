@@ -8,10 +8,7 @@ _COUNTS = ("rollout.num_actors", "learner.num_actors")  # colocating would tie t
 
 # By recipe and key: the options that cannot work with the new value, so that giving one brings back the default.
 RETUNED: dict[str, dict[str, tuple[str, ...]]] = {
-    "quickstart": {
-        "sampling.mode": ("sampling.probe_size", "sampling.max_attempts", "sampling.skip_after"),
-        "sampling.max_staleness": (),
-    },
+    "quickstart": dict.fromkeys(("sampling.mode", "sampling.max_staleness", "max_steps"), ()),
     "dapo_32b": {
         "cluster.colocate": _COUNTS,
         **dict.fromkeys(("rollout.gpu_memory_utilization", "learner.sequence_parallel", "reward.spread"), ()),

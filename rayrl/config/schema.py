@@ -23,6 +23,8 @@ from .reward import RewardConfig
 from .run import CheckpointConfig, EvalConfig, HubConfig, LogConfig
 from .sampling import SamplingConfig
 
+UNMEASURED_TOKENS = 512  # stands for the length of rows that have not been read
+
 
 class Config(Section):
     algo: str = "dapo"
@@ -69,14 +71,24 @@ class Config(Section):
         return self.agent.max_tokens or self.sampling.max_new_tokens
 
     @property
+    def longest_prompt(self) -> int:
+        """The checks before a run set `data.max_prompt_tokens` from the data, and so `data.max_tokens` below."""
+        return self.data.max_prompt_tokens or UNMEASURED_TOKENS
+
+    @property
     def longest_rollout(self) -> int:
         """The tokens of a prompt and its completion together."""
         one_call = max(self.sampling.max_new_tokens, self.eval.max_new_tokens or 0)
-        return self.data.max_prompt_tokens + (self.agent.max_tokens or one_call)
+        return self.longest_prompt + (self.agent.max_tokens or one_call)
 
     @property
     def longest_sequence(self) -> int:
-        return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens
+        return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens or UNMEASURED_TOKENS
+
+    def is_given(self, key: str) -> bool:
+        """Whether an option such as `optim.lr` was set by the user, a recipe or the algorithm."""
+        section, name = key.split(".")
+        return name in getattr(self, section).model_fields_set
 
     def model_of(self, role: Role) -> ModelConfig:
         name = role.option and attrgetter(role.option)(self)
@@ -96,6 +108,12 @@ class Config(Section):
             if isinstance(section, Mapping):
                 settings[name] = {field: default, **section}
         return settings
+
+    @model_validator(mode="after")
+    def _fill_in_learning_rate(self) -> Self:
+        default = _algorithm(self.algo).default_lr(with_lora=self.lora.rank > 0)
+        vars(self)["optim"] = self.optim.with_default_lr(default)  # the model is frozen
+        return self
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:

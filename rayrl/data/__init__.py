@@ -1,9 +1,9 @@
 """From people's data to records: sources yield rows, shapes read them as examples, the renderer tokenises those,
-and the feed orders them."""
+the screen keeps the ones that can be used, and the feed orders them."""
 
 from .feed import Feed
-from .inspection import Survey, read_rows, survey
+from .inspection import read_rows
 from .loading import Data, open_data
 from .shapes import Kind
 
-__all__ = ["Data", "Feed", "Kind", "Survey", "open_data", "read_rows", "survey"]
+__all__ = ["Data", "Feed", "Kind", "open_data", "read_rows"]

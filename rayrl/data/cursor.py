@@ -27,9 +27,11 @@ class Cursor:
         self.source, self._config, self._seed = source, config, seed
         self._table = source.table = None if source.is_stream else list(source.examples())
         self.num_source_rows = None if self._table is None else len(self._table)
-        self._cutoff = config.holdout
+        self._cutoff, self._holdout_draw = config.holdout, _draw_by_prompt
         if self._table and config.holdout:
-            draws = sorted(map(_holdout_draw, self._table))
+            draws = sorted(map(_draw_by_prompt, self._table))
+            if draws[0] == draws[-1]:  # the rows differ in what an environment or data.prompt_template reads
+                self._holdout_draw, draws = _draw_by_row, sorted(map(_draw_by_row, self._table))
             self._cutoff = draws[min(max(1, round(config.holdout * len(draws))), len(draws) - 1)]
         self.size = None if self._table is None else sum(1 for _ in self.examples())
         self.wanted: dict[int, Example | None] = {}  # by number: rows to keep when they are next read
@@ -95,12 +97,14 @@ class Cursor:
             is_same = self._fits(state, drawn)
         if is_same and self.num_drawn == state["num_drawn"]:
             return
-        if not source.is_user_code:
-            raise UserError(
-                f"{source.label} does not give the rows that it gave before the checkpoint. "
-                "Restore the data and its options, or use a new output_dir."
-            )
-        logger.warning("%s gives other rows than before the checkpoint; seed it to resume exactly.", source.label)
+        if source.is_user_code and not self._config.repeatable:
+            return
+        remedy = (
+            "Seed it, or set data.repeatable to false if it is meant to make up new rows"
+            if source.is_user_code
+            else "Restore the data and its options, or use a new output_dir"
+        )
+        raise UserError(f"{source.label} does not give the rows that it gave before the checkpoint. {remedy}.")
 
     def _fits(self, state: dict[str, Any], drawn: Iterator[Example]) -> bool:
         source, fixed = self.source, self._fixed
@@ -140,20 +144,31 @@ class Cursor:
     def _one_side(self, examples: Iterable[Example], held_out: bool) -> Iterator[Example]:
         num_fruitless = 0
         for example in examples:
-            if held_out == (self._cutoff > 0 and _holdout_draw(example) < self._cutoff):
+            if held_out == (self._cutoff > 0 and self._holdout_draw(example) < self._cutoff):
                 num_fruitless = 0
                 yield example
             elif self.source.may_be_endless and (num_fruitless := num_fruitless + 1) > MAX_FRUITLESS_ROWS * 10:
                 raise UserError(f"{self.source.label} has too few different prompts to split by data.holdout.")
 
 
-def _holdout_draw(example: Example) -> float:
-    """In [0, 1). It depends on the prompt alone: a repeated prompt falls on one side, for every seed and algorithm."""
+def row_text(example: Example) -> str:
+    """All of a row's columns, as text that is the same in every process."""
+    return json.dumps(example.columns, default=_stable, skipkeys=True)
+
+
+def _draw_by_prompt(example: Example) -> float:
+    """In [0, 1). A repeated prompt falls on one side, for every seed and algorithm."""
+    if example.is_raw and not (example.prompt or example.responses):  # a task for an environment
+        return _draw_by_row(example)
     return derive_fraction("holdout", str(example.prompt or example.responses))
 
 
+def _draw_by_row(example: Example) -> float:
+    return derive_fraction("holdout", row_text(example))
+
+
 def _checksum(previous: int, example: Example) -> int:
-    return zlib.crc32(json.dumps(example.columns, default=_stable, skipkeys=True).encode(), previous)
+    return zlib.crc32(row_text(example).encode(), previous)
 
 
 def _stable(value: Any) -> Any:

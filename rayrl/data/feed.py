@@ -1,57 +1,66 @@
 """The order of the training rows: passes, shuffling, mixing, and the position that a checkpoint keeps."""
 
 import dataclasses
-import functools
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import Unusable, UserError
+from rayrl.errors import Excluded, Unusable, UserError
 from rayrl.notices import logger
 from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
 from .cursor import MAX_FRUITLESS_ROWS, Cursor
 from .json_codec import Unsaved
-from .rendering import Record, Renderer
+from .rendering import Record
+from .screening import MIN_ROWS_JUDGED, Screen, describe_skips, is_over_cap, no_usable_row, num_tokens, over_cap
 from .shapes import Example
-from .sources import Source
+from .survey import Survey
 
-_MAX_COUNTED_ROWS = 10_000  # tokenising more than this would hold up the start
+MAX_REASONS_ANNOUNCED = 10
 
 
 class Feed:
-    """Iterates over every pass: a `Prompt` per row or, for SFT and DPO, a `ScoredGroup`."""
+    """Iterates over every pass: a `Prompt` per row or, for SFT and DPO, a `ScoredGroup`.
+
+    It stops with an error at a row of more than `max_row_tokens`, and when too many rows of a source are unusable.
+    """
 
     def __init__(
-        self, cursors: list[Cursor], renderer: Renderer, config: DataConfig, seed: int, num_epochs: int | None
+        self,
+        cursors: list[Cursor],
+        surveys: list[Survey],
+        screen: Screen,
+        config: DataConfig,
+        seed: int,
+        num_epochs: int | None,
+        max_row_tokens: int,
     ) -> None:
-        self._cursors, self._renderer, self._config = cursors, renderer, config
-        self._seed, self._num_epochs = seed, num_epochs
+        self._cursors, self._surveys, self._screen, self._config = cursors, surveys, screen, config
+        self._seed, self._num_epochs, self._max_row_tokens = seed, num_epochs, max_row_tokens
         self.has_stream = any(cursor.size is None for cursor in cursors)
         self._num_draws = 0
-        self._skipped: Counter[str] = Counter()
-        self.on_draw: Callable[[Example], None] = lambda example: None
-        for cursor in cursors:
-            usable_rows(cursor.source, cursor.examples(), renderer, limit=1)
+        self._skipped: Counter[str] = Counter()  # by reason, in the first pass
+        self._num_unusable = [0] * len(cursors)  # by source, in its present pass
+        self._fruitless: Counter[str] = Counter()  # by reason, the rows skipped since the last one that was used
 
     @property
     def num_skipped(self) -> int:
         """Rows skipped so far. Each counts once, however many passes meet it."""
         return self._skipped.total()
 
-    @functools.cached_property
+    @property
     def num_rows(self) -> int | None:
-        """Rows per pass; None for a stream. A large source is not tokenised ahead, so its unusable rows count too,
-        as do those with pictures. With weights it is the expected number of draws until each source has been read."""
+        """Rows per pass; None for a stream. Of a source that was only sampled, the skipped rows count too.
+        With weights it is the expected number of draws until each source has been read."""
         if self.has_stream:
             return None
         sizes, weights = [cursor.size or 0 for cursor in self._cursors], self._config.weights
         usable = [
-            size if size > _MAX_COUNTED_ROWS else sum(map(self._may_be_usable, cursor.examples()))
-            for cursor, size in zip(self._cursors, sizes, strict=True)
+            len(found.prompt_lengths) if found.is_complete else size
+            for found, size in zip(self._surveys, sizes, strict=True)
         ]
         if not weights:
             return sum(usable)
@@ -67,17 +76,19 @@ class Feed:
             epoch, example = cursor.epoch, cursor.draw()
             record = example and self._render(cursor, example)
             if example is None or cursor.num_drawn == cursor.size:
+                self._check_cap(cursor, cursor.num_drawn, f"Skipped {describe_skips(self._skipped)}.")
+                self._num_unusable[self._cursors.index(cursor)] = 0
                 cursor.start(epoch + 1)
                 if epoch == 0 and self._skipped and all(cursor.epoch for cursor in self._cursors):
                     logger.warning("The first pass skipped %s.", describe_skips(self._skipped))
-            if example and record:
-                self.on_draw(example)
+            if record:
                 return record
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
         sources = [cursor.state_dict() for cursor in self._cursors]
-        return {"sources": sources, "num_draws": self._num_draws, "skipped": dict(self._skipped)}
+        counts = {"num_draws": self._num_draws, "skipped": dict(self._skipped), "unusable": list(self._num_unusable)}
+        return {"sources": sources, **counts}
 
     def load_state_dict(self, state: dict[str, Any], saved: Any = None) -> None:
         """`saved` is what `restore` will be given, so that one reading of the rows serves both."""
@@ -87,6 +98,7 @@ class Feed:
         for cursor, position in zip(self._cursors, state["sources"], strict=True):
             cursor.load_state_dict(position)
         self._num_draws, self._skipped = state["num_draws"], Counter(state["skipped"])
+        self._num_unusable = list(state.get("unusable", self._num_unusable))
 
     def restore(self, saved: Any) -> Any:
         """State from a checkpoint, whose prompts get back the objects that JSON could not hold from their rows."""
@@ -136,45 +148,36 @@ class Feed:
 
     def _render(self, cursor: Cursor, example: Example) -> Record | None:
         try:
-            return self._renderer.render(example, self._id(cursor, example.number), cursor.epoch, cursor.source.name)
+            record = self._screen.render(example, self._id(cursor, example.number), cursor.epoch, cursor.source.name)
         except Unusable as reason:
-            if cursor.epoch == 0:
-                if str(reason) not in self._skipped:
-                    logger.warning("%s is skipped because %s. Other such rows are counted.", example.where, reason)
-                self._skipped[str(reason)] += 1
+            self._skip(cursor, example, reason)
             return None
+        if (length := num_tokens(record)) > self._max_row_tokens:
+            option = "data.max_prompt_tokens" if isinstance(record, Prompt) else "data.max_tokens"
+            raise UserError(
+                f"{example.where} has {length:,} tokens, and from the rows read at the start the run made room for "
+                f"{self._max_row_tokens:,}. Set {option} to the longest that may come, and run the command again."
+            )
+        self._fruitless.clear()
+        return record
 
-    def _may_be_usable(self, example: Example) -> bool:
-        try:
-            return bool(example.pictures or self._renderer.render(example, 0, 0, ""))
-        except Unusable:
-            return False
+    def _skip(self, cursor: Cursor, example: Example, reason: Unusable) -> None:
+        if cursor.epoch == 0:
+            if str(reason) not in self._skipped and len(self._skipped) < MAX_REASONS_ANNOUNCED:
+                logger.warning("%s is skipped because %s. Other such rows are counted.", example.where, reason)
+            self._skipped[str(reason)] += 1
+        self._fruitless[str(reason)] += 1
+        if cursor.source.is_user_code and self._fruitless.total() >= MAX_FRUITLESS_ROWS:
+            raise no_usable_row(f"The rest of {cursor.source.label}", self._fruitless)
+        if not isinstance(reason, Excluded):
+            self._num_unusable[self._cursors.index(cursor)] += 1
+            out_of = cursor.size or max(cursor.num_drawn, MIN_ROWS_JUDGED)
+            self._check_cap(cursor, out_of, f"The last is {example.where}, because {reason}.")
 
-
-def usable_rows(
-    source: Source, examples: Iterable[Example], renderer: Renderer, limit: int | None
-) -> tuple[list[tuple[Example, Record]], Counter[str]]:
-    """The first ones, of which there must be one; and why others were skipped."""
-    rows, skipped = [], Counter[str]()
-    for example in examples:
-        try:
-            rows.append((example, renderer.render(example, example.number, 0, source.name)))
-        except Unusable as reason:
-            skipped[str(reason)] += 1
-        if len(rows) == limit or (source.may_be_endless and skipped.total() >= MAX_FRUITLESS_ROWS):
-            break
-    if not rows:
-        raise no_usable_row(source, skipped)
-    return rows, skipped
-
-
-def no_usable_row(source: Source, skipped: Counter[str]) -> UserError:
-    cause = f"skipped {describe_skips(skipped)}" if skipped else "it is too small to split by data.holdout"
-    return UserError(f"{source.label} has no usable row: {cause}.")
-
-
-def describe_skips(skipped: Counter[str]) -> str:
-    return "; ".join(f"{count:,} row{'s' * (count > 1)} because {reason}" for reason, count in skipped.most_common())
+    def _check_cap(self, cursor: Cursor, out_of: int, details: str) -> None:
+        count, share = self._num_unusable[self._cursors.index(cursor)], self._config.max_skipped_share
+        if is_over_cap(count, out_of, share):
+            raise over_cap(cursor.source.label, count, cursor.num_drawn, share, details)
 
 
 def _map_prompts(function: Callable[[Prompt], Any], saved: Any) -> Any:

@@ -1,25 +1,33 @@
 """Opens a run's training data and evaluation sets."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import UserError
+from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.models.vision import Vision
 from rayrl.notices import logger
+from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
 from .cursor import Cursor
-from .feed import Feed, describe_skips, usable_rows
-from .overlap import Overlap
-from .rendering import Record, Renderer
+from .feed import Feed
+from .overlap import EvalPrompts
+from .rendering import Renderer
 from .scoring import ScoringRenderer
+from .screening import Room, Screen
 from .shapes import Example, Kind
 from .sources import Source, find_sources
+from .survey import Survey, read_eval_set, survey_training
 
 Use = Literal["plain", "episodes", "scoring"]
+RewardProblem = Callable[[Prompt], str | None]
+
+FIRST_STREAM_ROWS = 256  # are read ahead, if the shuffle buffer is going to read them anyway
+HEADROOM = 8192  # tokens, for rows that were not seen before the start
 
 
 @dataclass(frozen=True)
@@ -27,9 +35,13 @@ class Data:
     train: Feed | None
     eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
     chat: Chat
-    renderer: Renderer
-    sources: list[Source]
-    eval_sources: list[Source]
+    surveys: list[Survey]  # of the training sources
+    eval_surveys: list[Survey]
+    max_row_tokens: int  # no row of the run has more: a prompt's, with its response if the data has responses
+
+    @property
+    def longest_found(self) -> int:
+        return max((found.longest for found in (*self.surveys, *self.eval_surveys)), default=1)
 
 
 def open_data(
@@ -45,9 +57,13 @@ def open_data(
     vocab_size: int | None = None,
     use: Use = "plain",
     vision: Vision | None = None,
+    room: Room | None = None,
+    reward_problem: RewardProblem | None = None,
+    eval_reward_problem: RewardProblem | None = None,
+    num_stream_rows: int | None = None,
 ) -> Data:
     """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever.
-    The chat keeps `vision` only if there are pictures, or may be."""
+    The chat keeps `vision` only if there are pictures, or may be. `num_stream_rows` are surveyed of each stream."""
     sources = find_sources(config.path, dataset, config, kind, "train", bool(vision))
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
@@ -60,30 +76,77 @@ def open_data(
             vision = None
             for source in (*sources, *eval_sources):
                 source.reader.sees_images = False
-    chat = Chat(tokenizer, config, vision=vision)
-    renderer = (ScoringRenderer if use == "scoring" else Renderer)(config, chat, vocab_size, use == "episodes")
-    feed = Feed(cursors, renderer, config, seed, num_epochs) if cursors else None
+    chat, room = Chat(tokenizer, config, vision=vision), room or Room()
 
-    sets = [(source.name, source, source.examples()) for source in eval_sources]
-    for cursor in cursors if config.holdout else []:
-        name = "holdout" if len(cursors) == 1 else f"holdout_{cursor.source.name}"
-        sets.append((name, cursor.source, cursor.examples(held_out=True)))
-    found: dict[str, list[tuple[Example, Record]]] = {}
-    for name, source, examples in sets:
-        if name in found:
+    def screen_for(options: DataConfig, problem: RewardProblem | None) -> Screen:
+        renderer = (ScoringRenderer if use == "scoring" else Renderer)(options, chat, vocab_size, use == "episodes")
+        return Screen(renderer, room, problem)
+
+    screen = screen_for(config, reward_problem)
+    eval_screen = screen_for(config.model_copy(update={"max_prompt_tokens": None}), eval_reward_problem)
+    eval_prompts = EvalPrompts(config.prompt_template, whole_rows=kind == "task")
+    eval_sets: dict[str, list[Any]] = {}
+    eval_surveys = []
+    for name, source, examples, is_held_out in _eval_sources(eval_sources, cursors if config.holdout else []):
+        if name in eval_sets:
             raise UserError(f"Two evaluation sets are named {name!r}. Name their sources with NAME=PATH.")
         if source.may_be_endless and max_eval_prompts is None:
             raise UserError(f"{source.label} is a stream; set eval.max_prompts to say how much of it to evaluate on.")
-        found[name], skipped = usable_rows(source, examples, renderer, max_eval_prompts)
-        if skipped:
-            logger.warning("Evaluation on %s skips %s.", source.label, describe_skips(skipped))
+        found, rows = read_eval_set(source, examples, eval_screen, max_eval_prompts, is_held_out)
+        eval_sets[name] = [record for _, record in rows]
+        eval_surveys.append(found)
+        if config.train_on_eval or not cursors:
+            continue
+        own = EvalPrompts(config.prompt_template, whole_rows=kind == "task")
+        own.add(name, rows)
+        if not is_held_out and all(_is_within(cursor, source, replace(screen, eval_prompts=own)) for cursor in cursors):
+            logger.warning("The evaluation set %s is the training data, so its scores are not held out.", name)
+        else:
+            eval_prompts.add(name, rows)
 
-    overlap = Overlap({name: [example for example, _ in rows] for name, rows in found.items()}, kind == "task")
-    overlap.report(example for cursor in tables for example in cursor.examples())
-    if feed and any(source.is_stream for source in sources):
-        feed.on_draw = overlap.watch
-    eval_sets = {name: [record for _, record in rows] for name, rows in found.items()}
-    return Data(feed, eval_sets, chat, renderer, sources, eval_sources)
+    screen = replace(screen, eval_prompts=eval_prompts)
+    num_stream_rows = num_stream_rows or (min(FIRST_STREAM_ROWS, config.shuffle_buffer) if config.shuffle else 1)
+    surveys = [survey_training(cursor, screen, num_stream_rows, config.max_skipped_share) for cursor in cursors]
+    limit = config.max_prompt_tokens if kind in ("prompt", "task") else config.max_tokens
+    bounds = [_longest_possible(found, limit, room) for found in surveys] + [found.longest for found in eval_surveys]
+    max_row_tokens = int(min(max(bounds, default=1), room.num_tokens))
+    feed = Feed(cursors, surveys, screen, config, seed, num_epochs, max_row_tokens) if cursors else None
+    return Data(feed, eval_sets, chat, surveys, eval_surveys, max_row_tokens)
+
+
+def with_headroom(longest: int) -> int:
+    """The length to prepare for when only some of the rows have been seen."""
+    return 2 * longest + HEADROOM
+
+
+def _longest_possible(found: Survey, limit: int | None, room: Room) -> float:
+    is_known = found.is_complete and not found.source.is_user_code  # which may give other rows in the next pass
+    if is_known:
+        return found.longest
+    return max(found.longest, limit or min(with_headroom(found.longest), room.for_unseen))
+
+
+def _eval_sources(sources: list[Source], split: list[Cursor]) -> Iterable[tuple[str, Source, Iterable[Example], bool]]:
+    """Each set's name, source and rows, and whether those are held out of the training data."""
+    for source in sources:
+        yield source.name, source, source.examples(), False
+    for cursor in split:
+        name = "holdout" if len(split) == 1 else f"holdout_{cursor.source.name}"
+        yield name, cursor.source, cursor.examples(held_out=True), True
+
+
+def _is_within(cursor: Cursor, eval_source: Source, screen: Screen) -> bool:
+    """Whether a training source is this evaluation set, or has no row beside those that `screen` leaves out for it."""
+
+    def is_usable(example: Example) -> bool:
+        try:
+            return bool(screen.render(example, example.number, 0, cursor.source.name))
+        except Unusable:
+            return False
+
+    if cursor.source.label == eval_source.label:
+        return True
+    return not cursor.source.is_stream and not any(map(is_usable, cursor.examples()))
 
 
 def _has_pictures(tables: list[Cursor], eval_sources: list[Source], limit: int | None) -> bool:

@@ -1,51 +1,69 @@
-"""Finds evaluation prompts that are repeated, or that are also trained on."""
+"""Recognises the evaluation sets' prompts among the training rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import json
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
-from rayrl.notices import logger
+from rayrl.records import Prompt
 
-from .shapes import Example
-
-
-class Overlap:
-    """Prompts are the same if they are but for letter case, white space and the system message. The tasks of an
-    environment or agent, which reads the other columns too, are the same only as `whole_rows`."""
-
-    def __init__(self, sets: Mapping[str, Sequence[Example]], whole_rows: bool = False) -> None:
-        self._key = (lambda example: hash(repr(example.columns))) if whole_rows else _key
-        self._sets = {name: [self._key(example) for example in examples] for name, examples in sets.items()}
-        self._unmet = {name: set(keys) for name, keys in self._sets.items()}
-        for name, keys in self._sets.items():
-            if repeats := len(keys) - len(self._unmet[name]):
-                logger.warning(
-                    f"In the evaluation set {name}, {repeats:,} of {len(keys):,} rows repeat an earlier prompt. "
-                    "Standard errors count each prompt once."
-                )
-
-    def report(self, training: Iterable[Example]) -> None:
-        """For rows that are all at hand."""
-        known = set().union(*self._sets.values())
-        trained = known.intersection(map(self._key, training)) if known else set()
-        for name, keys in self._sets.items():
-            if count := sum(key in trained for key in keys):
-                del self._unmet[name]
-                logger.warning(
-                    f"In the evaluation set {name}, {count:,} of {len(keys):,} prompts are also in the training data. "
-                    "That overlap flatters its scores."
-                )
-
-    def watch(self, drawn: Example) -> None:
-        """For a stream's rows, as they come."""
-        key = self._key(drawn) if self._unmet else None
-        for name in [name for name, keys in self._unmet.items() if key in keys]:
-            del self._unmet[name]
-            logger.warning(
-                f"{drawn.where} is trained on, and is also in the evaluation set {name}. "
-                "Such overlap flatters its scores; other such rows are not announced."
-            )
+from .cursor import row_text
+from .rendering import Record
+from .shapes import Content, Example
 
 
-def _key(example: Example) -> int:
-    content = example.prompt or next(iter(example.responses), "")
-    texts = [content] if isinstance(content, str) else [m["content"] for m in content if m["role"] != "system"]
-    return hash((" ".join(" ".join(texts).lower().split()), repr(example.pictures)))
+class EvalPrompts:
+    """Two rows ask the same if the model reads the same, but for letter case and white space. They also do under
+    different system messages, if the answer is the same and the evaluation does not tell its rows apart by that one.
+
+    The tasks of an environment or agent, which reads the other columns too, are the same only as `whole_rows`.
+    """
+
+    def __init__(self, prompt_template: str | None, whole_rows: bool) -> None:
+        self._template, self._whole_rows = prompt_template or "", whole_rows
+        self._set_by_key: dict[int, str] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._set_by_key)
+
+    def add(self, name: str, rows: Sequence[tuple[Example, Record]]) -> None:
+        keys = [self._keys(*row) for row in rows]
+        inputs_by_question = defaultdict(set)
+        for whole_input, question, _ in keys:
+            inputs_by_question[question].add(whole_input)
+        for whole_input, question, answered in keys:
+            self._set_by_key.setdefault(whole_input, name)
+            if len(inputs_by_question[question]) == 1:
+                self._set_by_key.setdefault(answered, name)
+
+    def set_of(self, example: Example, record: Record) -> str | None:
+        """The name of an evaluation set that asks the same as this row."""
+        whole_input, _, answered = self._keys(example, record)
+        return self._set_by_key.get(whole_input) or self._set_by_key.get(answered)
+
+    def _keys(self, example: Example, record: Record) -> tuple[int, int, int]:
+        """Hashes of all that the model reads; of that without the system message; and of the latter with the answer."""
+        if self._whole_rows:
+            return (hash(row_text(example)),) * 3
+        prompt = record if isinstance(record, Prompt) else record.prompt
+        later_images = () if isinstance(record, Prompt) else record.completions[0].images
+        reply = next(iter(example.responses), "")
+        later_turns = _plain(reply, leaving_out="assistant") if isinstance(reply, list) else ""
+        rest: Hashable = later_turns, prompt.images, later_images
+        if not example.prompt:  # running text
+            return (hash((_plain(reply), rest)),) * 3
+        shown = [str(value) for name, value in example.columns.items() if f"{{{name}}}" in self._template]
+        question = hash((_plain(example.prompt, leaving_out="system"), _plain(" ".join(shown)), rest))
+        answer = _plain(reply) or _plain(str(example.answer))
+        return hash((_plain(prompt.text), rest)), question, hash((question, answer))
+
+
+def _plain(content: Content, leaving_out: str = "") -> str:
+    """In lower case, with a single space between words and none elsewhere."""
+    if not isinstance(content, str):
+        turns = (turn for turn in content if turn["role"] != leaving_out)
+        content = " ".join(
+            turn["content"] + (json.dumps(turn["tool_calls"], default=str) if turn.get("tool_calls") else "")
+            for turn in turns
+        )
+    return re.sub(r" (?!\w)|(?<!\w) ", "", " ".join(content.casefold().split()))

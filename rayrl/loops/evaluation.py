@@ -17,11 +17,12 @@ from rayrl.rewards.questions import as_text
 from rayrl.runs.logs import RunLogs
 from rayrl.seeds import derive_seed
 
-from .scores import answer_metrics
+from .scores import answer_metrics, without_scores
 from .trainer import Trainer
 from .wiring import Cluster
 
 ROWS_PER_CALL = 256
+MAX_LOST_SHARE = 0.01  # of an evaluation's answers; so few count as wrong
 
 
 class AnswerEvaluator:
@@ -40,14 +41,26 @@ class AnswerEvaluator:
             groups = await self._answer_all(prompts)
             await asyncio.to_thread(self._logs.write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples, self._functions)
-            if results[name]["unscored_share"] == 1 and not self._needs_scores:
-                logger.info(f"No reward scores the answers to {name}, so there is no accuracy, and no best/ by it.")
-                results[name] = {key: results[name][key] for key in ("mean_length", "num_prompts", "unscored_share")}
-            elif count := results[name]["num_unscored"]:
-                total = len(groups) * self._config.samples
-                logger.warning(f"Evaluating {name}, {count:,} of {total:,} answers got no score. They count as wrong.")
+            if cause := self._why_no_accuracy(groups, results[name]):
+                logger.warning(f"{name} gets no accuracy at step {step}: {cause}.")
+                results[name] = without_scores(results[name])
             self.sample = _sample(groups[0])
         return _named(results)
+
+    def _why_no_accuracy(self, groups: Sequence[ScoredGroup], metrics: Metrics) -> str | None:
+        """The cause, if the scores say less about the model than about how it was evaluated."""
+        completions = [completion for group in groups for completion in group.completions]
+        if metrics["unscored_share"] == 1 and not self._needs_scores:
+            return "no reward scores its answers"
+        if (num_lost := sum(map(_num_lost, groups))) > max(1, MAX_LOST_SHARE * len(completions)):
+            return f"{num_lost:,} of {len(completions):,} answers were lost to an outage, or refused by an engine"
+        is_default = not (self._config.max_new_tokens or "max_new_tokens" in self._sampling.model_fields_set)
+        if is_default and metrics["truncated_share"] > 0.5:
+            return (
+                f"{metrics['truncated_share']:.0%} of its answers were cut off, at a limit that you did not choose "
+                f"({self._sampling.max_new_tokens} tokens). Set eval.max_new_tokens or sampling.max_new_tokens"
+            )
+        return None
 
     async def _answer_all(self, prompts: Sequence[Prompt]) -> list[ScoredGroup]:
         groups: dict[int, ScoredGroup] = {}
@@ -97,6 +110,12 @@ class LossEvaluator:
                 weights.update(more_weights)
             results[name] = {key: sums[key] / weight for key, weight in weights.items() if weight}
         return _named(results)
+
+
+def _num_lost(group: ScoredGroup) -> int:
+    """The answers that have no score through no fault of the model."""
+    kinds = [{kind for name, kind in notes.items() if name.endswith("/failure")} for notes in group.notes]
+    return sum("outage" in each for each in kinds) if kinds else sum(not len(c.token_ids) for c in group.completions)
 
 
 def _sample(group: ScoredGroup) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
+from rayrl.algorithms.critic import CRITIC
 from rayrl.cluster.rewards import StoredGroup
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config import Config
@@ -154,7 +155,13 @@ class Run:
             await self._save()
 
     async def end(self) -> None:
-        metrics = None
+        metrics, warmup = None, self.config.critic.warmup_steps
+        is_cut_short = self.stopping or self._state.ended_early
+        if CRITIC in self.trainer.objective.roles and 0 < self.step <= warmup and not is_cut_short:
+            raise RunError(
+                f"The run ended at step {self.step}, within critic.warmup_steps ({warmup}), so the policy was never "
+                "trained. Lower that, or raise max_epochs, and run the command again."
+            )
         if self._state.evaluated_step != self.step and not self.stopping:
             metrics = await self.stop.unless_requested(self._evaluate())
         if not self.stopping and await self._publish("final"):
@@ -204,7 +211,7 @@ class Run:
         if not metrics:
             return {}
         merit = metrics.get("eval/accuracy", -metrics.get("eval/loss", float("inf")))
-        has_scores = metrics.get("eval/unscored_share") != 1
+        has_scores = merit > -float("inf") and metrics.get("eval/unscored_share") != 1
         is_best = self.config.eval.keep_best and has_scores and (state.best is None or merit > state.best)
         if is_best and await self._publish("best"):
             state.best = merit

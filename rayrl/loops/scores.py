@@ -7,40 +7,49 @@ from statistics import fmean
 
 from rayrl.records import Metrics, ScoredGroup, episode_metrics
 
+PASS = 0.5  # the least value of a right answer
+
 
 def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: Mapping[str, bool]) -> Metrics:
     """`accuracy` is the mean score (avg@k). `functions` says of each reward whether it is part of the score."""
-    given = [score for group in groups for score in group.scores if score is not None]
+    scores = [_own_scores(group) for group in groups]
+    given = [score for row in scores for score in row if score is not None]
     worst = min([0.0, *given])
-    scores = [_filled(group.scores, worst) for group in groups]
-    per_row = {"accuracy": [fmean(row) for row in scores]}
-    if num_samples > 1:
-        for k in sorted({num_samples, *(2**i for i in range(num_samples.bit_length()))}):
-            per_row[f"pass@{k}"] = [pass_at_k(len(row), sum(score >= 0.5 for score in row), k) for row in scores]
+    per_row = {"accuracy": [fmean(_filled(row, worst)) for row in scores]}
+    parts = [[row for name, row in group.details.items() if functions.get(name)] for group in groups]
+    is_sum = any(sum(value is not None for value in values) > 1 for rows in parts for values in zip(*rows, strict=True))
+    if not is_sum:  # in a sum, the other functions' values could make up for a wrong answer
+        per_row |= _pass_rates(list(map(_unweighted, scores, parts)), num_samples)
 
-    lengths = [completion.length for group in groups for completion in group.completions]
     prompts = [g.prompt.id if g.completions[0].episode else (g.prompt.token_ids, g.prompt.images) for g in groups]
-    is_sum = any(
-        sum(value is not None for value in values) > 1
-        for group in groups
-        for values in zip(*(row for name, row in group.details.items() if functions.get(name)), strict=True)
-    )
+    completions = [completion for group in groups for completion in group.completions]
     metrics = {
-        "mean_length": fmean(lengths),
-        "unscored_share": 1 - len(given) / len(lengths),
-        "num_unscored": len(lengths) - len(given),
+        "mean_length": fmean(completion.length for completion in completions),
+        "truncated_share": fmean(completion.finish_reason == "length" for completion in completions),
+        "unscored_share": 1 - len(given) / len(completions),
+        "num_unscored": len(completions) - len(given),
         "num_prompts": len(set(prompts)),
         "is_percentage": float(not is_sum and all(0 <= score <= 1 for score in given)),
-        **episode_metrics(completion for group in groups for completion in group.completions),
+        **episode_metrics(completions),
     }
     for name, values in per_row.items():
         metrics[name] = fmean(values)
         if metrics["num_prompts"] > 1:
             metrics[f"{name}_stderr"] = _standard_error(values, prompts)
-    for name in functions:
-        if found := _values_of(name, groups):
+    for name, is_part in functions.items():
+        if rows := [row for group in groups if (row := _values_of(name, group))]:
+            found = [value for row in rows for value in row]
             metrics[f"by_function/{name}"] = fmean(_filled(found, min(0.0, *filter(None, [1.0, *found]))))
+            if is_part and sum(functions.values()) > 1:
+                rates = _pass_rates(rows, num_samples)
+                metrics |= {f"by_function/{name}/{key}": fmean(values) for key, values in rates.items()}
     return metrics
+
+
+def without_scores(metrics: Metrics) -> Metrics:
+    """What can still be said of an evaluation whose scores would mislead."""
+    scored = ("accuracy", "pass@", "by_function/", "is_percentage")
+    return {name: value for name, value in metrics.items() if not name.startswith(scored)}
 
 
 def pass_at_k(num_samples: int, num_right: int, k: int) -> float:
@@ -53,14 +62,34 @@ def _filled(scores: Sequence[float | None], worst: float) -> list[float]:
     return [worst if score is None else score for score in scores]
 
 
-def _values_of(name: str, groups: Sequence[ScoredGroup]) -> list[float | None]:
+def _own_scores(group: ScoredGroup) -> list[float | None]:
+    """None where a completion failed, even if it was given its group's lowest score for that."""
+    failed = [any(name.endswith("/failure") for name in notes) for notes in group.notes]
+    return [None if failed and failed[index] else score for index, score in enumerate(group.scores)]
+
+
+def _unweighted(scores: Sequence[float | None], by_function: Sequence[Sequence[float | None]]) -> list[float | None]:
+    """Each score as the one function that gave it returned it, before `reward.weights`."""
+    return [
+        score and next((row[index] for row in by_function if row[index] is not None), score)
+        for index, score in enumerate(scores)
+    ]
+
+
+def _pass_rates(rows: Sequence[Sequence[float | None]], num_samples: int) -> dict[str, list[float]]:
+    """Each prompt's pass@k, for k of `num_samples` and the powers of 2 below it."""
+    sizes = sorted({num_samples, *(2**i for i in range(num_samples.bit_length()))}) if num_samples > 1 else []
+    counts = [sum(value is not None and value >= PASS for value in row) for row in rows]
+    return {f"pass@{k}": [pass_at_k(num_samples, count, k) for count in counts] for k in sizes}
+
+
+def _values_of(name: str, group: ScoredGroup) -> list[float | None]:
     """A function's values where it applies, with None where it failed or where there was no answer to score."""
     values: list[float | None] = []
-    for group in groups:
-        for index, completion in enumerate(group.completions):
-            value = group.details[name][index] if name in group.details else None
-            failed = group.notes and f"{name}/failure" in group.notes[index]
-            values += [value] if value is not None or failed or not len(completion.token_ids) else []
+    for index, completion in enumerate(group.completions):
+        value = group.details[name][index] if name in group.details else None
+        failed = group.notes and f"{name}/failure" in group.notes[index]
+        values += [value] if value is not None or failed or not len(completion.token_ids) else []
     return values
 
 

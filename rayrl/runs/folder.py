@@ -24,7 +24,7 @@ from .code_file import CODE_FILE, Codes, record_code
 from .jsonl import Row, read_rows
 from .logs import LOG_FILES, RunLogs
 from .mirror import Mirror
-from .options import Change, by_dotted_name, find_changes
+from .options import BEFORE_THE_OPTION, KEPT_UNLESS_GIVEN, Change, by_dotted_name, find_changes
 from .redaction import Redactor, masking_secrets, without_secrets
 
 _RESULTS = ("tb", "eval", "best", "snapshots", "final", "report.html", "wandb-id", *reversed(LOG_FILES))
@@ -44,20 +44,29 @@ def read_status(path: Path) -> dict[str, Any] | None:
 
 
 def as_begun(config: Config) -> Config:
-    """A run that has trained goes on with its own values where its recipe has changed, and without pictures if it
-    began so. `output_dir` is resolved."""
+    """A run that has trained goes on with its own values where a default or its recipe has changed, and without
+    pictures if it began so. `output_dir` is resolved."""
     # A value that differs from the recipe's was set by the user after the config was loaded.
     keys = [key for key, value in config._retuned.values.items() if attrgetter(key)(config) == value]
+    keys += [key for key in KEPT_UNLESS_GIVEN if not config.is_given(key)]
+    if (recorded := recorded_options(config)) is None:
+        return config
+    for key in keys:  # one that the run's version lacked stays at its default
+        section, _, name = key.rpartition(".")
+        value = {name: recorded.get(key, all_options()[key].default)}
+        config = with_options(config, **{section: value}) if section else config.model_copy(update=value)
+    if config.model.vision_tower == "auto" and recorded.get("model.vision_tower", "off") == "off":
+        config = with_options(config, model={"vision_tower": "off"})
+    return config
+
+
+def recorded_options(config: Config) -> dict[str, Any] | None:
+    """By dotted name, the options of the run in `output_dir`, if that has trained."""
     home = path_of(config.output_dir)
     with suppress(OSError), reaching(home):  # `check_folder` says what is wrong
         if (status := read_status(home)) and (status["finished"] or any(_store(home, config).steps())):
-            recorded = by_dotted_name(status["options"])
-            for key in keys:  # one that the run's version lacked stays at its default
-                section, name = key.split(".")
-                config = with_options(config, **{section: {name: recorded.get(key, all_options()[key].default)}})
-            if config.model.vision_tower == "auto" and recorded.get("model.vision_tower", "off") == "off":
-                config = with_options(config, model={"vision_tower": "off"})
-    return config
+            return BEFORE_THE_OPTION | by_dotted_name(status["options"])
+    return None
 
 
 def check_folder(home: Path, config: Config) -> list[Change]:

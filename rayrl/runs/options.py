@@ -12,7 +12,8 @@ MAY_CHANGE = {
     "checkpoint": "*",
     "cluster": "*",
     "critic": "lr warmup_steps",
-    "data": "eval_path max_row_chars max_image_pixels",
+    "data": "eval_path max_row_chars max_image_pixels max_prompt_tokens max_tokens max_skipped_share repeatable "
+    "train_on_eval ignore_columns roles first_choice",
     "eval": "*",
     "hub": "*",
     "learner": "*",
@@ -23,12 +24,23 @@ MAY_CHANGE = {
     "model": "trust_remote_code",
     "optim": "lr schedule min_lr_ratio warmup_ratio max_grad_norm",
     "reward": "timeout max_memory_gb max_failures num_actors num_workers use_gpu batch_size trust_remote_code retries "
-    "request_timeout max_concurrent max_requests spread url api_key_env judge_url judge_api_key_env",
+    "request_timeout max_concurrent max_requests spread url api_key_env judge_url judge_api_key_env "
+    "model_label without_images trial",
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
     "max_rounds max_groups_per_engine",
     "teacher": "tensor_parallel gpu_memory_utilization",
 }
+
+# Their defaults follow the data or the algorithm, or were once others. A run keeps the values that it began with.
+KEPT_UNLESS_GIVEN = (
+    "data.max_prompt_tokens",
+    "data.max_tokens",
+    "data.max_skipped_share",
+    "agent.max_tokens",
+    "optim.lr",
+)
+BEFORE_THE_OPTION = {"data.max_skipped_share": 1.0}  # what applied to a run whose record lacks it
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from rayrl import api
 from rayrl.cli.main import main
 from rayrl.config.options import all_options
 from rayrl.errors import RunError, UserError
-from tests.tiny import save_tiny_model
 
 
 @pytest.fixture
@@ -166,7 +165,7 @@ def test_check_highlights_the_trained_tokens(rayrl, rows, tiny_llama):
         ("--lora.rank 8 --lora.target_modules c_attn", "c_attn is not among"),
         ("--log.wandb_project p", "pip install wandb"),
         ("--hub.repo me/mine", "needs a login"),
-        ("--eval.max_new_tokens 999", "eval.max_new_tokens is 1511"),
+        ("--eval.max_new_tokens 9999", "eval.max_new_tokens is 9,999, but"),
         ("--rollout.engine_kwargs.dtype half", "rayrl sets it"),
         ("--output_dir .", "is not a run's folder"),
         ("--output_dir rows.jsonl/run", "cannot be used"),
@@ -190,15 +189,17 @@ def test_check_refuses_what_train_refuses(rayrl, rows, tiny_llama, tmp_path, mon
     assert message in checked.err.splitlines()[-1] == trained.err.splitlines()[-1]
 
 
-def test_check_accepts_all_linear_and_warns_of_longrope(rayrl, rows, tmp_path):
-    factors = {"short_factor": [1.0] * 32, "long_factor": [8.0] * 32, "original_max_position_embeddings": 64}
-    model = save_tiny_model(tmp_path / "model", rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
-    words = ("check", "--algo", "sft", "--model.name", model, "--data.path", rows({"prompt": "a", "response": "b"}))
-    done = rayrl(*words, "--lora.rank", 8, "--lora.target_modules", "all-linear")
-    assert done.code == 0 and "longrope RoPE" in done.err
-    assert "RoPE" not in rayrl(*words, "--data.max_tokens", 64).err
-    done = rayrl(*words, "--learner.sequence_parallel", 2)
-    assert done.code == 2 and "keep sequences within 64 tokens" in done.err
+def test_check_accepts_all_linear(rayrl, rows, tiny_llama):
+    words = (
+        "check",
+        "--algo",
+        "sft",
+        "--model.name",
+        tiny_llama,
+        "--data.path",
+        rows({"prompt": "a", "response": "b"}),
+    )
+    assert rayrl(*words, "--lora.rank", 8, "--lora.target_modules", "all-linear").code == 0
 
 
 def test_a_key_that_an_option_names_is_masked(rayrl, rows, tiny_llama, tmp_path, monkeypatch):

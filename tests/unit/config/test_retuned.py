@@ -6,11 +6,10 @@ import pytest
 import yaml
 
 from rayrl import UserError, load_config
-from rayrl.config.loading import recipes
 from rayrl.config.retuned import RETUNED
 from rayrl.runs import RunFolder
 from rayrl.runs.folder import as_begun, check_folder
-from rayrl.runs.options import find_changes
+from rayrl.runs.options import KEPT_UNLESS_GIVEN, find_changes
 
 RELEASED = """
 algo: dapo
@@ -22,6 +21,7 @@ sampling: {prompts_per_step: 16, group_size: 8, max_new_tokens: 24}
 learner: {updates_per_step: 2}
 optim: {lr: 3.0e-5}
 """
+RELEASES = [{}, {"sampling.mode": "off", "sampling.max_staleness": 0}]
 
 
 def released(**options):
@@ -38,27 +38,37 @@ def begin(config, folder, state):
             run.finish()
 
 
-def test_every_value_that_has_changed_is_listed():
-    changes = find_changes(released().model_dump(mode="json"), load_config("quickstart").model_dump(mode="json"))
-    assert {change.name for change in changes} == RETUNED["quickstart"].keys()
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_value_that_has_changed_is_listed(release):
+    today = load_config("quickstart").model_dump(mode="json")
+    changes = find_changes(released(**release).model_dump(mode="json"), today)
+    assert {change.name for change in changes} <= {*RETUNED["quickstart"], *KEPT_UNLESS_GIVEN}
 
 
-@pytest.mark.parametrize("source", ["quickstart", recipes()["quickstart"]])
-@pytest.mark.parametrize("option", [{"probe_size": 4}, {"max_attempts": 3}, {"skip_after": 2}])
-def test_options_that_avoid_flat_groups_still_start(source, option):
-    assert load_config(source).sampling.mode == "off"
-    assert load_config(source, {"sampling": option}).sampling.mode == "oversample"
-    with pytest.raises(UserError, match="mode is off"):
-        load_config(source, {"sampling": option | {"mode": "off"}})
+def test_the_quickstart_oversamples():
+    assert load_config("quickstart").sampling.mode == "oversample"
 
 
 @pytest.mark.parametrize("state", ["saved", "finished"])
 @pytest.mark.parametrize("algo", ["dapo", "grpo", "online_dpo"])
-def test_a_run_goes_on_with_the_settings_that_it_began_with(tmp_path, algo, state):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_run_goes_on_with_the_settings_that_it_began_with(tmp_path, algo, state, release):
     options = {"algo": algo, "output_dir": str(tmp_path)}
-    begin(released(**options), tmp_path, state)
+    begin(released(**options, **release), tmp_path, state)
     config = as_begun(load_config("quickstart", options))
-    assert config == released(**options) and check_folder(tmp_path, config) == []
+    assert config == released(**options, **release) and check_folder(tmp_path, config) == []
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path):
+    options = {"algo": "sft", "output_dir": str(tmp_path)}
+    then = {"data.max_prompt_tokens": 512, "data.max_tokens": 1024, "optim.lr": 1e-6}
+    begin(load_config(None, options | then), tmp_path, "saved")
+    status = json.loads((tmp_path / "run.json").read_text())
+    del status["options"]["data"]["max_skipped_share"]  # it skipped any number of rows
+    (tmp_path / "run.json").write_text(json.dumps(status))
+    assert as_begun(load_config(None, options)) == load_config(None, options | then | {"data.max_skipped_share": 1})
+    given = as_begun(load_config(None, options | {"optim.lr": 3e-5, "data.max_tokens": None}))
+    assert (given.optim.lr, given.data.max_tokens, given.data.max_prompt_tokens) == (3e-5, None, 512)
 
 
 def test_what_the_user_sets_wins_over_the_runs_record(tmp_path):

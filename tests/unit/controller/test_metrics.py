@@ -84,3 +84,25 @@ def test_the_reward_is_the_mean_before_the_filter():
     assert (metrics["sampling/groups_generated"], metrics["sampling/groups_trained"]) == (2, 1)
     assert (metrics["sampling/tokens_generated"], metrics["sampling/tokens_trained"]) == (12, 6)
     assert (metrics["sampling/tokens_per_second"], metrics["sampling/truncated_share"]) == (6, 0.5)
+
+
+def test_pass_at_k_is_by_function_where_several_are_summed():
+    two_wrong = scored(1, 1, right=(0, 0), tidy=(1, 1))
+    metrics = answer_metrics([two_wrong, scored(1, 0, right=(1, 0), tidy=(0, 0))], 2, {"right": True, "tidy": True})
+    assert not [name for name in metrics if name.startswith("pass@")]
+    assert [metrics[f"by_function/{name}"] for name in ("right/pass@1", "right/pass@2", "tidy/pass@2")] == [
+        0.25,
+        0.5,
+        0.5,
+    ]
+
+
+def test_a_weight_does_not_change_what_passes():
+    assert answer_metrics([scored(0.3, 0, right=(1, 0))], 2, {"right": True})["pass@1"] == 0.5
+    assert answer_metrics([scored(0.6, 0, right=(0.2, 0))], 2, {"right": True})["pass@1"] == 0
+
+
+def test_a_failure_that_was_given_its_groups_lowest_score_is_still_unscored():
+    group = replace(scored(1, 0, right=(1, None)), notes=({}, {"right/failure": "timeout"}))
+    metrics = answer_metrics([group, scored(-1, -1, right=(-1, -1))], 2, {"right": True})
+    assert (metrics["num_unscored"], metrics["accuracy"]) == (1, -0.5)

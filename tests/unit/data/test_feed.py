@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from rayrl.data import cursor as cursor_module
-from rayrl.data import feed as feed_module
 from rayrl.data import json_codec
+from rayrl.data import survey as survey_module
 from rayrl.errors import UserError
 
 
@@ -64,7 +64,7 @@ def test_an_endless_stream_is_read_only_one_buffer_ahead(load):
 
 
 def test_an_endless_stream_of_unusable_rows_is_an_error(load, monkeypatch):
-    for module in (feed_module, cursor_module):
+    for module in (survey_module, cursor_module):
         monkeypatch.setattr(module, "MAX_FRUITLESS_ROWS", 20)
     with pytest.raises(UserError, match="no usable row: skipped 20 rows"):
         load(endless, max_prompt_tokens=1)
@@ -170,11 +170,13 @@ def test_a_changed_file_is_refused_and_a_moved_one_is_not(load, tmp_path, stream
         load(path=path, **options).train.load_state_dict(feed.state_dict())
 
 
-def test_an_unseeded_generator_resumes_with_a_warning(load, caplog):
-    feed, resumed = load(stream(9), shuffle=False).train, load(stream(9, "other"), shuffle=False).train
-    take(feed, 2)
+def test_a_generator_that_gives_other_rows_resumes_only_if_it_is_meant_to(load):
+    take(feed := load(stream(9), shuffle=False).train, 2)
+    with pytest.raises(UserError, match=r"Seed it, or set data\.repeatable"):
+        load(stream(9, "other"), shuffle=False).train.load_state_dict(feed.state_dict())
+    resumed = load(stream(9, "other"), shuffle=False, repeatable=False).train
     resumed.load_state_dict(feed.state_dict())
-    assert next(resumed).id == 2 and "seed it" in caplog.text
+    assert next(resumed).id == 2
 
 
 @pytest.mark.parametrize("as_stream", [False, True])
@@ -222,15 +224,3 @@ def test_a_stream_may_grow_between_resumes_and_no_row_is_lost(load, tmp_path, ca
         state = through_json(feed.state_dict())
     assert sorted(prompt.answer for prompt in seen) == list(range(16))
     assert caplog.text.count("has changed in size") == 2
-
-
-def test_repeats_and_overlap_are_reported(load, caplog):
-    held_out = [{"prompt": " Q1"}, {"prompt": "new"}, {"prompt": "new"}]
-    load(rows(3), eval_dataset=held_out)
-    assert (
-        "1 of 3 rows repeat an earlier prompt" in caplog.text
-        and "1 of 3 prompts are also in the training" in caplog.text
-    )
-    caplog.clear()
-    take(load(stream(3), eval_dataset=held_out[:2], num_epochs=2).train)
-    assert ["dataset, row 2 is trained on, and is also in" in message for message in caplog.messages] == [True]

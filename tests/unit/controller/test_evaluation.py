@@ -1,0 +1,59 @@
+"""An evaluation gives an accuracy only if that is the model's."""
+
+import asyncio
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rayrl import api, load_config
+from rayrl.loops.evaluation import AnswerEvaluator
+from rayrl.records import Completion, Prompt, ScoredGroup
+from rayrl.rewards import prepare_rewards
+from rayrl.runs.logs import RunLogs
+
+
+def answer(number, score=1.0, finish_reason="stop", failure=None):
+    completion = Completion(np.zeros(3, np.int32), np.zeros(3, np.float32), np.ones(3, bool), "", finish_reason)
+    notes = ({"math_answer/failure": failure} if failure else {},)
+    return ScoredGroup(Prompt(number, 0, (number,), "", ""), (completion,), (score,), (score,), {}, notes)
+
+
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch):
+    def evaluate(groups, options=None):
+        async def answer_all(self, prompts):
+            return groups
+
+        monkeypatch.setattr(AnswerEvaluator, "_answer_all", answer_all)
+        config, data = load_config(None, options), SimpleNamespace(eval_sets={"val": []})
+        ready = SimpleNamespace(config=config, data=data, rewards=prepare_rewards(config.reward))
+        return asyncio.run(AnswerEvaluator(ready, SimpleNamespace(engines=None, rewards=None), RunLogs(tmp_path))(0))
+
+    return evaluate
+
+
+@pytest.mark.parametrize(
+    ("num_cut", "options", "accuracy"),
+    [(3, {}, None), (2, {}, 0.5), (3, {"eval.max_new_tokens": 3}, 0.25), (3, {"sampling.max_new_tokens": 512}, 0.25)],
+)
+def test_answers_cut_at_a_limit_that_nobody_chose_give_no_accuracy(evaluate, num_cut, options, accuracy):
+    metrics = evaluate([answer(i, 0.0, "length") if i < num_cut else answer(i) for i in range(4)], options)
+    assert (metrics.get("eval/accuracy"), metrics["eval/truncated_share"]) == (accuracy, num_cut / 4)
+
+
+@pytest.mark.parametrize(
+    ("num_failed", "kind", "accuracy"), [(2, "outage", None), (1, "outage", 0.75), (2, "timeout", 0.5)]
+)
+def test_an_outage_gives_no_accuracy_and_the_models_own_failures_count_as_wrong(evaluate, num_failed, kind, accuracy):
+    metrics = evaluate([answer(i, None, failure=kind) if i < num_failed else answer(i) for i in range(4)])
+    assert (metrics.get("eval/accuracy"), metrics["eval/num_unscored"]) == (accuracy, num_failed)
+
+
+def test_a_result_does_not_take_a_withheld_accuracy_from_an_earlier_evaluation():
+    history = [
+        {"step": 0, "eval/accuracy": 0.5, "time/eval": 1},
+        {"step": 1, "eval/truncated_share": 1, "time/eval": 1},
+    ]
+    result = api._result(SimpleNamespace(history=lambda: history, final_dir=None, finished=True), None)
+    assert "eval/accuracy" not in result.metrics and result.initial_metrics["eval/accuracy"] == 0.5
