@@ -18,7 +18,7 @@ def main(overrides=None):
         "max_steps": 15,
         "data.chat_template": "plain",
         "reward.functions": ["reward_model"],
-        "reward.model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",  # its last class is POSITIVE
+        "reward.model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",  # POSITIVE is the good class
         "sampling.prompts_per_step": 8,
         "sampling.max_new_tokens": 16,
         "optim.lr": 5e-5,

@@ -158,7 +158,7 @@ class LearnerActor(ActorProcess):
             text = "The quick brown fox jumps over the lazy dog. One, two, three, four, five, six, seven."
             self._canary = load_tokenizer(self._spec.config.model).encode(text)
         config = self._spec.config
-        length = min(CANARY_TOKENS, config.data.max_prompt_tokens + config.sampling.max_new_tokens - 1)
+        length = min(CANARY_TOKENS, config.longest_prompt + config.sampling.max_new_tokens - 1)
         # The first token stays: many models give erratic log-probs without their BOS.
         tokens = self._canary[:1] + self._canary[1:][1 - length :]
         return tokens, self._learner.token_logprobs(tokens)

@@ -98,8 +98,6 @@ class Learner:
             )
         if self.sequence_ranks != asked:
             self.notices.append("learner.sequence_parallel needs packing, so each learner computes whole sequences.")
-        if not objective.is_regularised and (config.loss.kl_coeff or config.loss.entropy_coeff):
-            self.notices.append(f"loss.kl_coeff and loss.entropy_coeff have no effect under algo {config.algo}.")
 
     def train(self, settings: StepSettings, share: Share, tokens: Tokens) -> Metrics:
         """Raises Abandoned."""

@@ -16,11 +16,11 @@ from transformers import (
 from rayrl.cluster import progress
 from rayrl.cluster.broadcast import GlooChannel
 from rayrl.cluster.checksums import WeightChecksums
-from rayrl.errors import Refused
+from rayrl.errors import Refused, UserError
 from rayrl.models import tower
 from rayrl.models.chat import Chat
 from rayrl.models.layers import class_of
-from rayrl.models.source import OWN_KERNELS, load_shape, resolve_model
+from rayrl.models.source import OWN_KERNELS, load_shape, resolve_model, use_plain_outputs
 from rayrl.records import Image, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
@@ -38,7 +38,11 @@ class TransformersEngine:
         self._device = torch.device(spec.device.kind)
         self._dtype = getattr(torch, spec.rollout.dtype)
         source, loader = resolve_model(spec.model), class_of(load_shape(spec.model), "tokens")
-        self._use(loader.from_pretrained(source.base, dtype=self._dtype, **OWN_KERNELS, **source.hub_kwargs))
+        options = {"dtype": self._dtype, "output_loading_info": True, **OWN_KERNELS, **source.hub_kwargs}
+        model, report = loader.from_pretrained(source.base, **options)
+        if missing := report["missing_keys"]:  # transformers would draw them at random
+            raise UserError(f"The files of {source.base} lack the weight {min(missing)}.")
+        self._use(model)
         self._waiting: list[tuple[RolloutRequest, asyncio.Future[list[Generation]]]] = []
         self._server: asyncio.Task[None] | None = None
         self._busy = asyncio.Lock()  # held to use the model
@@ -121,6 +125,7 @@ class TransformersEngine:
 
     def _use(self, model: Any) -> None:
         model.generation_config = GenerationConfig()  # the model's own may truncate or penalise
+        use_plain_outputs(model)
         self._model_class = type(model)
         self._model = model.to(self._device).eval()
 

@@ -5,8 +5,8 @@ from typing import Any
 from rayrl.config.deepspeed_file import apply_deepspeed_file, read_deepspeed_file
 from rayrl.config.model import LearnerConfig
 from rayrl.device import Device
-from rayrl.notices import logger
 
+# Before a run, what the user's file says of these is checked to agree with the options.
 OWNED_KEYS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -18,7 +18,7 @@ OWNED_KEYS = (
 
 
 def deepspeed_config(learner: LearnerConfig, dtype: str, max_grad_norm: float, device: Device) -> dict[str, Any]:
-    user = read_deepspeed_file(learner)
+    user = {key: value for key, value in read_deepspeed_file(learner).items() if key not in OWNED_KEYS}
     learner = apply_deepspeed_file(learner)
     stage = learner.zero_stage
     bucket = device.bucket_bytes // 4  # elements
@@ -49,16 +49,6 @@ def deepspeed_config(learner: LearnerConfig, dtype: str, max_grad_norm: float, d
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
     }
-    ignored = [key for key in OWNED_KEYS if user.pop(key, None) is not None]
-    for key, wanted in (("bf16", dtype == "bfloat16"), ("fp16", False)):
-        if user.get(key, {}).get("enabled", wanted) != wanted:
-            ignored.append(f"{key}.enabled")
-    if ignored:
-        logger.warning(
-            "%s: ignoring %s. They follow from the optim options, model.dtype and learner.micro_batch_tokens.",
-            learner.deepspeed_config,
-            ", ".join(ignored),
-        )
     return _merge(_merge(defaults, user), owned)
 
 

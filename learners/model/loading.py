@@ -17,7 +17,7 @@ from rayrl.algorithms.roles import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, class_of, tower_parameters
-from rayrl.models.source import OWN_KERNELS, ModelSource, load_shape, resolve_model
+from rayrl.models.source import OWN_KERNELS, ModelSource, load_shape, resolve_model, use_plain_outputs
 from rayrl.models.vision import has_tower
 from rayrl.seeds import derive_seed
 
@@ -52,6 +52,7 @@ class LoadedModel:
             weight.data = torch.randn(weight.shape, generator=generator) / (weight.shape[1] + 1)
         self.stored_config = copy.deepcopy(self.model.config)
         self.model.config.use_cache = False
+        use_plain_outputs(self.model)
         _remove_noise(self.model)
 
         self.earlier: Adapter = read_adapter(self.source.adapter, self.model) if self.source.adapter else {}

@@ -35,6 +35,11 @@ class Algorithm:
     estimator: Estimator | None = None  # gives each token an advantage, once the roles have written their columns
     # A group's scores are compared with each other; or each has a value by itself; or they are only logged.
     scores: Literal["compared", "valued", "logged"] = "compared"
+    lr: float = 1e-6  # the default of `optim.lr` when all weights are trained
+
+    def default_lr(self, with_lora: bool) -> float:
+        """An adapter starts at zero and is small, so it takes about ten times the rate."""
+        return round(self.lr * 10, 12) if with_lora else self.lr
 
     @property
     def data(self) -> Literal["prompt", "preference", "sft"]:
@@ -75,8 +80,10 @@ ALGORITHMS = {
         scales_with_advantage=False,
         scores="valued",
     ),
-    "distill": replace(_policy_gradient(clipped, ignored, "tokens", more={"loss.distill_coeff": 1.0}), scores="logged"),
-    "sft": Algorithm(likelihood, {"loss.normalizer": "tokens"}, online=False),
+    "distill": replace(
+        _policy_gradient(clipped, ignored, "tokens", more={"loss.distill_coeff": 1.0}), scores="logged", lr=1e-5
+    ),
+    "sft": Algorithm(likelihood, {"loss.normalizer": "tokens"}, online=False, lr=2e-5),
     "dpo": Algorithm(preference, {}, online=False, pairwise=True, roles=(REFERENCE,)),
     "online_dpo": Algorithm(
         preference,
@@ -85,7 +92,5 @@ ALGORITHMS = {
         roles=(REFERENCE,),
         terms=(report_kl,),
     ),
-    "reward_model": Algorithm(
-        bradley_terry, {"optim.lr": 1e-5}, online=False, pairwise=True, reads_rows=True, head="number"
-    ),
+    "reward_model": Algorithm(bradley_terry, {}, online=False, pairwise=True, reads_rows=True, head="number", lr=1e-5),
 }

@@ -9,7 +9,6 @@ from rayrl.errors import UserError
 from rayrl.models.layers import blank_model
 from rayrl.models.source import load_shape
 from rayrl.models.vision import Vision, has_tower
-from rayrl.notices import logger
 from rayrl.rewards import RewardPlan
 
 
@@ -30,6 +29,16 @@ def with_tower_settled(config: Config, objective: Objective | None, rewards: Rew
         else:
             continue
         raise UserError(f"{role.option}: {problem}. For text alone, give --model.vision_tower off.")
-    if rewards and (config.reward.model or config.reward.url or any(each.style == "judge" for each in rewards.rewards)):
-        logger.warning("A reward model, server or judge reads the text alone, without the images.")
+    readers = _text_readers(config, rewards, trains=objective is not None) if rewards else []
+    if readers and not config.reward.without_images:
+        raise UserError(
+            f"The reward {readers[0]} reads only text, so it would score answers about images that it has not seen. "
+            "If it needs none, give --reward.without_images true. If the run has none, give --model.vision_tower off."
+        )
     return config
+
+
+def _text_readers(config: Config, rewards: RewardPlan, trains: bool) -> list[str]:
+    """The names of the reward model, the server and the judge, as far as they are used and read the prompt."""
+    readers = {"http"} | ({"reward_model"} if config.reward.model_input == "conversation" else set())
+    return [each.name for each in rewards.rewards if each.name in readers or (trains and each.style == "judge")]

@@ -1,5 +1,6 @@
 """Checks the teacher, the critic, and a model that is to give scores."""
 
+import math
 from typing import Any
 
 from rayrl.algorithms.critic import CRITIC
@@ -8,41 +9,47 @@ from rayrl.algorithms.roles import TEACHER
 from rayrl.config import Config
 from rayrl.config.model import ModelConfig
 from rayrl.errors import UserError
+from rayrl.models.adapters import check_adapter
+from rayrl.models.chat import Chat
 from rayrl.models.layers import blank_model, has_own_scorer, is_classifier
-from rayrl.models.source import load_shape, load_tokenizer
-from rayrl.notices import logger
+from rayrl.models.source import declared_stop_ids, load_shape, load_tokenizer
+
+from .model import check_rope, check_writes, rollout_limits
 
 
-def check_roles(config: Config, objective: Objective, tokenizer: Any) -> None:
+def check_roles(config: Config, objective: Objective, tokenizer: Any, num_rows: int | None = None) -> None:
+    """`config` has its lengths resolved. `num_rows` are those of one pass over the data, if that is known."""
     if objective.head == "number":
         _check_head(config.model)
         if not has_own_scorer(load_shape(config.model)):
             raise UserError(f"model.name: transformers has no class for a reward model made from {config.model.name}.")
-    names = {role.name for role in objective.roles}
-    for section, remedy in (("teacher", "--algo distill or loss.distill_coeff"), ("critic", "--algo ppo")):
-        if getattr(config, section).name and section not in names:
-            logger.warning(f"{section}.name has no effect without {remedy}.")
     if TEACHER in objective.roles:
         _check_teacher(config)
-    if CRITIC in objective.roles and config.critic.warmup_steps >= (config.max_steps or float("inf")):
-        logger.warning("critic.warmup_steps takes up all of max_steps, so the policy is never trained.")
+    if CRITIC in objective.roles:
+        _check_warmup(config, num_rows)
     for role in (role for role in objective.roles if role.option):
         model = config.model_of(role)
         try:
             if model != config.model:
                 _check_reads_the_same(model, config, tokenizer, role is TEACHER and config.teacher.num_actors > 0)
             (_check_head if role.head == "number" else check_writes)(model)
+            check_adapter(model)
+            if role is TEACHER:
+                _check_ends_the_same(model, config)
         except UserError as error:
             raise UserError(f"{role.option}: {str(error).removeprefix('model.name: ')}") from None
 
 
-def check_writes(model: ModelConfig) -> None:
-    """With tied embeddings a reward model would load as a language model, and write nonsense."""
-    if is_classifier(load_shape(model)):
-        raise UserError(
-            f"model.name: {model.name} gives scores, and writes no text. Give it as reward.model or critic.name; "
-            "`rayrl train --algo reward_model` evaluates it on data.eval_path."
-        )
+def _check_warmup(config: Config, num_rows: int | None) -> None:
+    limits = {"max_steps": config.max_steps}
+    if num_rows and config.num_epochs:
+        limits["max_epochs"] = math.ceil(num_rows * config.num_epochs / config.sampling.prompts_per_step)
+    for option, num_steps in limits.items():
+        if num_steps and config.critic.warmup_steps >= num_steps:
+            raise UserError(
+                f"critic.warmup_steps is {config.critic.warmup_steps}, and the run ends by step {num_steps}, so the "
+                f"policy would never be trained. Lower it, or raise {option}."
+            )
 
 
 def _check_teacher(config: Config) -> None:
@@ -73,8 +80,30 @@ def _check_reads_the_same(model: ModelConfig, config: Config, ours: Any, on_engi
     length = config.longest_rollout + on_engines  # an engine writes one more token
     if length > (positions := getattr(own, "max_position_embeddings", None) or length):
         raise UserError(
-            f"{model.name} reads at most {positions} tokens, and a prompt with its completion may need {length}."
+            f"{model.name} reads at most {positions} tokens, and a prompt with its completion may need {length}. "
+            f"Lower {rollout_limits(config)}."
         )
+    check_rope(model.name, shape, length, rollout_limits(config))
+
+
+def _check_ends_the_same(teacher: ModelConfig, config: Config) -> None:
+    ours, theirs = (_end_of_turn(model, config) for model in (config.model, teacher))
+    if ours != theirs:
+        raise UserError(
+            f"{teacher.name} ends its turn with {theirs}, and {config.model.name} with {ours}, so the teacher would "
+            "punish the policy for stopping. First teach the policy that end with --algo sft on the teacher's chat "
+            "template. If the two do end alike, give them the same eos_token_id in generation_config.json."
+        )
+
+
+def _end_of_turn(model: ModelConfig, config: Config) -> str | None:
+    """The token that closes a reply in the template, if the model declares it an EOS, as one tuned on that template
+    does. Otherwise its EOS."""
+    chat = Chat(load_tokenizer(model), config.data)
+    eos = chat.tokenizer.eos_token
+    declared = chat.tokenizer.convert_ids_to_tokens(declared_stop_ids(model)) or [eos]
+    closer = chat.ends.reply.last if chat.has_template else eos
+    return next((token for token in (closer, eos) if token in declared), declared[0])
 
 
 def _check_head(model: ModelConfig) -> None:

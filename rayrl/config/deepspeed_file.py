@@ -18,7 +18,7 @@ def read_deepspeed_file(learner: LearnerConfig) -> dict[str, Any]:
         settings = json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if v != "auto"})
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"learner.deepspeed_config: cannot read {learner.deepspeed_config}: {error}") from error
-    sections = ("zero_optimization", "bf16", "fp16")
+    sections = ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler")
     if not isinstance(settings, dict) or not all(isinstance(settings.get(key, {}), dict) for key in sections):
         raise UserError(f"learner.deepspeed_config: {learner.deepspeed_config} is not a DeepSpeed config.")
     return settings

@@ -1,6 +1,6 @@
 """Options of the policy and of how it is trained across ranks."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -91,7 +91,8 @@ class OptimConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """The optimizer."""
     lr: NonNegativeFloat = 1e-6
-    """Peak learning rate."""
+    """Peak learning rate. The default depends on `algo`: 2e-5 for `sft`, 1e-5 for `reward_model` and `distill`, else
+    1e-6; and ten times that with LoRA."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
     """The learning rate after warm-up."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
@@ -106,3 +107,9 @@ class OptimConfig(Section):
     """Decoupled weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 turns clipping off."""
+
+    def with_default_lr(self, lr: float) -> Self:
+        """With this rate unless one was given. It still counts as not given, in `model_fields_set`."""
+        if "lr" in self.model_fields_set:
+            return self
+        return self.model_construct(set(self.model_fields_set), **dict(self) | {"lr": lr})

@@ -39,6 +39,8 @@ class RewardConfig(Section):
     """Memory that a worker may take beyond what it holds once the functions are loaded."""
     max_failures: PositiveInt = 32
     """Stop when a function has failed on this many completions in a row, over at least three groups."""
+    trial: bool = True
+    """Try the functions on a few made-up completions before the run, and refuse one that fails on all of them."""
     num_actors: PositiveInt = 1
     """Reward actors."""
     num_workers: PositiveInt | None = None
@@ -57,11 +59,13 @@ class RewardConfig(Section):
     length_target: NonNegativeInt = 0
     """`length`: the best number of tokens."""
     model: str | None = None
-    """`reward_model`: hub id or folder of a sequence-classification model."""
+    """`reward_model`: hub id or folder of a sequence-classification model, or of a PEFT adapter for one."""
     model_label: str | None = None
-    """`reward_model`: the class whose probability is the reward. Default: the last."""
+    """`reward_model`: the class whose probability is the reward. Default: one named `positive`, `good` or the like."""
     model_input: Literal["conversation", "completion"] = "conversation"
     """`reward_model`: whether it reads the prompt too, or the completion alone."""
+    without_images: bool = False
+    """Let a reward model, server or judge, which reads only text, score prompts that have images."""
     batch_size: PositiveInt = 16
     """Texts per forward pass of the reward model and the `model` judge."""
     trust_remote_code: bool = False

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from rayrl.errors import Unusable, UserError
+from rayrl.models.scored_text import MARK, ScoredText, transcript_turns, turns_of_prompt
 from rayrl.models.source import pad_id_of
 from rayrl.records import Completion
 
@@ -18,35 +20,22 @@ class ScoringRenderer(Renderer):
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
         if example.pictures:
             raise UserError(f"{example.where}: a reward model cannot be trained on images.")
-        return super().render(
-            replace(example, columns={**example.columns, "margin": _margin(example)}), id, epoch, source
-        )
+        example = replace(example, columns={**example.columns, "margin": _margin(example)})
+        return super().render(_as_turns(example), id, epoch, source)
 
-    def _apply_options(self, example: Example) -> Content:
-        return example.prompt
+    @cached_property
+    def _text(self) -> ScoredText:
+        return ScoredText(self._chat.render, tuple(self._chat.special_ids))
 
     def _with_responses(self, prompt: Content, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
         """The very tokens that `reward.model` and plain transformers read, up to the one that they read the score at.
         A value is taken just before a trained token, so a stand-in follows as the only one."""
-        if example.system or example.template_arguments or self._config.system_prompt or self._config.prompt_template:
-            self._announce(
-                example,
-                "a reward model reads a row's own messages, as `reward.model` will, so `system`, `tools`, "
-                "data.system_prompt and data.prompt_template are not used",
-            )
         if not all(example.responses):
             raise Unusable("the response is empty")
-        if example.is_raw or (isinstance(example.prompt, str) and example.prompt.startswith(self._specials)):
-            self._announce(
-                example,
-                "a reward model reads a conversation, as `reward.model` will, so running text and transcripts go into "
-                "one user turn and one reply. Give them as messages if the model is to score real conversations",
-            )
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         rows = []
         for response in example.responses:
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-            text = self._chat.render([*prompt, *turns], {})
+            text = self._text.of(prompt, turns, example.template_arguments)
             token_ids, _ = self._encode(text, with_bos=False)
             while token_ids[-1:] == [pad_id_of(self._tokenizer)]:
                 token_ids.pop()
@@ -57,7 +46,8 @@ class ScoringRenderer(Renderer):
             rows.append((text, token_ids))
         if rows[0][1] == rows[1][1]:
             raise Unusable("chosen and rejected are the same")
-        opening = self._chat.render(prompt, {}, is_open=True)
+        marked = self._text.of(prompt, [{"role": "assistant", "content": MARK}], example.template_arguments)
+        opening = marked.rpartition(MARK)[0]
         size = min(num_shared(rows[0][1], rows[1][1]), len(self._encode(opening, with_bos=False)[0]))
         completions = tuple(
             Completion(
@@ -69,6 +59,24 @@ class ScoringRenderer(Renderer):
             for text, ids in rows
         )
         return opening, rows[0][1][:size], completions
+
+
+def _as_turns(example: Example) -> Example:
+    """A pair of `Human: ... Assistant:` transcripts as messages; any other pair as it is."""
+    prompt, texts = example.prompt, [each for each in example.responses if isinstance(each, str)]
+    if not isinstance(prompt, str) or len(texts) < len(example.responses):
+        return example
+    first, second = (transcript_turns(prompt + text) for text in texts)
+    if first and second and (example.is_raw or turns_of_prompt(prompt)):
+        size = num_shared(first[:-1], second[:-1])
+        while size and not first[size]["role"] == second[size]["role"] == "assistant":
+            size -= 1
+        if not size:
+            raise Unusable("chosen and rejected are not replies to the same prompt")
+        if not (first[-1]["content"] and second[-1]["content"]):
+            raise Unusable("the response is empty")
+        return replace(example, prompt=first[:size], responses=(first[size:], second[size:]), is_raw=False)
+    return example
 
 
 def _margin(example: Example) -> float:

@@ -38,9 +38,19 @@ def files_for_engines(model: ModelConfig) -> dict[str, bytes] | None:
     return files
 
 
+def check_adapter(model: ModelConfig) -> None:
+    """Refuses an adapter of layers that its base lacks, which an engine would pass over."""
+    _layers_in_base(model)
+
+
 def _own_layers(model: ModelConfig) -> dict[str, str]:
-    """For a model with a vision tower: its name for each layer that the adapter names."""
-    if not ((folder := resolve_model(model).adapter) and has_tower(load_shape(model))):
+    """Only a model with a vision tower may name its layers otherwise than its adapter does."""
+    return _layers_in_base(model) if resolve_model(model).adapter and has_tower(load_shape(model)) else {}
+
+
+def _layers_in_base(model: ModelConfig) -> dict[str, str]:
+    """The base's name for each layer that the adapter names."""
+    if not (folder := resolve_model(model).adapter):
         return {}
     from safetensors import safe_open
 
@@ -48,7 +58,10 @@ def _own_layers(model: ModelConfig) -> dict[str, str]:
     with safe_open(Path(folder, ADAPTER_WEIGHTS), "numpy") as file:
         stored = [layer for layer, _ in map(_split, file.keys())]
     if unknown := [layer for layer in stored if unwrapped_name(layer) not in own]:
-        raise UserError(f"model.name: the adapter in {folder} is for {unknown[0]}, which is no layer of its base.")
+        raise UserError(
+            f"model.name: the adapter in {folder} is for {unknown[0]}, which is no layer of its base that rayrl "
+            "adapts: those are the attention and MLP projections. Merge the adapter with PEFT first."
+        )
     return {layer: own[unwrapped_name(layer)] for layer in stored}
 
 

@@ -28,7 +28,20 @@ _NOT_PLAIN = (
     "layer_replication",
     "alora_invocation_tokens",
     "alpha_pattern",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
 )
+# The values of `init_lora_weights` that leave the base as it is. PiSSA, OLoRA, CorDA, LoftQ and others rewrite it.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Settings in a model's config that change no logit, only what else a forward pass returns.
+_PLAIN_OUTPUTS = {
+    "output_router_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "return_dict": True,
+}
 
 
 @dataclass(frozen=True)
@@ -45,22 +58,37 @@ class ModelSource:
 
 
 def resolve_model(model: ModelConfig) -> ModelSource:
-    """Finds `model.name` without loading, or downloading, full weights."""
-    name, is_adapter = _locate(model.name, model.revision, "model.name")
+    """Finds `model.name` without loading, or downloading, full weights. An adapter must be plain LoRA."""
+    source = locate_model(model)
+    if source.adapter and (reason := _why_not_plain(Path(source.adapter))):
+        raise UserError(
+            f"model.name: {source.adapter} is not a plain LoRA adapter ({reason}). Merge it with PEFT first."
+        )
+    return source
+
+
+def locate_model(model: ModelConfig, option: str = "model.name") -> ModelSource:
+    """The same for an adapter of any kind. Errors name `option`."""
+    name, is_adapter = _locate(model.name, model.revision, option)
     if not is_adapter:
         return ModelSource(name, None, {"revision": model.revision, "trust_remote_code": model.trust_remote_code})
 
     settings = json.loads(Path(name, ADAPTER_CONFIG).read_text())
-    extras = [key for key in _NOT_PLAIN if settings.get(key)]
-    if settings.get("peft_type") != "LORA" or extras or not Path(name, ADAPTER_WEIGHTS).is_file():
-        reason = f"it uses {', '.join(extras)}" if extras else f"it has no LoRA weights in {ADAPTER_WEIGHTS}"
-        raise UserError(f"model.name: {name} is not a plain LoRA adapter ({reason}). Merge it with PEFT first.")
     revision = settings.get("revision")
     origin = f"base_model_name_or_path in {Path(name, ADAPTER_CONFIG)}"
     base, is_adapter = _locate(settings.get("base_model_name_or_path") or "", revision, origin)
     if is_adapter:
         raise UserError(f"{origin}: {base} is itself an adapter. It must hold full weights.")
     return ModelSource(base, name, {"revision": revision, "trust_remote_code": model.trust_remote_code})
+
+
+def use_plain_outputs(model: Any) -> None:
+    """Turns off the extra outputs that a loaded model's config asks for. They cost memory, and a router's auxiliary
+    loss fails on the masks of a padded or packed batch."""
+    for module in model.modules():
+        for key, value in _PLAIN_OUTPUTS.items():
+            if getattr(getattr(module, "config", None), key, value) != value:
+                setattr(module.config, key, value)
 
 
 def load_tokenizer(model: ModelConfig) -> "PreTrainedTokenizerBase":
@@ -109,6 +137,22 @@ def model_file(source: ModelSource, name: str) -> str | None:
 def pad_id_of(tokenizer: Any) -> int | None:
     """For a reward model's config: transformers reads a text's score at its last token that is not this one."""
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _why_not_plain(folder: Path) -> str | None:
+    settings = json.loads((folder / ADAPTER_CONFIG).read_text())
+    if extras := [key for key in _NOT_PLAIN if settings.get(key)]:
+        return f"it uses {', '.join(extras)}"
+    if settings.get("peft_type") != "LORA" or not (folder / ADAPTER_WEIGHTS).is_file():
+        return f"it has no LoRA weights in {ADAPTER_WEIGHTS}"
+    if (start := settings.get("init_lora_weights")) not in _PLAIN_STARTS:
+        return f"its init_lora_weights is {start}, with which PEFT changes the base's weights too"
+    from safetensors import safe_open
+
+    with safe_open(folder / ADAPTER_WEIGHTS, "numpy") as file:
+        names = file.keys()
+    others = [name for name in names if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
+    return f"it also holds {others[0]}" if others else None
 
 
 def _locate(name: str, revision: str | None, origin: str) -> tuple[str, bool]:

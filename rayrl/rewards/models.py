@@ -1,55 +1,60 @@
 """The reward model and the local judge. A reward actor holds one copy of each."""
 
+import re
+from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from rayrl.config.model import ModelConfig
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
-from rayrl.models.source import OWN_KERNELS
+from rayrl.models.rope import rope_switch
+from rayrl.models.scored_text import MARK, Messages, ScoredText
 
-from .calling import Group, messages_of
-from .questions import as_text, in_both_orders
-from .results import Result, pairs_to_judge, read_score, read_winners
+from .model_files import load_scorer
+from .questions import as_text, for_judge, in_both_orders, prompt_as_read, replies_of
+from .results import Failure, Result, read_score
+from .tournament import pairs_to_judge, read_winners
+from .view import Group
+
+GOOD_CLASS = re.compile(
+    r"pos(itive)?|good|helpful|harmless|safe|correct|chosen|preferred|accept(ed|able)|(non|not?)[ _-]?(toxic|hate)",
+    re.IGNORECASE,
+)
 
 
 class LocalModel:
     def __init__(self, auto_class: Any, key: str, config: RewardConfig, device: str) -> None:
-        name, trusted = getattr(config, key), config.trust_remote_code
-        has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if has_bfloat16 else torch.float32
-        try:
-            # Cutting from the left keeps the completion, or the question.
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trusted, truncation_side="left")
-            model, info = auto_class.from_pretrained(
-                name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True, **OWN_KERNELS
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(f"reward.{key}: {name} could not be loaded: {error}") from None
-        if missing := sorted(info["missing_keys"]):
-            raise UserError(f"reward.{key}: {name} has no weights for {missing[0]}, so its scores would be random.")
-        self.model, self.config = model.to(device).eval(), config
-        positions = getattr(model.config, "max_position_embeddings", None) or 1 << 20
+        self.option, self.name, self.config = f"reward.{key}", getattr(config, key), config
+        model = ModelConfig(name=self.name, trust_remote_code=config.trust_remote_code)
+        self.model, self.tokenizer = load_scorer(auto_class, model, self.option, device)
+        positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
         self.max_length = min(self.tokenizer.model_max_length, positions)
+        switch = rope_switch(self.model.config)
+        self._short_length = switch.length if switch else self.max_length
 
     def encode(self, text: str, templated: bool) -> list[int]:
         """A chat template brings its own special tokens."""
-        encoded = self.tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=self.max_length)
-        return encoded["input_ids"]
+        return self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
 
     @torch.inference_mode()
-    def read(self, rows: list[list[int]], batch_size: int, pad_id: int) -> list[float]:
-        """`self.output` for each row. Rows of like length share a batch, padded on the right."""
-        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
-        results: dict[int, float] = {}
-        for start in range(0, len(rows), batch_size):
-            batch = order[start : start + batch_size]
-            padded = [rows[index] + [pad_id] * (len(rows[batch[-1]]) - len(rows[index])) for index in batch]
-            ids = torch.tensor(padded, device=self.model.device)
-            lengths = torch.tensor([len(rows[index]) for index in batch], device=ids.device)
-            mask = (torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]).long()
-            results |= dict(zip(batch, self.output(ids, mask).tolist(), strict=True))
+    def read(self, rows: list[list[int]], batch_size: int, pad_id: int) -> list[float | Failure]:
+        """`self.output` for each row that fits. Rows of like length share a batch, padded on the right."""
+        results: dict[int, float | Failure] = {
+            index: Failure("error", f"The text has {len(row)} tokens, and {self.name} reads {self.max_length}.")
+            for index, row in enumerate(rows)
+            if len(row) > self.max_length
+        }
+        order = sorted((index for index in range(len(rows)) if index not in results), key=lambda i: len(rows[i]))
+        # A row beyond LongRoPE's switch would change the positions of shorter ones.
+        for _, alike in groupby(order, lambda index: len(rows[index]) > self._short_length):
+            indices = list(alike)
+            for start in range(0, len(indices), batch_size):
+                batch = indices[start : start + batch_size]
+                results |= dict(zip(batch, self._read_batch([rows[index] for index in batch], pad_id), strict=True))
         return [results[index] for index in range(len(rows))]
 
     def output(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -59,20 +64,28 @@ class LocalModel:
     def score(self, groups: list[Group]) -> list[list[Result]]:
         raise NotImplementedError
 
+    def _read_batch(self, rows: list[list[int]], pad_id: int) -> list[float]:
+        width = max(map(len, rows))
+        ids = torch.tensor([row + [pad_id] * (width - len(row)) for row in rows], device=self.model.device)
+        lengths = torch.tensor(list(map(len, rows)), device=ids.device)
+        return self.output(ids, (torch.arange(width, device=ids.device) < lengths[:, None]).long()).tolist()
+
 
 class RewardModel(LocalModel):
     """The reward is the logit of a model with one output, else the probability of one class."""
 
     def __init__(self, config: RewardConfig, device: str) -> None:
         super().__init__(AutoModelForSequenceClassification, "model", config, device)
-        labels = [label for _, label in sorted(self.model.config.id2label.items())]
-        if config.model_label not in (None, *labels):
-            raise UserError(f"reward.model_label is {config.model_label}, and the model has: {', '.join(labels)}.")
-        self._label = labels.index(config.model_label or labels[-1])
+        self._label = self._find_label([label for _, label in sorted(self.model.config.id2label.items())])
+        specials = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        self._text = ScoredText(self._render, specials)
 
     def output(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         logits = self.model(input_ids=ids, attention_mask=mask).logits.float()  # [rows, classes]
-        return (logits if logits.shape[1] == 1 else logits.softmax(-1))[:, self._label]
+        kind = self.model.config.problem_type
+        if logits.shape[1] > 1 and kind != "regression":
+            logits = logits.sigmoid() if kind == "multi_label_classification" else logits.softmax(-1)
+        return logits[:, self._label]
 
     def score(self, groups: list[Group]) -> list[list[Result]]:
         rows = [self._row(group, index) for group in groups for index in range(len(group.completions))]
@@ -81,28 +94,48 @@ class RewardModel(LocalModel):
         values = iter(self.read(rows, 1 if pad_id is None else self.config.batch_size, pad_id or 0))
         return [[read_score(next(values)) for _ in group.completions] for group in groups]
 
+    def _find_label(self, labels: list[str]) -> int:
+        if (named := self.config.model_label) is not None:
+            if named not in labels:
+                raise UserError(f"reward.model_label is {named}, and the model has: {', '.join(labels)}.")
+            return labels.index(named)
+        good = [index for index, label in enumerate(labels) if len(labels) == 1 or GOOD_CLASS.fullmatch(label)]
+        if len(good) != 1:
+            raise UserError(
+                f"reward.model: {self.name} has {len(labels)} classes, and none is plainly the good one. Name the "
+                f"class to maximise as reward.model_label: {', '.join(labels)}."
+            )
+        return good[0]
+
     def _row(self, group: Group, index: int) -> list[int]:
-        completion = group.completions[index]
         if self.config.model_input == "completion":
-            return self.encode(completion, templated=False) or [self.tokenizer.eos_token_id]
-        if not self.tokenizer.chat_template:
-            before = group.episodes[index].messages[:-1] if group.episodes else group.prompt
-            return self.encode(as_text(before) + completion, templated=False)
-        return self.encode(
-            self.tokenizer.apply_chat_template(messages_of(group, index), tokenize=False), templated=True
-        )
+            return self.encode(group.completions[index], templated=False) or [self.tokenizer.eos_token_id]
+        prompt, replies = prompt_as_read(group, index), replies_of(group, index)
+        if self.tokenizer.chat_template:
+            return self.encode(self._text.of(prompt, replies, group.template_arguments or {}), templated=True)
+        gap = "" if isinstance(prompt, str) else "\n"  # a model with no template continues its prompt
+        return self.encode(as_text(prompt) + gap + as_text(replies), templated=False)
+
+    def _render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
+        return self.tokenizer.apply_chat_template(messages, **{**arguments, "tokenize": False})
 
 
 class ModelJudge(LocalModel):
     """Compares the log-odds of the replies A and B in the two orders, which cancels a liking for one position."""
 
     TIE = 1e-3  # log-odds closer than this differ by rounding alone
+    reads_transcripts = True
 
     def __init__(self, config: RewardConfig, device: str) -> None:
         super().__init__(AutoModelForCausalLM, "judge_model", config, device)
         if not self.tokenizer.chat_template:
             raise UserError(f"reward.judge_model: {config.judge_model} has no chat template; use an instruction model.")
         self._letters = [self.encode(letter, templated=True)[-1] for letter in "AB"]
+
+    @property
+    def num_own_tokens(self) -> int:
+        """Of the question, without the prompt and the two completions."""
+        return len(self._row(in_both_orders([""], [("", "")], self.config.judge_question)[0]))
 
     def output(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         last, places = (mask.sum(1) - 1).unique(return_inverse=True)
@@ -111,6 +144,7 @@ class ModelJudge(LocalModel):
         return a - b
 
     def score(self, groups: list[Group]) -> list[list[Result]]:
+        groups = [for_judge(group, self) for group in groups]
         texts = [group.completions for group in groups]
         pairs = [[(own[first], own[second]) for first, second in pairs_to_judge(own)] for own in texts]
         rows = [
@@ -119,14 +153,20 @@ class ModelJudge(LocalModel):
             for chat in in_both_orders([group.prompt] * len(own), own, self.config.judge_question)
         ]
         odds = iter(self.read(rows, self.config.batch_size, pad_id=0))
-        leads = [[next(odds) - next(odds) for _ in own] for own in pairs]
-        return [read_winners(list(map(self._winner, own)), some) for some, own in zip(texts, leads, strict=True)]
+        winners = [[self._winner(next(odds), next(odds)) for _ in own] for own in pairs]
+        return list(map(read_winners, winners, texts))
 
-    def _row(self, chat: list[dict[str, str]]) -> list[int]:
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        return self.encode(self.tokenizer.apply_chat_template(chat, **options), templated=True)
+    def _row(self, chat: Messages) -> list[int]:
+        """Up to where the template writes a reply's text, which is past any reasoning that a prompt would open."""
+        whole = [*chat, {"role": "assistant", "content": MARK}]
+        text = self.tokenizer.apply_chat_template(whole, tokenize=False, enable_thinking=False)
+        return self.encode(text.rpartition(MARK)[0].rstrip(" "), templated=True)
 
-    def _winner(self, lead: float) -> float | None:
-        if abs(lead) <= self.TIE:
+    def _winner(self, straight: float | Failure, swapped: float | Failure) -> float | Failure | None:
+        if isinstance(straight, Failure):
+            return straight
+        if isinstance(swapped, Failure):
+            return swapped
+        if abs(lead := straight - swapped) <= self.TIE:
             return None
         return 0 if lead > 0 else 1 if lead < 0 else lead  # NaN goes on, to be refused

@@ -6,9 +6,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from rayrl.models.reasoning import without_reasoning
+
 from .posting import Service
 from .questions import Content, in_both_orders
-from .results import Failure, Winners, is_one_score, read_scores
+from .results import Failure, is_one_score, read_scores
+from .tournament import Winners
 
 
 class HttpReward(Service):
@@ -32,39 +35,35 @@ class HttpReward(Service):
         try:
             return read_scores(await self.post(body), 1)[0]
         except ConnectionError as error:
-            return Failure("error", str(error))
+            return Failure("outage", str(error))
 
 
 @dataclass
 class EndpointJudge(Service):
     model: str
     question: str
+    reads_transcripts = True
 
     async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> Winners:
-        """A winner has to win in both orders. A pair with a reply that cannot be used is a tie."""
+        """A winner has to win in both orders. A pair with a failed request, or an unreadable reply, has no verdict."""
         picks = await asyncio.gather(*map(self._pick, in_both_orders(prompts, pairs, self.question)))
-        winners, problems = Winners(), []
+        winners = Winners()
         for pick, swapped in zip(picks[::2], picks[1::2], strict=True):
-            own = [each for each in (pick, swapped) if isinstance(each, str)]
-            problems += own[:1]
-            winners.append(None if own or pick == swapped else pick)
-        if 2 * len(problems) > len(pairs):
-            raise ValueError(f"The judge gave no verdict on {len(problems)} of {len(pairs)} pairs. {problems[0]}")
-        winners.metrics = {"unreadable_share": len(problems) / len(pairs)}
-        if problems:
-            winners.notice = f"A pair with no verdict counts as a tie, and in judge/unreadable_share. {problems[0]}"
+            failure = next((each for each in (pick, swapped) if isinstance(each, Failure)), None)
+            winners.append(failure or (None if pick == swapped else pick))
+        winners.metrics = {"unreadable_share": sum(isinstance(each, Failure) for each in winners) / len(pairs)}
         return winners
 
-    async def _pick(self, messages: list[dict[str, str]]) -> int | str:
+    async def _pick(self, messages: list[dict[str, str]]) -> int | Failure:
         """The index of the better response, or why there is none."""
         try:
             response = await self.post({"model": self.model, "messages": messages, "temperature": 0})
         except ConnectionError as error:
-            return str(error)
+            return Failure("outage", str(error))
         match response:
             case {"choices": [{"message": {"content": str(content)}}, *_]}:
-                reply = content.rpartition("</think>")[2].strip()
-                if len(letters := set(re.findall(r"\b[AB]\b", reply.partition("\n")[0]))) == 1:
+                verdict = without_reasoning(content).strip().partition("\n")[0]
+                if len(letters := set(re.findall(r"\b[AB]\b", verdict))) == 1:
                     return "AB".index(letters.pop())
-                return f"The reply names no single response: {self.quote(reply)!r}"
-        return f"The reply has no text: {self.quote(json.dumps(response))}"
+                return Failure("invalid", f"The reply names no single response: {self.quote(verdict or content)!r}")
+        return Failure("outage", f"The reply has no text: {self.quote(json.dumps(response))}")

@@ -8,9 +8,9 @@ from transformers import AutoModelForSequenceClassification
 
 from rayrl.actors.reward.scorer import Batcher
 from rayrl.errors import UserError
-from rayrl.rewards.calling import Group
 from rayrl.rewards.questions import in_both_orders
 from rayrl.rewards.results import Score
+from rayrl.rewards.view import Group
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.unit.rewards.scoring import group, summaries
 
@@ -26,7 +26,18 @@ def last_logits(model, text):
     ("shape", "options", "form", "read"),
     [
         ({"num_labels": 1}, {}, "<s><|user|>Q</s><|assistant|>{}</s>", lambda x: x[0]),
-        ({"num_labels": 3, "pad_token_id": None}, {"model_input": "completion"}, "<s>{}", lambda x: x.softmax(0)[2]),
+        (
+            {"id2label": {0: "NEUTRAL", 1: "Positive", 2: "negative"}, "pad_token_id": None},
+            {"model_input": "completion"},
+            "<s>{}",
+            lambda x: x.softmax(0)[1],
+        ),
+        (
+            {"id2label": {0: "safe", 1: "funny"}, "problem_type": "multi_label_classification"},
+            {"model_input": "completion"},
+            "<s>{}",
+            lambda x: x.sigmoid()[0],
+        ),
         (
             {"num_labels": 2},
             {"model_input": "completion", "model_label": "LABEL_0"},
@@ -39,7 +50,10 @@ def test_reward_model(tmp_path, shape, options, form, read):
     model = AutoModelForSequenceClassification.from_config(tiny_model(**shape).config).eval()
     model.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    results = summaries([group(*texts) for texts in TEXTS], ["reward_model"], model=str(tmp_path), **options)
+    asked = [{"role": "user", "content": "Q"}]
+    results = summaries(
+        [group(*texts, messages=asked) for texts in TEXTS], ["reward_model"], model=str(tmp_path), **options
+    )
     for summary, texts in zip(results, TEXTS, strict=True):
         expected = [read(last_logits(model, form.format(text))).item() for text in texts]
         assert summary.scores == pytest.approx(expected, abs=1e-5)
@@ -54,7 +68,7 @@ def test_the_local_judge_compares_both_orders(tiny_llama):
     pairs = [("a much longer answer", "b"), ("b", "a much longer answer"), ("hello", "no"), ("1", "2222222")]
     model, (a, b) = tiny_model().eval(), tiny_tokenizer().convert_tokens_to_ids(["A", "B"])
     options = {"judge": "model", "judge_model": tiny_llama, "judge_question": "Which?", "batch_size": 3}
-    *results, tied = summaries([*(group(*pair) for pair in pairs), group("x", "x")], **options)
+    *results, tied = summaries([*(group(*pair, text="Q") for pair in pairs), group("x", "x")], **options)
     for summary, pair in zip(results, pairs, strict=True):
         texts = [
             f"<s><|user|>{chat[0]['content']}</s><|assistant|>" for chat in in_both_orders(["Q"], [pair], "Which?")

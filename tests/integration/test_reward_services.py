@@ -54,7 +54,7 @@ def test_http_reward_outlasts_passing_faults(server):
 def test_http_retries_are_bounded_and_give_no_score(server, caplog, status, attempts):
     server.respond = lambda body: (status or time.sleep(5), {"rewards": [0]})
     [summary] = summaries([group("4")], ["http"], url=server.url, api_key_env="TEST_KEY", retries=1, timeout=2)
-    assert (summary.scores, summary.failures, len(server.requests)) == ((None,), {"error": 1}, attempts)
+    assert (summary.scores, summary.failures, len(server.requests)) == ((None,), {"outage": 1}, attempts)
     assert server.url in caplog.text and "secret" not in caplog.text
 
 
@@ -150,24 +150,33 @@ def test_a_server_that_scores_one_query_a_request_gets_one(server):
     assert [len(body["query"]) for _, _, body in server.requests] == [2] + [1] * 5
 
 
-def test_a_pair_without_a_verdict_is_a_tie_unless_most_are(server, caplog):
-    def said(content):
-        return 200, {"choices": [{"message": {"content": content}}]}
+def said(content):
+    return 200, {"choices": [{"message": {"content": content}}]}
 
-    bad = {"vague": said("A or B?"), "refusal": said(None), "too long": (400, "over the context length")}
+
+def test_a_pair_without_a_verdict_is_unscored_and_no_tie(server):
+    bad = {"vague": said("A or B?"), "unended": said("<think>A"), "refusal": said(None), "too long": (400, "context")}
 
     def respond(body):
         a, b = re.findall(r"<response .>\n(.*)\n", body["messages"][0]["content"])
-        return bad[a] if a in bad and b == "x" else said("AB"[len(b) > len(a)])
+        return bad[a] if a in bad and b == "x" else said("[THINK]A or B?[/THINK]" + "AB"[len(b) > len(a)])
 
     server.respond = respond
-    groups = [*(group("x", "xx", name) for name in bad), group("x", "refusal")]
-    *some, most = summaries(groups, judge="endpoint", judge_url=server.url, judge_model="m")
+    groups = [*(group("x", "xx", name, "xxx") for name in bad), group("x", "refusal")]
+    *some, pair = summaries(groups, judge="endpoint", judge_url=server.url, judge_model="m")
     for summary in some:
-        assert summary.scores == (0.25, 0.5, 0.75) and not summary.failures
-        assert summary.details["judge/unreadable_share"] == pytest.approx(1 / 3)
-    assert most.scores == (None, None)
-    assert caplog.text.count("counts as a tie") == 1 and "The reply has no text" in caplog.text
+        assert (summary.scores, summary.failures) == ((None, 0, None, 1), {"outage": 2})
+        assert summary.details["judge/unreadable_share"] == pytest.approx(1 / 6)
+    assert pair.scores == (None, None)
+
+
+def test_the_endpoint_judge_gets_what_the_policy_read(server):
+    server.respond = lambda body: said("A")
+    read = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "In the story: Q"}]
+    summaries([group("a", "b", messages=read)], judge="endpoint", judge_url=server.url, judge_model="m")
+    for _, _, body in server.requests:
+        assert "<request>\nsystem: Be brief.\nuser: In the story: Q\n" in body["messages"][0]["content"]
+    assert len(server.requests) == 2
 
 
 def test_a_judge_keeps_to_its_limit_of_requests(server):

@@ -66,7 +66,7 @@ def test_auto_values_follow_the_options(with_file, caplog):
     assert not caplog.records
 
 
-def test_the_file_wins_except_on_keys_that_change_the_update(with_file, caplog):
+def test_the_file_wins_except_on_keys_that_change_the_update(with_file):
     settings = {
         "zero_optimization": {"stage": 3, "reduce_bucket_size": 7, "offload_param": {"device": "cpu"}},
         "gradient_accumulation_steps": 8,
@@ -78,4 +78,3 @@ def test_the_file_wins_except_on_keys_that_change_the_update(with_file, caplog):
     assert (zero["stage"], zero["reduce_bucket_size"], zero["offload_param"]["device"]) == (3, 7, "cpu")
     assert (resolved["gradient_accumulation_steps"], resolved["gradient_clipping"]) == (1, 0.5)
     assert not resolved["fp16"]["enabled"]
-    assert "ignoring gradient_accumulation_steps, gradient_clipping, fp16.enabled" in caplog.text
