@@ -6,21 +6,29 @@ import os
 import signal
 import subprocess
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from rayrl.errors import RunError, UserError
-from rayrl.rewards.calling import Group
 from rayrl.rewards.plan import Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result
+from rayrl.rewards.view import Group
 
 from ..workers import LOAD_TIMEOUT, ToWorker, spawn
 from .worker import START_CLOCK, STOP_CLOCK
 
-Call = tuple[Reward, tuple[int, ...]]  # a function, and the completions that it gets
-
 TICK = 0.1  # seconds between looks at a busy worker
+
+
+class Call(NamedTuple):
+    reward: Reward
+    indices: tuple[int, ...]  # of the completions that it gets
+    singly: bool = False  # one at a time, though it takes lists
+
+
+class Lost(Failure):
+    """The call's worker was lost, which any of the completions that it was working on may have caused."""
 
 
 class WorkerLost(Exception):
@@ -67,15 +75,15 @@ class Worker:
 
     async def run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
         """The outcomes of the calls, up to and with the one that lost the worker, if one did."""
-        self._link.send((group, [(reward.name, indices) for reward, indices in calls]))
+        self._link.send((group, [(reward.name, indices, singly, reward.timeout) for reward, indices, singly in calls]))
         results = []
-        for reward, indices in calls:
+        for reward, indices, _ in calls:
             try:
                 # An async function times out inside the worker, which then lives on: leave it time to say so.
                 results.append(await self._receive(reward.timeout, grace=0.5 if reward.whole_groups else 0.0))
             except WorkerLost as lost:
                 self.kill()
-                return [*results, [Failure(*lost.args)] * len(indices)]
+                return [*results, [Lost(*lost.args)] * len(indices)]
         self._end_if_grown()
         return results
 
@@ -126,20 +134,20 @@ class SharedWorker(Worker):
 
     def __init__(self, plan: RewardPlan, max_memory_gb: float) -> None:
         super().__init__(plan, max_memory_gb)
-        self._answers: dict[int, asyncio.Future[list[Result] | None]] = {}
+        self._answers: dict[int, asyncio.Future[list[Result] | Lost]] = {}
         self._numbers = itertools.count()
         self._starting = asyncio.Lock()
 
-    async def ask(self, group: Group, call: Call) -> list[Result] | None:
-        """None if the worker was lost."""
+    async def ask(self, group: Group, call: Call) -> list[Result]:
         async with self._starting:
             if not (self._answers or self.alive):
                 await self.start()
         if not self._answers:
             self._listener = asyncio.create_task(self._listen())
         answer = self._answers[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        self._link.send((number, group, call[0].name, call[1]))
-        return await answer
+        self._link.send((number, group, call.reward.name, call.indices))
+        results = await answer
+        return [results] * len(call.indices) if isinstance(results, Lost) else results
 
     async def _listen(self) -> None:
         silence = max(reward.timeout for reward in self._plan.rewards if reward.is_async)
@@ -148,10 +156,10 @@ class SharedWorker(Worker):
                 number, outcomes = await self._receive(silence, grace=0.5)
                 self._answers.pop(number).set_result(outcomes)
             self._end_if_grown()
-        except WorkerLost:
+        except WorkerLost as lost:
             self.kill()
             while self._answers:
-                self._answers.popitem()[1].set_result(None)
+                self._answers.popitem()[1].set_result(Lost(*lost.args))
 
 
 class WorkerPool:
@@ -173,35 +181,38 @@ class WorkerPool:
         for error in filter(None, errors):
             raise error
 
-    async def run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
+    def shares(self, reward: Reward) -> bool:
+        """Whether its calls may run beside those of other groups."""
+        return bool(self._shared) and reward.is_async
+
+    async def run(self, group: Group, calls: list[Call], may_share: bool) -> list[list[Result]]:
         # Shielded, or a cancelled caller would leave its answers for the worker's next group.
-        return await asyncio.shield(self._run_all(group, calls))
+        return await asyncio.shield(self._run_all(group, calls, may_share))
 
-    async def _run_all(self, group: Group, calls: list[Call]) -> list[list[Result]]:
-        shared = [await self._run_shared(group, call) for call in calls]
-        rest = [call for call, outcomes in zip(calls, shared, strict=True) if outcomes is None]
+    async def _run_all(self, group: Group, calls: list[Call], may_share: bool) -> list[list[Result]]:
+        shared = {call: await self._run_shared(group, call) for call in calls if may_share and self.shares(call.reward)}
+        rest = [call for call in calls if call not in shared]
         alone = iter(await self._run(group, rest) if rest else [])
-        return [next(alone) if outcomes is None else outcomes for outcomes in shared]
+        return [shared[call] if call in shared else next(alone) for call in calls]
 
-    async def _run_shared(self, group: Group, call: Call) -> list[Result] | None:
-        """None if the call needs a worker to itself. So does one that ran out of time, perhaps for another's sake."""
-        if not (self._shared and call[0].is_async):
-            return None
+    async def _run_shared(self, group: Group, call: Call) -> list[Result]:
         worker = await self._places.get()
         try:
-            outcomes = None if self._closed else await worker.ask(group, call)
+            self._require_open()
+            return await worker.ask(group, call)
         finally:
             self._places.put_nowait(worker)
-        timed_out = any(isinstance(each, Failure) and each.kind == "timeout" for each in outcomes or ())
-        return None if timed_out else outcomes
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RunError("The reward actor was closed while it was scoring.")
 
     async def _run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
         worker = await self._idle.get()
         results: list[list[Result]] = []
         try:
             while len(results) < len(calls):
-                if self._closed:
-                    raise RunError("The reward actor was closed while it was scoring.")
+                self._require_open()
                 if not worker.alive:
                     await worker.start()
                 results += await worker.run(group, calls[len(results) :])

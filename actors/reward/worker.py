@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from rayrl.errors import UserError
 from rayrl.rewards import RewardPlan, equality, shipping
-from rayrl.rewards.calling import Caller, Group
+from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import failed
+from rayrl.rewards.view import Group
 
 from ..workers import ToActor, run_spawned
 
@@ -64,8 +65,8 @@ def serve(connection: socket.socket) -> None:
         return asyncio.run(serve_concurrently(actor, callers))
     while job := actor.receive():
         group, calls = job
-        for name, indices in calls:
-            actor.send(callers[name](group, indices))
+        for name, *how in calls:
+            actor.send(callers[name](group, *how))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rayrl.records import Completion, Image, Messages, Prompt
-from rayrl.rewards.calling import Group
 from rayrl.rewards.results import Failure, Result
+from rayrl.rewards.view import Group
 
 Schema = dict[str, Any]  # of a tool, in OpenAI's form
 

@@ -15,7 +15,7 @@ from rayrl.models.source import load_tokenizer
 from rayrl.records import Messages, Prompt
 from rayrl.rewards import shipping
 from rayrl.rewards.calling import Caller
-from rayrl.rewards.results import Score, failed, read_score
+from rayrl.rewards.results import Failure, Score, failed, read_score
 
 from . import openrlhf
 from .link import Job, Policy, Report
@@ -44,6 +44,8 @@ class Program:
         self._environment: Any = None
         with suppress(LimitReached):
             getattr(self, f"_run_{self._plan.form}")(job.prompt)
+        if isinstance(report.score, Failure):
+            report.failure, report.score = report.score, None
 
     def close(self) -> None:
         environment, self._environment = self._environment, None

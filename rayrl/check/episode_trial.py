@@ -14,6 +14,7 @@ from rayrl.config.schema import with_options
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, Prompt, RolloutGroup, RolloutRequest
+from rayrl.rewards.combining import limit_failure
 from rayrl.rewards.plan import EPISODE
 from rayrl.rewards.results import Score
 
@@ -50,6 +51,12 @@ def try_episode(plan: AgentPlan, chat: Chat, prompt: Prompt) -> Iterator[str]:
     assert episode is not None
     yield f"With {json.dumps(REPLY)} for each reply, it made {len(episode.turn_lengths)} model calls. The last read:"
     yield textwrap.indent(chat.tokenizer.decode(last_read).removesuffix("\n"), "  | ", lambda line: True)
+    if plan.own_score and limit_failure(group.completions[0], group.results[0].get(plan.own_score)):
+        yield (
+            "It gave no score before this trial's last turn. An episode that runs out of turns or tokens gets the "
+            "lowest score of its group, and at most:"
+        )
+        yield f"  {plan.own_score}: 0"
     for name, result in group.results[0].items():
         if not isinstance(result, Score):
             raise UserError(f"The reward {name} failed on row {prompt.id} of {prompt.source}.\n{result.detail}")

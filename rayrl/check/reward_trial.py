@@ -1,28 +1,36 @@
-"""Scores gold answers and a wrong one in the real reward actor, to show whether the rewards can tell them apart."""
+"""Scores ground truths and a wrong answer in real reward workers, to find a reward that cannot work before a run."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from rayrl.config.reward import RewardConfig
+from rayrl.config import Config
 from rayrl.errors import RunError, UserError
+from rayrl.images import as_written
 from rayrl.notices import logger
-from rayrl.records import Completion, Prompt, RolloutGroup
+from rayrl.records import Completion, Episode, Prompt, RolloutGroup
 from rayrl.rewards import RewardPlan
+from rayrl.rewards.groups import group_of
+from rayrl.rewards.plan import Reward
+from rayrl.rewards.results import Failure, Result, Score
 
 if TYPE_CHECKING:
-    from actors.reward.scorer import Scorer
+    from actors.reward.functions import Functions
 else:
-    from rayrl.actors.reward.scorer import Scorer
+    from rayrl.actors.reward.functions import Functions
 
+T = TypeVar("T")
 
 # A reward looks for the answer in a form of its own, so these are tried in turn.
 FORMS = ("{}", "\\boxed{{{}}}", "final_answer: {}", "#### {}", "Answer: {}", "<answer>{}</answer>")
 WRONG_ANSWER = "918273645"
+ROWS_TO_FAIL_ON = 3  # of a source, before a reward is refused
 
 
 @dataclass(frozen=True)
@@ -30,83 +38,161 @@ class Trial:
     """One reward's scores of one form, by prompt."""
 
     form: str
-    gold: tuple[float | None, ...]
-    wrong: tuple[float | None, ...]
-    applies: tuple[bool, ...]
+    prompts: Sequence[Prompt]
+    right: Sequence[float | None]
+    wrong: Sequence[float | None]
 
     @property
-    def misses(self) -> list[int]:
-        """The prompts whose gold answer does not beat the wrong one."""
-        pairs = enumerate(zip(self.gold, self.wrong, strict=True))
+    def misses(self) -> list[Prompt]:
+        """The prompts whose ground truth does not beat the wrong answer."""
+        rows = zip(self.prompts, self.right, self.wrong, strict=True)
         return [
-            index for index, (gold, wrong) in pairs if self.applies[index] and (gold is None or gold <= (wrong or 0))
+            prompt
+            for prompt, right, wrong in rows
+            if prompt.answer is not None and (right is None or right <= (wrong or 0))
         ]
 
 
-def try_rewards(
-    plan: RewardPlan, config: RewardConfig, prompts: Sequence[Prompt], tokenizer: Any, max_new_tokens: int
-) -> Iterator[str]:
-    rewards = tuple(reward for reward in plan.rewards if reward.source is not None and reward.style != "judge")
-    answered = [prompt for prompt in prompts if prompt.answer is not None]
-    to_separate = [reward.name for reward in rewards if answered and not reward.shaping]
-    prompts = answered or prompts
-    yield f"\nRewards, as means over {len(prompts)} rows:"
-    for reward in plan.rewards:
-        if reward not in rewards:
-            yield f"  {reward.name}: not tried, since it is a model or a judge"
-    if not rewards:
+def require_working_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tokenizer: Any) -> None:
+    """Refuses a reward that fails on whatever it is given. The trial has its own worker, so the run sees no trace.
+
+    Built-in rules need no trial, and a reward that is to have a GPU may not find one here."""
+    rewards = [reward for reward in _functions_of(plan) if reward.built_in in (None, "http")]
+    if rewards and config.reward.trial and not config.reward.use_gpu:
+        bench = _Bench(plan, rewards, config, tokenizer)
+        bench.for_each_reward(lambda reward: bench.require_working(reward, prompts))
+
+
+def try_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tokenizer: Any) -> Iterator[str]:
+    """Lines that show how well each reward tells a ground truth from a wrong answer. It refuses what a run would."""
+    shown, rewards = plan.where(in_episode=False).rewards, _functions_of(plan)
+    if not (shown and config.reward.trial):
         return
-    actor = Scorer(replace(plan, rewards=rewards), config, max_new_tokens=max_new_tokens)
-    try:
-        trials = asyncio.run(_best_trials(actor, prompts, tokenizer, to_separate))
-    except RunError as error:
-        raise UserError(str(error)) from None
+    answered = [prompt for prompt in prompts if prompt.answer is not None]
+    bench = _Bench(plan, rewards, config, tokenizer)
 
-    for reward in rewards:
-        if not (trial := trials.get(reward.name)):
+    async def best_trial(reward: Reward) -> Trial | None:
+        await bench.require_working(reward, prompts)
+        return await bench.best_trial(reward, answered or prompts)
+
+    trials = bench.for_each_reward(best_trial) if rewards else {}
+    yield f"\nRewards, as means over {len(answered or prompts)} rows:"
+    for reward in shown:
+        if reward not in trials:
+            yield f"  {reward.name}: not tried, since it is a model or a judge"
+        elif not (trial := trials[reward]):
             yield f"  {reward.name}: not tried, since reward.sources gives it none of these rows"
-            continue
-        if answered:
-            shape = trial.form.format("ANSWER")
-            yield f"  {reward.name}: gold {_mean(trial.gold)}, wrong {_mean(trial.wrong)}, written as `{shape}`"
-        else:
+        elif not answered:
             yield f"  {reward.name}: {_mean(trial.wrong)} for a made-up completion; the rows have no gold answer"
-        if reward.name in to_separate and trial.misses:
-            first = prompts[trial.misses[0]]
-            logger.warning(
-                f"Under {reward.name}, {len(trial.misses)} of {len(prompts)} gold answers score no better than a wrong "
-                f"one, such as {first.answer!r} in row {first.id} of {first.source}. Check data.answer_column and the "
-                "form that the reward expects."
-            )
+        else:
+            shape = trial.form.format("ANSWER")
+            yield f"  {reward.name}: gold {_mean(trial.right)}, wrong {_mean(trial.wrong)}, written as `{shape}`"
+            if not reward.shaping and (misses := trial.misses):
+                logger.warning(
+                    f"Under {reward.name}, {len(misses)} of {len(trial.prompts)} gold answers score no better than a "
+                    f"wrong one, such as {misses[0].answer!r} in row {misses[0].id} of {misses[0].source}. Check "
+                    "data.answer_column and the form that the reward expects."
+                )
 
 
-async def _best_trials(
-    actor: Scorer, prompts: Sequence[Prompt], tokenizer: Any, to_separate: Sequence[str]
-) -> dict[str, Trial]:
-    """For each reward, the first form with the fewest misses."""
-    best: dict[str, Trial] = {}
-    await actor.start()
-    try:
+def _functions_of(plan: RewardPlan) -> list[Reward]:
+    outside = plan.where(in_episode=False).rewards
+    return [reward for reward in outside if reward.source is not None and reward.style != "judge"]
+
+
+class _Bench:
+    """A worker with these rewards, and made-up completions for it."""
+
+    def __init__(self, plan: RewardPlan, rewards: Sequence[Reward], config: Config, tokenizer: Any) -> None:
+        self._rewards, self._config, self._tokenizer = rewards, config, tokenizer
+        one_worker = config.reward.model_copy(update={"num_workers": 1, "max_concurrent": 1})
+        self._functions = Functions(replace(plan, rewards=tuple(rewards)), one_worker, tell=lambda *_: None)
+
+    def for_each_reward(self, job: Callable[[Reward], Awaitable[T]]) -> dict[Reward, T]:
+        async def main() -> dict[Reward, T]:
+            try:
+                await self._functions.start()
+                return {reward: await job(reward) for reward in self._rewards}
+            except RunError as error:
+                raise UserError(str(error)) from None
+            finally:
+                self._functions.close()
+
+        # On a thread of its own, since in a notebook this one already runs an event loop.
+        loop = asyncio.new_event_loop()
+        task = loop.create_task(main())
+
+        def drive() -> dict[Reward, T]:
+            with asyncio.Runner(loop_factory=lambda: loop):
+                return loop.run_until_complete(task)
+
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(drive).result()
+            except KeyboardInterrupt:
+                loop.call_soon_threadsafe(task.cancel)
+                raise
+
+    async def require_working(self, reward: Reward, prompts: Sequence[Prompt]) -> None:
+        """On each source, since a function may know only some. One row alone may be a stray, unless it is all."""
+        by_source = defaultdict(list)
+        for prompt in prompts:
+            by_source[prompt.source].append(prompt)
+        sources = [rows for source, rows in by_source.items() if reward.applies_to(source)]
+        failures = [(rows, await self._failure_on_all(reward, rows[:ROWS_TO_FAIL_ON])) for rows in sources]
+        for rows, failure in failures:
+            if failure and (len(rows) > 1 or all(each for _, each in failures)):
+                raise UserError(
+                    f"The reward {reward.name} failed on every completion that it was tried on ({failure.kind}), "
+                    f"first in row {rows[0].id} of {rows[0].source}:\n{failure.detail}\n"
+                    "Mend it, or keep it to other rows with reward.sources. If it fails only because these "
+                    "completions were made up, set reward.trial to false."
+                )
+
+    async def best_trial(self, reward: Reward, prompts: Sequence[Prompt]) -> Trial | None:
+        """The first form with the fewest misses."""
+        if not (prompts := [prompt for prompt in prompts if reward.applies_to(prompt.source)]):
+            return None
+        trials = []
         for form in FORMS:
-            rows = [(await actor.score(_group(p, form, tokenizer), evaluation=True))[1].details for p in prompts]
-            for name in set().union(*rows):
-                gold, wrong = zip(*(row.get(name, (None, None)) for row in rows), strict=True)
-                trial = Trial(form, gold, wrong, tuple(name in row for row in rows))
-                best[name] = min(best.get(name, trial), trial, key=lambda each: len(each.misses))
-            if not any(best[name].misses for name in to_separate if name in best):
+            pairs = [await self._score(reward, prompt, form) for prompt in prompts]
+            right, wrong = ([_value(pair[side]) for pair in pairs] for side in (0, 1))
+            trials.append(Trial(form, prompts, right, wrong))
+            if not trials[-1].misses:
                 break
-    finally:
-        await actor.close()
-    return best
+        return min(trials, key=lambda trial: len(trial.misses))
+
+    async def _failure_on_all(self, reward: Reward, prompts: Sequence[Prompt]) -> Failure | None:
+        failures: list[Failure] = []
+        for form in FORMS:
+            for prompt in prompts:
+                for result in await self._score(reward, prompt, form):
+                    if isinstance(result, Score):
+                        return None
+                    failures.append(result)
+            if all(failure.kind in ("timeout", "outage") for failure in failures):  # slow, and no matter of form
+                break
+        return failures[0]
+
+    async def _score(self, reward: Reward, prompt: Prompt, form: str) -> list[Result]:
+        """Of the ground truth and of a wrong answer. In a run of episodes, each is one that answers at once."""
+        config, completions = self._config, []
+        truth = prompt.answer[0] if isinstance(prompt.answer, list) and prompt.answer else prompt.answer
+        for text in (form.format(WRONG_ANSWER if truth is None else truth), form.format(WRONG_ANSWER)):
+            ids = np.array(self._tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
+            completion = Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), text)
+            if config.agent.max_tokens:
+                opening = as_written(prompt.messages or [])
+                messages = [*opening, {"role": "assistant", "content": text}]
+                completion = replace(completion, episode=Episode("done", False, messages, len(opening), (len(ids),)))
+            completions.append(completion)
+        rollout = RolloutGroup(prompt, tuple(completions), extra_info=({"num_turns": 2, "tool_rewards": []},) * 2)
+        group = group_of(rollout, [0, 1], config.longest_completion, config.max_steps)
+        return (await self._functions.score(group, [reward]))[reward]
 
 
-def _group(prompt: Prompt, form: str, tokenizer: Any) -> RolloutGroup:
-    gold = prompt.answer[0] if isinstance(prompt.answer, list) and prompt.answer else prompt.answer
-    completions = []
-    for text in (form.format(WRONG_ANSWER if gold is None else gold), form.format(WRONG_ANSWER)):
-        ids = np.array(tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
-        completions.append(Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), text))
-    return RolloutGroup(prompt, tuple(completions))
+def _value(result: Result) -> float | None:
+    return result.value if isinstance(result, Score) else None
 
 
 def _mean(scores: Sequence[float | None]) -> str:

@@ -5,11 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
-from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup, Verdict, episode_metrics
+from rayrl.records import Completion, GroupSummary, RolloutGroup, ScoredGroup, Verdict, episode_metrics
 
+from .groups import without_turn_rewards
 from .plan import Reward
 from .results import Failure, Result, Score
+
+
+class Totals(NamedTuple):
+    """One completion's sums over the functions that gave it a value."""
+
+    score: float
+    reward: float  # with shaping and penalties
+    judged: float  # what the filter compares
+    full_marks: float
 
 
 def overlong_penalty(length: int, max_new_tokens: int, buffer: int) -> float:
@@ -22,6 +33,29 @@ def is_flat(scores: Sequence[float]) -> bool:
     return math.isclose(min(scores), max(scores), rel_tol=1e-6, abs_tol=1e-7)
 
 
+def limit_failure(completion: Completion, own_score: Result | None) -> Failure | None:
+    """The failure of an episode that reached a limit before its environment or agent gave a score."""
+    ending = completion.episode.ending if completion.episode else None
+    has_none = own_score is None or (isinstance(own_score, Score) and own_score.value is None)
+    if has_none and ending in ("max_turns", "max_tokens"):
+        return Failure("limit", f"It reached agent.{ending} before it gave a score.")
+    return None
+
+
+def is_policys_fault(completion: Completion, failures: Sequence[Failure]) -> bool:
+    """Unless it was an outage, or an episode that failed before the policy had written anything."""
+    has_written = completion.episode is None or bool(completion.episode.turn_lengths)
+    return has_written and any(failure.kind != "outage" for failure in failures)
+
+
+def lowest(own: Totals, mates: Sequence[Totals]) -> Totals:
+    """For a failure that the policy caused: no better than any group mate, than 0, or than what it did earn."""
+    score = min(0.0, own.score, *(mate.score for mate in mates))
+    reward = min(score + min(0.0, own.reward - own.score), *(mate.reward for mate in mates))
+    judged = min(score + own.judged - own.score, *(mate.judged for mate in mates))
+    return Totals(score, reward, judged, mates[0].full_marks)
+
+
 def combine(
     group: RolloutGroup,
     outcomes: dict[Reward, list[Result]],
@@ -32,12 +66,11 @@ def combine(
 ) -> tuple[GroupSummary, ScoredGroup]:
     lengths = tuple(completion.length for completion in group.completions)
     truncated = [completion.finish_reason == "length" for completion in group.completions]
-    scores: list[float | None] = [None] * len(lengths)
-    rewards = list(scores)
-    details = {reward.name: list(scores) for reward in outcomes}
+    details: dict[str, list[float | None]] = {reward.name: [None] * len(lengths) for reward in outcomes}
     notes: list[dict[str, str]] = [{} for _ in lengths]
     failures: Counter[str] = Counter()
-    judged, full_marks = [], []  # of the completions that have a score
+    totals: dict[int, Totals] = {}  # of the completions that have a score
+    at_fault: dict[int, Totals] = {}
 
     for index, completion in enumerate(group.completions):
         own = {reward: results[index] for reward, results in outcomes.items()}
@@ -58,14 +91,28 @@ def combine(
         for name, value in logged.items():
             details.setdefault(name, [None] * len(lengths))[index] = value
 
-        if lost := [each.kind for each in own.values() if isinstance(each, Failure)]:
-            failures[lost[0]] += 1
-        elif scoring := [reward for reward in values if not reward.shaping]:
-            scores[index] = score = sum(reward.weight * values[reward] for reward in scoring)
-            shaping = sum(each.shaping for each in own.values() if isinstance(each, Score)) + sum(penalties.values())
-            rewards[index] = sum(reward.weight * value for reward, value in values.items()) + shaping
-            judged.append(score + penalties.get("missing_eos_penalty", 0.0))
-            full_marks.append(sum(max(reward.weight, 0.0) for reward in scoring))
+        scoring = [reward for reward in values if not reward.shaping]
+        score = sum(reward.weight * values[reward] for reward in scoring)
+        shaping = sum(each.shaping for each in own.values() if isinstance(each, Score)) + sum(penalties.values())
+        sums = Totals(
+            score,
+            sum(reward.weight * value for reward, value in values.items()) + shaping,
+            score + penalties.get("missing_eos_penalty", 0.0),
+            sum(max(reward.weight, 0.0) for reward in scoring),
+        )
+        if lost := [each for each in own.values() if isinstance(each, Failure)]:
+            failures[lost[0].kind] += 1
+            if is_policys_fault(completion, lost):
+                at_fault[index] = sums
+        elif scoring:
+            totals[index] = sums
+
+    if mates := list(totals.values()):
+        totals |= {index: lowest(sums, mates) for index, sums in at_fault.items()}
+        group = without_turn_rewards(group, at_fault) if at_fault else group  # or a critic would still credit them
+    scores = [totals[index].score if index in totals else None for index in range(len(lengths))]
+    rewards = [totals[index].reward if index in totals else None for index in range(len(lengths))]
+    judged, full_marks = [each.judged for each in totals.values()], [each.full_marks for each in totals.values()]
 
     verdict: Verdict
     if len(judged) < min(2, len(lengths)):
@@ -93,9 +140,9 @@ def combine(
 
 
 def without_need_of_scores(summary: GroupSummary, group: ScoredGroup) -> tuple[GroupSummary, ScoredGroup]:
-    """For distillation: every completion is trained on, but for an episode that failed."""
+    """For distillation: every completion is trained on, but for a failed episode that has no score."""
     pairs = zip(group.completions, group.rewards, strict=True)
-    rewards = tuple(None if each.episode and each.episode.failed else reward or 0.0 for each, reward in pairs)
+    rewards = tuple(reward if each.episode and each.episode.failed else reward or 0.0 for each, reward in pairs)
     if summary.verdict == "failed" and any(reward is not None for reward in rewards):
         summary = replace(summary, verdict="unscored")
     return summary, replace(group, rewards=rewards)

@@ -1,15 +1,17 @@
 """From what the engines wrote to what reward functions see."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rayrl.images import as_written
+from rayrl.models.reasoning import without_reasoning
 from rayrl.records import Completion, RolloutGroup
 
-from .calling import Exchange, Group
+from .view import Exchange, Group
 
 
 def joined(parts: Sequence[RolloutGroup]) -> RolloutGroup:
@@ -18,9 +20,13 @@ def joined(parts: Sequence[RolloutGroup]) -> RolloutGroup:
     return RolloutGroup(parts[0].prompt, *(sum((getattr(part, name) for part in parts), ()) for name in names))
 
 
-def without_turn_rewards(rollout: RolloutGroup) -> RolloutGroup:
+def without_turn_rewards(rollout: RolloutGroup, places: Container[int] | None = None) -> RolloutGroup:
+    """For the episodes at these places, or for all."""
     completions = (
-        replace(each, episode=each.episode and replace(each.episode, turn_rewards=())) for each in rollout.completions
+        replace(each, episode=replace(each.episode, turn_rewards=()))
+        if each.episode and (places is None or place in places)
+        else each
+        for place, each in enumerate(rollout.completions)
     )
     return replace(rollout, completions=tuple(completions))
 
@@ -48,6 +54,11 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
         epoch=prompt.epoch,
         max_steps=max_steps,
         episodes=episodes,
+        prompt_messages=prompt.messages and as_written(prompt.messages),
+        template_arguments=prompt.template_arguments,
+        num_images=len(prompt.images),
+        contents=[without_reasoning(each.text) if each.content is None else each.content for each in completions],
+        openings=[each.opening for each in completions],
     )
 
 

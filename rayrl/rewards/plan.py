@@ -14,8 +14,17 @@ from typing import TYPE_CHECKING, Any
 from rayrl.errors import UserError
 
 from . import rules, shipping
-from .calling import ONE_AT_A_TIME, Style, find_style, is_async, wants_environments
+from .answers import math_answer
 from .code import Code, code_of
+from .signatures import (
+    ONE_AT_A_TIME,
+    Style,
+    find_style,
+    is_async,
+    needed_columns,
+    needs_ground_truth,
+    wants_environments,
+)
 
 if TYPE_CHECKING:
     from rayrl.config.reward import RewardConfig
@@ -37,6 +46,21 @@ class Reward:
     sources: tuple[str, ...] = ()  # it applies to the rows of these alone, if any are named
     code: Code = field(default_factory=dict, compare=False)
     in_episode: bool = False  # it is the episode's own score, which has no source, or it needs the live environment
+    built_in: str | None = None  # its name among BUILT_IN
+    columns: tuple[str, ...] = ()  # that it cannot be called without
+    needs_ground_truth: bool = False
+
+    @property
+    def is_scoring(self) -> bool:
+        return bool(self.weight) and not self.shaping
+
+    @property
+    def is_own_score(self) -> bool:
+        """It is the score that an environment or agent gives."""
+        return self.in_episode and self.source is None
+
+    def applies_to(self, source: str) -> bool:
+        return not self.sources or source in self.sources
 
     @property
     def whole_groups(self) -> bool:
@@ -60,11 +84,7 @@ class RewardPlan:
 
     @property
     def code(self) -> dict[str, Code]:
-        return {
-            f"the reward {reward.name}": reward.code
-            for reward in self.rewards
-            if reward.source or not reward.in_episode
-        }
+        return {f"the reward {reward.name}": reward.code for reward in self.rewards if not reward.is_own_score}
 
     def prepare_imports(self) -> None:
         shipping.extend_path(self.import_paths)
@@ -124,7 +144,7 @@ def prepare_rewards(
             raise UserError(f"reward.{option} names {unknown[0]}, which is not among the rewards: {', '.join(known)}.")
     if filter is not None and not callable(filter):
         raise UserError(f"A filter is a function of a group, not {filter!r}.")
-    if needs_scores and not any(reward.weight and not reward.shaping for reward in rewards):
+    if needs_scores and not any(reward.is_scoring for reward in rewards):
         raise UserError("Nothing scores the completions: reward.functions needs one with a weight that is not shaping.")
 
     holds_model = any(reward.source is None and not reward.in_episode for reward in rewards)
@@ -144,9 +164,12 @@ def _name(function: Any) -> str:
 
 def _reward(given: Any, name: str, config: RewardConfig, has_environments: bool) -> Reward:
     timeout = config.timeout
+    if given is math_answer or given == "rayrl.rewards:math_answer":
+        given = "math_answer"
+    built_in = given if isinstance(given, str) and given in BUILT_IN else None
     if given == "reward_model":
         _required(config, "model", "The reward `reward_model`")
-        return Reward(name, None, "simple", timeout)
+        return Reward(name, None, "simple", timeout, built_in=built_in)
     if given == "http":
         from .services import HttpReward
 
@@ -158,15 +181,19 @@ def _reward(given: Any, name: str, config: RewardConfig, has_environments: bool)
     elif isinstance(given, str) and ":" not in given:
         given = _rule(given, config)
     function, source, code = _resolve(given, name, config)
-    in_episode = has_environments and wants_environments(function)
+    in_episode = has_environments and wants_environments(function, code)
+    style = find_style(function, name, in_episode)
     return Reward(
         name,
         source,
-        find_style(function, name, in_episode),
+        style,
         timeout,
         is_async(function),
         code=code,
         in_episode=in_episode,
+        built_in=built_in,
+        columns=needed_columns(function, style),
+        needs_ground_truth=built_in != "http" and needs_ground_truth(function, style),
     )
 
 

@@ -2,12 +2,16 @@
 
 import reprlib
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from statistics import fmean
 from typing import Any, Literal
 
-FailureKind = Literal["timeout", "crash", "memory", "error", "invalid", "episode_timeout", "refused"]
+from .outages import is_outage
+
+# An outage is the only kind that is never the completion's doing. `limit`: an episode ran out before it gave a score.
+FailureKind = Literal["timeout", "crash", "memory", "error", "invalid", "episode_timeout", "refused", "limit", "outage"]
 
 SCORE_KEYS = ("reward", "rewards", "score")
 NUMBERS = (int, float, Fraction)
@@ -19,7 +23,6 @@ MAX_NOTE_CHARS = 10_000
 class Score:
     value: float | None  # None: the function does not apply
     metrics: dict[str, float] = field(default_factory=dict)
-    notice: str = ""  # for the user; only a function's first is shown
     notes: dict[str, str] = field(default_factory=dict)  # for the samples
     shaping: float = 0.0  # added to what is trained on, and not to the score
 
@@ -33,18 +36,39 @@ class Failure:
 Result = Score | Failure
 
 
-class Winners(list[Any]):
-    """A judge's result, with what it has to report."""
+class Logged:
+    """What one call of a function gives to TRL's `log_metric` and `log_extra`."""
 
-    metrics: Mapping[str, float] = {}
-    notice = ""
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = {}
+        self._extras: dict[str, list[Any]] = {}
+
+    def log_metric(self, name: str, value: Any) -> None:
+        if (number := _number(value)) is not None:
+            self._metrics.setdefault(str(name), []).append(number)
+
+    def log_extra(self, column: str, values: Any) -> None:
+        values = _plain(values)
+        self._extras.setdefault(str(column), []).extend(values if isinstance(values, list) else [values])
+
+    def added_to(self, results: list[Result]) -> list[Result]:
+        """Each score gets the mean of each metric, and its own entry of each extra column as a note."""
+        metrics = {name: fmean(values) for name, values in self._metrics.items()}
+
+        def added(index: int, score: Score) -> Score:
+            notes = {name: str(row[index])[:MAX_NOTE_CHARS] for name, row in self._extras.items() if index < len(row)}
+            return replace(score, metrics=metrics | score.metrics, notes=notes | score.notes)
+
+        if not (metrics or self._extras):
+            return results
+        return [added(index, each) if isinstance(each, Score) else each for index, each in enumerate(results)]
 
 
 def failed(error: BaseException) -> Failure:
     """An exception with its traceback, less the frame that caught it."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return Failure("memory" if isinstance(error, MemoryError) else "error", detail)
+    return Failure("outage" if is_outage(error) else "memory" if isinstance(error, MemoryError) else "error", detail)
 
 
 def read_score(result: Any) -> Result:
@@ -92,29 +116,6 @@ def is_one_score(result: Any) -> bool:
     if isinstance(result, Mapping):
         result = next((result[key] for key in SCORE_KEYS if key in result), None)
     return isinstance(result, NUMBERS)
-
-
-def pairs_to_judge(texts: Sequence[str]) -> list[tuple[int, int]]:
-    """Equal texts tie unasked, or a judge's liking for one position would pick a winner."""
-    return [(first, second) for second in range(len(texts)) for first in range(second) if texts[first] != texts[second]]
-
-
-def read_winners(result: Any, texts: Sequence[str]) -> list[Result]:
-    """Each completion's share of wins against the others; a tie is half a win."""
-    pairs, winners, count = pairs_to_judge(texts), _plain(result), len(texts)
-    if (
-        not isinstance(winners, list)
-        or len(winners) != len(pairs)
-        or any(_plain(w) not in (0, 1, None) for w in winners)
-    ):
-        return [_invalid(result, f"a list of {len(pairs)} winners, each 0, 1 or None")] * count
-    lead = [0] * count  # wins less losses
-    for pair, winner in zip(pairs, winners, strict=True):
-        if winner is not None:
-            lead[pair[int(winner)]] += 1
-            lead[pair[1 - int(winner)]] -= 1
-    report = result if isinstance(result, Winners) else Winners()
-    return [Score(0.5 + each / (2 * max(count - 1, 1)), dict(report.metrics), report.notice) for each in lead]
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,10 @@
 """Built-in rewards that are plain rules on a completion's text."""
 
+import math
 import re
 from typing import Any
+
+from rayrl.models.reasoning import KNOWN_TAGS
 
 from .answers import math_answer
 
@@ -14,33 +17,43 @@ REASONING = re.compile(
 )
 
 
-def math_if_answered(completion: str, answer: Any, prompt_text: str, truncated: bool) -> float | None:
-    """`math_answer` for data in which some rows have no answer, and for prompts that open the thought."""
-    return None if answer is None else math_answer(opened_thought(prompt_text) * truncated + completion, answer)
+def math_if_answered(completion_content: str, answer: Any, truncated: bool) -> float | None:
+    """`math_answer` for data in which some rows have no answer."""
+    return None if is_blank(answer) else math_answer(completion_content, answer, truncated=truncated)
 
 
-def exact_match(completion: str, answer: Any) -> float | None:
-    """1 if the completion is the answer, or one of a list of answers, but for surrounding white space."""
-    if answer is None:
+def exact_match(completion_content: str, answer: Any) -> float | None:
+    """1 if the reply is the answer, or one of a list of answers, but for its reasoning and surrounding white space."""
+    if is_blank(answer):
         return None
     accepted = answer if isinstance(answer, list | tuple) else [answer]
-    return float(any(completion.strip() == str(each).strip() for each in accepted))
+    return float(any(completion_content.strip() == str(each).strip() for each in accepted))
 
 
 def regex_format(completion: str, prompt_text: str, *, pattern: re.Pattern[str]) -> float:
-    return float(any(pattern.search(text) for text in {completion, opened_thought(prompt_text) + completion}))
+    """If the prompt opened the reasoning, the pattern may be written with that tag or without."""
+    opened = next((tags.start for tags in KNOWN_TAGS if prompt_text.rstrip().endswith(tags.start)), None)
+    sampled = completion.removeprefix(prompt_text[prompt_text.rindex(opened) :]) if opened else completion
+    return float(any(pattern.search(text) for text in {completion, sampled}))
 
 
 def length(token_ids: list[int], max_new_tokens: int, *, target: int) -> float:
     return -abs(len(token_ids) - target) / max_new_tokens
 
 
-def base_rl(completion: str, answer: Any) -> float:
+def base_rl(completion: str, completion_content: str, answer: Any) -> float:
     """Base-RL's rule. It is not clamped to 1, which would hide the bonuses on right answers."""
-    _, marker, given = completion.lower().rpartition(MARKER)
+    _, marker, given = completion_content.lower().rpartition(MARKER)
     right = bool(marker) and answer is not None and given.strip() == str(answer).strip().lower() != ""
     sensible_length = 10 <= len(WORD.findall(completion)) <= 800
     return right + 0.2 * bool(marker) + (0.1 if sensible_length else -0.05) + 0.1 * bool(REASONING.search(completion))
+
+
+def is_blank(answer: Any) -> bool:
+    """Whether a row has no ground truth."""
+    if isinstance(answer, str | list | tuple):
+        return not (answer.strip() if isinstance(answer, str) else answer)
+    return answer is None or (isinstance(answer, float) and math.isnan(answer))
 
 
 def opened_thought(prompt_text: str) -> str:

@@ -1,6 +1,7 @@
 """Tools, environments and agents in their worker processes, with scripted replies."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -17,6 +18,7 @@ import rayrl
 from rayrl.agents.link import Report, Turn
 from rayrl.agents.plan import prepare_agent
 from rayrl.agents.tools import Tool, answer_calls, schema_of
+from rayrl.algorithms.plan import make_units
 from rayrl.cli.main import main
 from rayrl.runs.group_file import read_groups, write_groups
 from tests.integration.episodes import FOREIGN, ROWS, found_the_cup, look, one_episode, running, scripted
@@ -117,7 +119,7 @@ class Fragile:
         (self.folder / self.fault).touch()
 
 
-def test_a_fault_costs_one_episode_and_is_never_scored(tiny_agent, tmp_path, caplog):
+def test_a_fault_costs_one_episode_which_has_no_score_when_alone(tiny_agent, tmp_path, caplog):
     endings = {
         **dict.fromkeys(("sleep", "spin", "freeze"), "timeout"),
         **dict.fromkeys(("reset", "raise", "nan"), "error"),
@@ -153,6 +155,58 @@ def test_a_fault_costs_one_episode_and_is_never_scored(tiny_agent, tmp_path, cap
     assert {path.name for path in tmp_path.iterdir()} == {*endings, "wait", "waiting"} - {"exit"}
     assert "no sandbox" in caplog.text and "agent.timeout" in caplog.text
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_an_agents_failure_is_trained_against_unless_it_was_an_outage(tiny_agent, tmp_path):
+    fates = ["right", "wrong", "endless", "raise", "exit", "nan", "text", "outage", "early"]
+
+    def agent(base_url, api_key, model, prompt, wanted):
+        import openai
+
+        for fate in fates:  # each episode of a group takes another
+            with contextlib.suppress(FileExistsError):
+                (tmp_path / f"{wanted}-{fate}").mkdir()
+                break
+        if fate == "early":
+            raise OSError("no sandbox")
+        create = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        for _ in range(9 if fate == "endless" else 1):
+            create(model=model, messages=[{"role": "user", "content": fate}])
+        if fate in ("raise", "outage"):
+            raise KeyError if fate == "raise" else ConnectionResetError
+        return os._exit(1) if fate == "exit" else {"right": 1, "wrong": -1, "nan": float("nan"), "text": "1"}[fate]
+
+    async def main():
+        given = {"agent": agent, "rewards": lambda completion: 0.25}
+        async with running(tiny_agent, scripted("Go"), {"agent.max_turns": 2}, **given) as run:
+            return (await run.group(size=len(fates))).scored, run.ready.objective
+
+    scored, objective = asyncio.run(main())
+    names = [(said(each.episode, "user") or ["early"])[0] for each in scored.completions]
+    found = {
+        name: (each.episode.ending, score, reward)
+        for name, each, score, reward in zip(names, scored.completions, scored.scores, scored.rewards, strict=True)
+    }
+    endings = {"wrong": "done", "endless": "max_turns", "raise": "error", "exit": "crash", "nan": "invalid"}
+    assert found == {
+        **{name: (ending, -0.75, -0.75) for name, ending in (endings | {"text": "invalid"}).items()},
+        "right": ("done", 1.25, 1.25),
+        "outage": ("outage", None, None),
+        "early": ("error", None, None),
+    }
+    advantages = {names[i]: value for unit in make_units([scored.outline], objective) for (_, i), value in unit.items()}
+    assert {name for name, value in advantages.items() if value < 0} == {*endings, "text"}
+
+
+def test_an_agent_that_leaves_scoring_to_the_functions_is_scored_by_them_at_a_limit(tiny_agent):
+    def agent(base_url, api_key, model, prompt):
+        import openai
+
+        while True:
+            openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create(model=model, messages=prompt)
+
+    found = one_episode(tiny_agent, scripted("Go"), {"agent.max_turns": 1}, agent=agent, rewards=lambda completion: 1)
+    assert (found.score, found.episode.ending, found.summary.failures) == (1, "max_turns", {})
 
 
 def test_a_slow_tool_holds_back_only_its_own_episode(tiny_agent, tmp_path):
@@ -217,6 +271,7 @@ def test_the_official_client_with_tools_streams_limits_and_keys(tiny_agent, tmp_
     caught, raised, calls = asyncio.run(main())
     assert (caught.score, caught.episode.ending, caught.episode.num_tool_calls) == (1, "max_turns", 1), caplog.text
     assert (raised.score, raised.episode.ending, raised.episode.failed) == (None, "max_turns", False)
+    assert raised.summary.failures == {"limit": 1}
     assert all(offset == 0 for offset, _ in caught.completion.forks)
     assert {request.temperature for request, *_ in calls} == {1.0} and caplog.text.count("are overridden") == 1
 

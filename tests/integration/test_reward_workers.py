@@ -51,9 +51,9 @@ def test_a_lost_worker_costs_one_score_and_is_replaced(kind, batch):
     function = (lambda completions: [one(text) for text in completions]) if batch else one
     groups = [group(*["ok"] * 3, kind, *["ok"] * 4), group("ok", "ok")]
     hit, after = summaries(groups, [function], timeout=1 if kind == "timeout" else 60, max_memory_gb=0.05)
-    assert [score is None for score in hit.scores] == [index == 3 for index in range(8)]
+    assert [score == 0 for score in hit.scores] == [index == 3 for index in range(8)]
     assert (hit.failures, after.failures) == ({kind: 1}, {})
-    assert hit.scores[0] != hit.scores[-1]
+    assert (hit.scores[0] == hit.scores[-1]) == batch  # the rest of a batch are scored together
     assert all(gone(int(pid)) for pid in hit.scores if pid)
 
 
@@ -74,7 +74,7 @@ def test_loading_math_verify_is_off_the_clock():
         return math_answer(completion, "0.5")
 
     [summary] = summaries([group(r"\boxed{\frac12}", r"\boxed{9^{9^{9^{9}}}}", "3")], [slow_to_import], timeout=4)
-    assert (summary.scores, summary.failures) == ((1, None, 0), {"timeout": 1})
+    assert (summary.scores, summary.failures) == ((1, 0, 0), {"timeout": 1})
 
 
 def test_a_slow_leak_and_a_worker_killed_while_idle_cost_no_score():

@@ -9,11 +9,11 @@ from tests.unit.rewards.scoring import group, running, summaries
 def test_parts_are_joined_and_evaluation_has_no_penalties():
     async def main():
         async with running(overlong_buffer=4, missing_eos_penalty=0.5) as actor:
-            parts = group("4", "5", version=3), group("4", lengths=[20], version=2)
+            parts = group("4", "5", version=3), group("#### 4", lengths=[20], version=2)
             return await actor.score(*parts), await actor.score(parts[1], evaluation=True)
 
     (summary, scored), (evaluated, _) = asyncio.run(main())
-    assert [completion.text for completion in scored.completions] == ["4", "5", "4"]
+    assert [completion.text for completion in scored.completions] == ["4", "5", "#### 4"]
     assert (scored.scores, scored.rewards, scored.details["math_answer"]) == ((1, 0, 1), (1, 0, -0.5), (1, 0, 1))
     assert (summary.verdict, summary.lengths, summary.oldest_version) == ("mixed", (2, 2, 20), 2)
     assert (evaluated.verdict, evaluated.rewards) == ("all_right", (1,))
@@ -29,14 +29,13 @@ def test_token_ids_reach_a_function_as_lists():
     assert summaries([group("a", "b", lengths=[3, 2])], [one, many])[0].scores == (2, 0)
 
 
-def test_built_in_rules(caplog):
+def test_built_in_rules():
     options = {"format_pattern": r"^<t>.*</t>", "length_target": 5, "shaping": ("regex_format", "length")}
-    groups = [group(" 4\n", "<t>\n</t>4", lengths=[5, 15]), group("4", "5", answer=None)]
+    groups = [group(" 4\n", "<t>\n</t> #### 4", lengths=[5, 15]), group("4", "5", answer=None)]
     functions = ["exact_match", "math_answer", "regex_format", "length"]
     answered, unanswered = summaries(groups, functions, weights=(1, 2, 0.25, 1), **options)
     assert (answered.scores, answered.rewards) == ((3, 2), (3, 1.75))
     assert (unanswered.verdict, unanswered.failures) == ("failed", {})
-    assert "row 7 of train: it has no answer" in caplog.text
 
 
 def test_concurrent_groups_keep_their_own_scores_when_some_are_cancelled():
@@ -66,7 +65,7 @@ def test_an_exception_in_a_batch_costs_one_score_and_a_wrong_length_costs_all(ca
         return [1] if "short" in completions else [int(text) for text in completions]
 
     raised, short = summaries([group("1", "x", "0"), group("short", "short")], [parse])
-    assert (raised.scores, raised.failures) == ((1, None, 0), {"error": 1})
+    assert (raised.scores, raised.failures) == ((1, 0, 0), {"error": 1})
     assert (short.scores, short.failures) == ((None, None), {"invalid": 2})
     assert "parse failed on row 7 of train (error)" in caplog.text
 

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from rayrl.rewards import rules
-from rayrl.rewards.calling import Caller, Group, find_style
+from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Score
+from rayrl.rewards.signatures import find_style
+from rayrl.rewards.view import Group
 
 CHAT = [{"role": "user", "content": "Q"}]
 COLUMNS = {"answer": "so #### 4", "pair": (1, None), "data_source": "gsm8k", "extra_info": {"k": 1}}
@@ -47,6 +49,7 @@ def test_trl(chat):
         return [None, 2]
 
     assert values(reward, replace(GROUP, prompt=CHAT) if chat else GROUP) == [None, 2]
+    assert all(seen.pop(name) for name in ("trainer_state", "log_metric", "log_extra"))
     assert seen == {
         "prompts": [CHAT if chat else "Q"] * 2,
         "completions": [[{"role": "assistant", "content": text}] if chat else text for text in "45"],
@@ -54,6 +57,42 @@ def test_trl(chat):
         **{key: [value, value] for key, value in COLUMNS.items()},
     }
     assert values(lambda completion_ids, **kwargs: [len(ids) for ids in completion_ids]) == [2, 1]
+
+
+def test_trls_hooks_work_by_name_and_through_a_helper():
+    def progress(given):
+        return given["trainer_state"].global_step / given["trainer_state"].max_steps
+
+    def named(completions, log_metric, log_extra=None, **kwargs):
+        for text in completions:
+            log_metric("value", int(text))
+        log_extra("parsed", list(map(int, completions)))
+        return [progress(kwargs)] * 2
+
+    async def singly(completion, log_metric):
+        await asyncio.sleep(0)
+        log_metric("value", int(completion))
+        return 0
+
+    found = call(named, replace(GROUP, step=3, max_steps=4))
+    assert found == [Score(0.75, {"value": 4.5}, notes={"parsed": text}) for text in "45"]
+    assert call(singly) == [Score(0, {"value": 4}), Score(0, {"value": 5})]
+
+
+def test_any_style_gets_truncated_by_naming_it_and_kwargs_only_what_its_framework_passes():
+    assert values(lambda completions, truncated: truncated) == [0, 1]
+    assert values(lambda queries, truncated: truncated) == [0, 1]
+    assert values(lambda samples, truncated: truncated) == [0, 1]
+    assert values(lambda solution_str, truncated=False: truncated) == [0, 1]
+    assert values(lambda completion, finish_reason="stop": finish_reason == "length") == [0, 1]
+    assert values(lambda solution_str, **more: set(more) == {"data_source", "ground_truth", "extra_info"}) == [1, 1]
+    assert values(lambda queries, **more: [set(more) == {"prompts", "labels"}] * 2) == [1, 1]
+
+
+def test_the_tag_that_the_prompt_opened_is_in_a_query_once():
+    group = replace(GROUP, prompt_text="<a><think>", completions=["<think>x</think>4"], openings=["<think>"])
+    assert values(lambda queries: [queries == ["<a><think>x</think>4"]], group) == [1]
+    assert values(lambda completion_content: completion_content == "4", group) == [1]
 
 
 def test_openrlhf():
@@ -118,9 +157,11 @@ def test_a_judge_gives_shares_of_wins():
         assert prompts == ["Q"] * len(pairs)
         return [None if len(a) == len(b) else int(len(b) > len(a)) for a, b in pairs]
 
-    three = replace(GROUP, completions=["aa", "a", "aaa"])
+    three = replace(
+        GROUP, completions=["aa", "a", "aaa"], token_ids=[[1]] * 3, truncated=[False] * 3, prompt_messages=CHAT
+    )
     assert values(longer, three, "judge") == [0.5, 0, 1]
-    assert values(longer, replace(GROUP, completions=["a", "b", "cc"]), "judge") == [0.25, 0.25, 1]
+    assert values(longer, replace(three, completions=["a", "b", "cc"]), "judge") == [0.25, 0.25, 1]
     assert values(lambda prompts, pairs: [0] * len(pairs), replace(GROUP, completions=["a", "a"]), "judge") == [0.5] * 2
     for bad in ([0, 1], [0, 1, -1], [0, 1, float("nan")], None):
         assert values(lambda prompts, pairs, bad=bad: bad, three, "judge") == ["invalid"] * 3
@@ -142,7 +183,7 @@ def test_a_judge_gives_shares_of_wins():
     ids=range(9),
 )
 def test_base_rls_rule(completion, answer, expected):
-    assert rules.base_rl(completion, answer) == pytest.approx(expected)
+    assert rules.base_rl(completion, completion, answer) == pytest.approx(expected)
 
 
 def test_special_tokens_reach_only_a_function_that_asks_for_them():

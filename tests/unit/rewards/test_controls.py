@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -10,7 +11,7 @@ from rayrl.actors.reward.scorer import Scorer
 from rayrl.config import load_config
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError, UserError
-from rayrl.rewards import prepare_rewards
+from rayrl.rewards import math_answer, prepare_rewards, rules
 from rayrl.rewards.code import code_of
 from rayrl.rewards.shipping import load
 from tests.unit.rewards.scoring import MAX_NEW_TOKENS, group, summaries
@@ -48,18 +49,18 @@ def test_what_a_function_may_ask_for():
     def trl(completions, finish_reasons, **kwargs):
         return [{"score": 0, "got": f"{why} {kwargs['trainer_state'].global_step}"} for why in finish_reasons]
 
-    def as_before(completions, step=0.5, **columns):
-        return [step * all(len(values) == 2 for values in columns.values())] * 2
+    def own_step(completions, step=0.5):
+        return [step] * 2
 
     rollouts = [group("a", "b", lengths=[2, MAX_NEW_TOKENS], columns=columns) for columns in ({}, {"step": 8})]
     rollouts = [
         dataclasses.replace(each, completions=tuple(dataclasses.replace(c, last_version=3) for c in each.completions))
         for each in rollouts
     ]
-    (_, plain), (_, with_column) = score(rollouts, RewardConfig(num_workers=1), [simple, trl, as_before])
+    (_, plain), (_, with_column) = score(rollouts, RewardConfig(num_workers=1), [simple, trl, own_step])
     assert plain.notes[0] == {"simple/got": '["stop", 3, 9]', "trl/got": "stop 3"}
     assert plain.notes[1] == {"simple/got": '["length", 3, 9]', "trl/got": "length 3"}
-    assert plain.details["as_before"] == (0.5, 0.5) and with_column.notes[0]["simple/got"] == '["stop", 8, 9]'
+    assert plain.details["own_step"] == (0.5, 0.5) and with_column.notes[0]["simple/got"] == '["stop", 8, 9]'
 
 
 def test_what_one_call_does_to_its_arguments_reaches_no_other():
@@ -97,9 +98,18 @@ def test_classes_arguments_sources_and_text(tmp_path):
 
 
 def test_the_built_in_rewards_know_that_the_prompt_opened_the_thought():
-    rollout = group("hm</think>4", "It may be 4", lengths=[2, MAX_NEW_TOKENS], text="<a><think>\n")
+    rollout = group(
+        "<think>\nhm</think>4", "<think>\nIt may be \\boxed{4}", lengths=[2, MAX_NEW_TOKENS], text="<a><think>\n"
+    )
     config = RewardConfig(functions=["math_answer", "regex_format"], format_pattern="^<think>.+</think>", num_workers=1)
     assert score([rollout], config)[0][1].details == {"math_answer": (1, 0), "regex_format": (1, 0)}
+    assert rules.regex_format("<think>\nhm</think>4", "<a><think>\n", pattern=re.compile("^[^<]+</think>")) == 1
+
+
+def test_the_built_in_rules_grade_neither_reasoning_nor_the_last_number_of_a_cut_off_reply():
+    rollout = group("[THINK]5[/THINK]4", "[THINK]final_answer: 4", "So far 4", lengths=[2, 2, MAX_NEW_TOKENS])
+    details = score([rollout], RewardConfig(num_workers=1), [math_answer, "exact_match", "base_rl"])[0][1].details
+    assert details["math_answer"] == details["exact_match"] == (1, 0, 0) and max(details["base_rl"]) < 1
 
 
 def test_a_limit_on_requests_holds_over_all_workers(tmp_path):

@@ -1,0 +1,42 @@
+"""Finds the rows that a run's rewards cannot score, before anything is generated for them."""
+
+from rayrl.records import Prompt
+
+from .answers import ground_truth_problem
+from .plan import RewardPlan
+from .rules import is_blank
+
+OF_FORM_ONLY = ("regex_format", "length")  # these cannot tell a right answer from a wrong one
+
+
+def row_problem(plan: RewardPlan, prompt: Prompt, evaluation: bool = False) -> str | None:
+    """Why the rewards cannot score this row and what settles it, or None. It completes "Skipped because ..."."""
+    in_use = plan.in_use(evaluation)
+    rewards = [reward for reward in in_use if reward.applies_to(prompt.source)]
+    for reward in rewards:
+        if missing := [name for name in reward.columns if name not in prompt.columns]:
+            return (
+                f"the reward {reward.name} takes `{missing[0]}`, and the row has no such column. Give that parameter "
+                "a default, or keep the reward to other rows with reward.sources"
+            )
+    if not (plan.needs_scores or evaluation):
+        return None
+    has_answer = not is_blank(prompt.answer)
+    is_math = any(reward.built_in == "math_answer" and reward.weight for reward in rewards)
+    if has_answer and is_math and (problem := ground_truth_problem(prompt.answer)):
+        return problem
+    if not plan.needs_scores:
+        return None
+
+    scoring = [reward for reward in rewards if reward.is_scoring]
+    if not any(reward.is_scoring for reward in in_use):
+        return "a judge does not evaluate, and no function scores it. Give reward.functions, or no evaluation data"
+    if not scoring:
+        return f"no reward scores the rows of its source, {prompt.source}. Add that to reward.sources"
+    needy = [reward for reward in scoring if reward.needs_ground_truth]
+    if not has_answer and needy and all(reward in needy or reward.built_in in OF_FORM_ONLY for reward in scoring):
+        return (
+            f"it has no ground truth, which the reward {needy[0].name} needs. Name its column with data.answer_column, "
+            + ("or choose other reward.functions" if needy[0].built_in else "or give that parameter a default")
+        )
+    return None
