@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags, ImageOps
+from PIL import ExifTags
 
 from rayrl.errors import UserError
 from rayrl.records import Image, Messages
@@ -27,6 +27,16 @@ THUMBNAIL = (320, 320)
 
 _BASE64 = re.compile(r"data:[\w/+.;=-]*,|(?=(?:iVBORw0K|/9j/|UklGR|R0lGOD)[\w+/=\s]{32})")  # a URI, or a file's start
 _KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
+_TURNS = {  # by EXIF orientation
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
+_DEPTHS = (8, 10, 12, 14, 16)  # bits that a file of 16 or 32 may really use
 
 
 def unwrapped(given: Any) -> Any:
@@ -53,6 +63,8 @@ def read_image(given: Any, max_pixels: int | None = None, folder: str = "") -> I
         is_turned = picture.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8) and picture.format != "TIFF"
         picture.draft(None, (1, 1))  # a JPEG is then read whole, but not drawn at its size
         picture.load()
+        if picture.mode.startswith(("I", "F")):
+            _in_8_bits(picture)
     except UserError:
         raise
     except PIL.UnidentifiedImageError:
@@ -126,12 +138,25 @@ def _check_size(size: tuple[int, int], max_pixels: int | None, name: str) -> Non
 
 def _upright_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     """As a viewer shows it. `convert` alone would make what is transparent black, and 16-bit grey white."""
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):
-        values = np.asarray(picture)
-        picture = PIL.Image.fromarray((values >> 8 if values.max() > 255 else values).astype(np.uint8))
+    picture.load()  # which turns a TIFF
+    # `ImageOps.exif_transpose` also writes the other tags anew, and fails on one of the wrong type.
+    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    picture = picture if turn is None else picture.transpose(turn)
+    if picture.mode.startswith(("I", "F")):
+        picture = _in_8_bits(picture)
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     picture = picture.convert("RGB")
     picture.info = {}
     return picture
+
+
+def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Scales deep grey. White is 1.0 or 255.0 for floats, and else the top of the least depth that holds the values."""
+    values = np.asarray(picture)
+    whites = (1, 255) if picture.mode == "F" else tuple(2**bits - 1 for bits in _DEPTHS)
+    low, high = values.min(), values.max()
+    if not 0 <= low <= high <= whites[-1]:
+        raise ValueError(f"its values run from {low} to {high}, so black and white are unknown; save it with 8 bits")
+    white = next(white for white in whites if high <= white)
+    return PIL.Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

@@ -9,7 +9,7 @@ import numpy as np
 
 from rayrl.errors import UserError
 
-from .shapes import ArrowRow
+from .row import ArrowRow
 from .text_files import Rows
 
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 
-from .shapes import count_known_columns
+from .row import count_known_columns
 from .text_files import Rows, check_decoded, too_deep, too_long
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")

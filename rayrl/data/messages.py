@@ -1,26 +1,19 @@
 """Turns and tool lists as people store them, in the one form that chat templates read."""
 
 import ast
-import functools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 from rayrl.errors import UserError
 from rayrl.images import PART_TYPES, PLACE
 from rayrl.records import Messages
 
+from .vocabulary import CALL_KEYS, PARTS, ROLES, meaning_in, plain_name
+
 MAX_TURNS = 10_000
 
-_ROLES = {
-    **dict.fromkeys(("gpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
-    "human": "user",
-}
-_CALLING_ROLES = ("function_call", "tool_call")  # their text is the call, as JSON
-_THOUGHTS = ("thinking", "reasoning")  # types of a message's parts
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _AS_TEXT = [
     re.compile(r"""\A\[\s*\{\s*["']"""),
     re.compile(r"""["'](role|from)["']\s*:"""),
@@ -28,9 +21,26 @@ _AS_TEXT = [
 ]
 
 
-@functools.lru_cache(maxsize=1024)
-def plain_name(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+def is_blank(value: Any) -> bool:
+    """pandas writes NaN for a missing value."""
+    return not value.strip() if isinstance(value, str) else isinstance(value, float) and value != value
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or is_blank(value) or (isinstance(value, Sized) and not len(value))
+
+
+def is_within(value: Any, text: str) -> bool:
+    """Whether all the text in `value` is in `text`, but for letter case and white space, and not inside a word."""
+    if isinstance(value, Mapping):
+        said = value.get("content", value.get("value"))
+        return is_within(list(value.values()) if said is None else said, text)
+    if isinstance(value, list | tuple):
+        return all(is_within(item, text) for item in (*value[:20], *value[20:][-1:]))
+    piece, whole = (" ".join(str(each).casefold().split()) for each in (value, text))
+    if len(piece) > 40 or not piece:
+        return piece in whole
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(piece)}(?![a-z0-9])", whole))
 
 
 def looks_like_messages(text: str) -> bool:
@@ -50,6 +60,19 @@ def parsed(value: Any, what: str) -> Any:
         raise UserError(f"{what} are broken: {value!r:.100} is neither JSON nor a Python literal.") from None
 
 
+def listed_in(cell: Any) -> Any:
+    """The list or dict in a cell that may hold one as text, as a CSV's do; or else the cell."""
+    if isinstance(cell, str) and not re.match(r"""\s*[\[{]\s*[\[{"'\d\]}]""", cell):
+        return cell
+    if isinstance(cell, str) and re.fullmatch(r"\[('[^']*'\s+)+'[^']*'\]", cell):  # NumPy's, without commas
+        return re.findall("'([^']*)'", cell)
+    try:
+        value = parsed(cell, "")
+    except UserError:  # text that only begins with a bracket
+        return cell
+    return list(value) if isinstance(value, tuple) else value
+
+
 def without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys of all the others in its column, as None."""
     if isinstance(value, Mapping):
@@ -57,18 +80,19 @@ def without_nulls(value: Any) -> Any:
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False, with_images: bool = False) -> Messages:
+def read_messages(items: Iterable[Any], where: str, with_images: bool = False) -> Messages:
     """`role` and `content` for every turn, also from ShareGPT's `from` and `value`."""
     messages: Messages = []
     for item in items:
         if len(messages) == MAX_TURNS:
             raise UserError(f"{where}: a conversation may have at most {MAX_TURNS:,} turns.")
-        pairs = (without_nulls(item) if from_arrow else item).items() if isinstance(item, Mapping) else ()
+        pairs = item.items() if isinstance(item, Mapping) else ()
         turn = {plain_name(key): value for key, value in pairs if value is not None}
         role, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", None))
+        meaning = meaning_in(ROLES, role)
         if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
             parts = [(str(part.get("type") or "text"), part.get("text", part.get("thinking"))) for part in content]
-            may_show = with_images and _ROLES.get(plain_name(role), plain_name(role)) != "assistant"
+            may_show = with_images and meaning != "assistant"
             if may_show and (images := [part for part in content if part.get("type") in PART_TYPES]):
                 parts, turn["images"] = [(kind, PLACE if kind in PART_TYPES else text) for kind, text in parts], images
             if other := [kind for kind, text in parts if not isinstance(text, str)]:
@@ -76,19 +100,19 @@ def read_messages(items: Iterable[Any], where: str, from_arrow: bool = False, wi
                 raise UserError(
                     f"{where}: a message has a part of the type {other[0]!r}, and this run reads only {what}."
                 )
-            content = "".join(text for kind, text in parts if kind not in _THOUGHTS)
-            if thought := "".join(text for kind, text in parts if kind in _THOUGHTS):
+            content = "".join(text for kind, text in parts if kind not in PARTS["reasoning"])
+            if thought := "".join(text for kind, text in parts if kind in PARTS["reasoning"]):
                 turn |= {"reasoning_content": thought, "thinking": thought}  # templates read one or the other
-        if plain_name(role) in _CALLING_ROLES:
-            role, content, turn["tool_calls"] = "assistant", "", turn.get("tool_calls") or content
+        if meaning == "call":
+            meaning, content, turn["tool_calls"] = "assistant", "", turn.get("tool_calls") or content
         calls = parsed(turn.pop("tool_calls", None), f"{where}: the tool calls") or turn.pop("function_call", None)
         if calls:
             turn["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
-        if content is None and (calls or _ROLES.get(plain_name(role), plain_name(role)) == "assistant"):
+        if content is None and (calls or meaning == "assistant"):
             content = ""
         if not isinstance(role, str) or not isinstance(content, str | int | float):
             raise UserError(f"{where}: a message needs a role and text as its content, unlike {item!r:.100}.")
-        messages.append({"role": _ROLES.get(plain_name(role), plain_name(role)), "content": str(content), **turn})
+        messages.append({"role": meaning or plain_name(role), "content": str(content), **turn})
     return messages
 
 
@@ -99,7 +123,7 @@ def _call(call: Any, where: str) -> Mapping[str, Any]:
     is_nested = isinstance(call.get("function"), Mapping)
     function = call["function"] if is_nested else {"name": call.get("name")}
     given = function if is_nested else call
-    arguments: Any = next((given[key] for key in _ARGUMENT_KEYS if given.get(key)), {})
+    arguments: Any = next((given[key] for key in CALL_KEYS["arguments"] if given.get(key)), {})
     # A flat call keeps its keys too: templates read either spelling.
     return {**call, "type": "function", "function": {**function, "arguments": arguments}}
 

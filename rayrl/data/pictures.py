@@ -13,8 +13,6 @@ from rayrl.records import Image, Messages
 
 from .messages import parsed
 
-COLUMNS = ("images", "decoded_image", "image", "image_paths", "image_path", "image_urls", "image_url", "img")
-
 
 class UnreadImage:
     """As the row holds it. Its `repr` is the same for the same picture, so prompts can be compared as text."""

@@ -5,23 +5,33 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rayrl.config.data import DataConfig
-from rayrl.errors import Unusable, UserError
-from rayrl.images import PLACE, TAG, as_written, images_in
+from rayrl.errors import Excluded, Unusable, UserError
+from rayrl.images import as_written, images_in
 from rayrl.models.chat import Chat, Spans
 from rayrl.models.spans import Conversation
 from rayrl.notices import WarnOnce
-from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup
+from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup, join_sequences
 
 from .marks import is_trained
-from .shapes import Content, Example, num_shared
+from .messages import is_within
+from .prompt_template import filled_template
+from .row import Content
+from .shapes import Example, num_shared
 
 Record = Prompt | ScoredGroup
+
+
+class _Sequence(NamedTuple):
+    text: str
+    start: int  # of the first trained character
+    token_ids: list[int]
+    mask: NDArray[np.bool_]
 
 
 class Renderer:
@@ -37,6 +47,8 @@ class Renderer:
 
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
         """Raises Unusable."""
+        if example.exclusion:
+            raise Excluded(example.exclusion)
         if example.problem:
             raise Unusable(example.problem)
         if not example.is_raw and not (example.prompt.strip() if isinstance(example.prompt, str) else example.prompt):
@@ -55,24 +67,17 @@ class Renderer:
         else:
             text = content if isinstance(content, str) else self._conversation(content, example).as_prompt()
             token_ids, _ = self._encode(text, images=images)
-            if text.rstrip().endswith("<think>"):
-                self._announce(
-                    example,
-                    "the prompt has already opened the thought, so completions do not begin with <think>. The built-in "
-                    "rewards allow for that; see that yours do",
-                )
         if not token_ids:
             raise Unusable("the prompt is empty")
         if (limit := self._config.max_prompt_tokens) and len(token_ids) > limit:
             raise Unusable(f"the prompt is longer than data.max_prompt_tokens ({limit})")
         held = example.prompt if isinstance(example.prompt, str) else as_written(example.prompt)
         prompt = Prompt(id, epoch, tuple(token_ids), text, held, example.answer, source, example.columns, images=images)
-        if self._for_episodes:
-            if isinstance(content, str):
-                raise Unusable("its prompt is already templated, and an episode needs the messages")
-            return replace(prompt, messages=content, template_arguments=example.template_arguments)
+        if self._for_episodes and isinstance(content, str):
+            raise Unusable("its prompt is already templated, and an episode needs the messages")
         if not example.responses:
-            return prompt
+            messages = None if isinstance(content, str) else content
+            return replace(prompt, messages=messages, template_arguments=example.template_arguments)
         scores = (1.0, 0.0)[: len(completions)]
         return ScoredGroup(prompt, completions, scores, scores)
 
@@ -102,43 +107,54 @@ class Renderer:
             if is_templated:
                 self._announce(example, "prompts that start with a special token are taken as already templated")
             if is_templated or example.is_raw:
-                if system or example.template_arguments or self._config.prompt_template:
-                    self._announce(example, "such text takes no template, so no system message or `tools` either")
+                self._refuse_unwritten(example, system)
                 return prompt
             if not (is_chat or self._for_episodes) and all(isinstance(each, str) for each in example.responses):
                 if example.template_arguments:
-                    self._announce(example, "with no chat template, `tools` and `chat_template_kwargs` are not used")
+                    raise UserError(
+                        f"{example.where}: the row's `tools` or `chat_template_kwargs` need a chat template, and there "
+                        "is none. Give data.chat_template, or name the column in data.ignore_columns."
+                    )
                 return (f"{system}\n\n" if system else "") + self._fill(prompt, example)
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat:
             self._announce(example, "with no chat template, conversations are written as 'User: ... Assistant: ...'")
         last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=None)
+        if last is None and self._config.prompt_template:
+            raise Unusable("it has no turn of the user for data.prompt_template to wrap")
         messages = [
             {**m, "content": self._fill(m["content"], example)} if i == last else m for i, m in enumerate(prompt)
         ]
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        elif example.system and example.system.strip() not in messages[0]["content"]:
-            self._announce(example, "the conversation has a system message, so the `system` column is not used")
         return messages
 
+    def _refuse_unwritten(self, example: Example, system: str | None) -> None:
+        """For running or already templated text, which takes nothing more."""
+        text = "".join(part for part in (example.prompt, *example.responses) if isinstance(part, str))
+        tools = [
+            tool.get("function", tool) for tool in example.template_arguments.get("tools", ()) if not callable(tool)
+        ]
+        if system and not is_within(system, text):
+            what = "its `system` column" if example.system else "data.system_prompt"
+        elif not all(str(tool.get("name")) in text for tool in tools):
+            what = "its `tools`"
+        elif self._config.prompt_template:
+            what = "data.prompt_template"
+        else:
+            return
+        remedy = "leave that option out" if what.startswith("data.") else "name that column in data.ignore_columns"
+        raise UserError(
+            f"{example.where}: the row is running or already templated text, which has no place for {what}. "
+            f"Give the row as messages, or {remedy}."
+        )
+
     def _fill(self, prompt: str, example: Example) -> str:
-        """Braces that name no column stay as they are, as in `\\boxed{}`."""
         template = self._config.prompt_template
-        if template is None:
-            return prompt
-        values = {name: "" if value is None else value for name, value in example.columns.items()} | {"prompt": prompt}
-        if not any(f"{{{name}}}" in template for name in values):
-            raise Unusable("data.prompt_template has no {prompt}, nor any column of the row")
-        filled = re.sub(r"\{([^{}]+)\}", lambda match: str(values.get(match[1], match[0])), template)
-        if PLACE in prompt and PLACE not in filled:  # the pictures go to the tags of the columns used, or else first
-            count = prompt.count(PLACE)
-            return filled.replace(TAG, PLACE) if filled.count(TAG) == count else PLACE * count + filled.replace(TAG, "")
-        return filled
+        return prompt if template is None else filled_template(template, prompt, example.columns)
 
     def _conversation(self, messages: Messages, example: Example) -> Conversation:
-        announce = functools.partial(self._announce, example)
-        return Conversation(self._chat, messages, example.template_arguments, announce)
+        return Conversation(self._chat, messages, example.template_arguments)
 
     def _encode(
         self, text: str, spans: Spans | None = None, with_bos: bool = True, images: Sequence[Image] = ()
@@ -185,62 +201,69 @@ class Renderer:
             raise Unusable("chosen and rejected are the same")
         if not all(example.responses):
             raise Unusable("the response is empty")
-        rows, later = [], []
+        rows: list[list[_Sequence]] = []  # for each response; the last of its sequences is the whole
+        later = []
         for response in example.responses:
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-            text, spans = self._with_turns(prompt, turns, example)
+            texts = self._with_turns(prompt, turns, example)
             last = max(i for i, turn in enumerate(turns) if _is_learnt(turn))
             later.append(images_in(turns[:last]))
-            token_ids, mask = self._encode(text, spans, images=_images_of(prompt) + later[-1])
-            mask[0] = False  # nothing predicts the first token
-            rows.append((text, spans[0][0], token_ids, mask))
+            if len(texts) > 1 and later[-1]:
+                raise Unusable("the chat template abridges earlier replies, and images follow the first of them")
+            rows.append([self._sequence(text, spans, _images_of(prompt) + later[-1]) for text, spans in texts])
 
-        size = min(num_shared(rows[0][2], rows[-1][2]), *(int(mask.argmax()) for *_, mask in rows))
+        sequences, first = [each for row in rows for each in row], rows[0][-1]
+        size = min(min(num_shared(first.token_ids, each.token_ids), int(each.mask.argmax())) for each in sequences)
         if self._chat.vision and any(later):  # these are the completions', even before their first trained token
-            is_slot = np.array(rows[0][2]) == self._chat.vision.token_id
+            is_slot = np.array(first.token_ids) == self._chat.vision.token_id
             num_own = sum(map(self._chat.vision.num_slots, _images_of(prompt)))
             size = min([size, *np.flatnonzero(is_slot)[num_own:][:1].tolist()])
-        limit = self._config.max_tokens or max(len(mask) for *_, mask in rows)
-        if not all(mask[:limit].any() for *_, mask in rows):
+        limit = self._config.max_tokens or max(len(each.mask) for each in sequences)
+        kept = [
+            [(each.token_ids[:limit], each.mask[:limit]) for each in row if each.mask[:limit].any()] for row in rows
+        ]
+        if not all(kept):
             raise Unusable(f"no response token fits in data.max_tokens ({limit})")
-        if len(rows) == 2 and rows[0][2][:limit] == rows[1][2][:limit]:
-            raise Unusable(f"chosen and rejected are the same within data.max_tokens ({limit})")
-        if any(len(mask) > limit for *_, mask in rows):
-            self._announce(example, f"rows longer than data.max_tokens ({limit}) are cut")
-        completions = tuple(
-            Completion(
-                token_ids=np.array(token_ids[size:limit], np.int32),
-                logprobs=np.zeros(0, np.float32),
-                mask=mask[size:limit],
-                text=text[start:],
-                finish_reason="length" if len(token_ids) > limit else "stop",
-                images=images,
+        if len(kept) == 2 and [ids for ids, _ in kept[0]] == [ids for ids, _ in kept[1]]:
+            within = f" within data.max_tokens ({limit})" if self._config.max_tokens else " as the model reads them"
+            raise Unusable(f"chosen and rejected are the same{within}")
+        completions = []
+        for row, parts, images in zip(rows, kept, later, strict=True):
+            token_ids, mask, forks = join_sequences(parts, size)
+            if is_cut := any(len(each.mask) > limit for each in row):
+                self._announce(example, f"rows longer than data.max_tokens ({limit}) are cut")
+            text, reason = row[-1].text[row[-1].start :], "length" if is_cut else "stop"
+            completions.append(
+                Completion(token_ids, np.zeros(0, np.float32), mask, text, reason, forks=forks, images=images)
             )
-            for (text, start, token_ids, mask), images in zip(rows, later, strict=True)
-        )
-        return rows[0][0][: rows[0][1]], rows[0][2][:size], completions
+        opening = rows[0][0]
+        return opening.text[: opening.start], opening.token_ids[:size], tuple(completions)
 
-    def _with_turns(self, prompt: Content, turns: Messages, example: Example) -> tuple[str, Spans]:
+    def _sequence(self, text: str, spans: Spans, images: Sequence[Image]) -> _Sequence:
+        token_ids, mask = self._encode(text, spans, images=images)
+        mask[0] = False  # nothing predicts the first token
+        return _Sequence(text, spans[0][0], token_ids, mask)
+
+    def _with_turns(self, prompt: Content, turns: Messages, example: Example) -> list[tuple[str, Spans]]:
         if not any(map(_is_reply, turns)):
             raise Unusable("the response is empty")
         trained = list(map(_is_learnt, turns))
         if not any(trained):
-            raise Unusable("every reply is marked as not to be trained on, by its `weight` or the like")
+            raise Excluded("every reply is marked as not to be trained on, by its `weight` or the like")
         if isinstance(prompt, str):
-            if len(turns) > 1 or turns[0].keys() & {"tool_calls", "reasoning_content", "thinking"}:
+            if len(turns) > 1 or "tool_calls" in turns[0]:
                 raise Unusable("its prompt takes no chat template, which its response needs")
             if not (eos := self._tokenizer.eos_token):
                 raise Unusable("the model's tokenizer has no EOS token to end responses with")
             is_templated = self._chat.has_template and prompt.startswith(self._specials)
             closer = (is_templated and self._chat.ends.reply.last) or eos
-            text = prompt + turns[0]["content"]
+            reasoning, content = turns[0].get("reasoning_content"), turns[0]["content"]
+            text = prompt + (self._chat.markup.inline(reasoning, content) if reasoning else content)
             text += "" if text.endswith((closer, eos)) else closer
-            return text, [(len(prompt), len(text))]
-        count = len(trained) - trained[::-1].index(True)
-        if count < len(turns):
-            self._announce(example, "turns after the last one that is trained on are left out")
+            return [(text, [(len(prompt), len(text))])]
+        count = len(trained) - trained[::-1].index(True)  # later turns teach nothing
         conversation = self._conversation(prompt + turns[:count], example)
-        return conversation.with_spans([False] * len(prompt) + trained[:count])
+        return conversation.sequences([False] * len(prompt) + trained[:count])
 
     def _announce(self, example: Example, news: str) -> None:
         self._warn_once(news, f"{example.where}: {news}.")

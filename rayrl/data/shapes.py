@@ -1,12 +1,11 @@
 """Finds the prompt, answer and responses in a row, whichever framework it was written for."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-import numpy as np
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
@@ -14,34 +13,24 @@ from rayrl.images import images_in
 from rayrl.notices import WarnOnce, logger
 from rayrl.records import Messages
 
-from . import marks, pictures
-from .messages import looks_like_messages, parsed, plain_name, read_messages, read_tools, without_nulls
+from . import pictures, side_columns
+from .messages import is_empty
+from .prompt_template import fields_of
+from .row import Content, Layout, Row
+from .vocabulary import CONVERSATIONS, MAIN_COLUMNS, RESPONSES, plain_name
 
 Kind = Literal["prompt", "task", "sft", "preference"]  # a task is for an environment or agent, and needs no prompt
-Content = str | Messages
 
-# For each role, the first of these columns that a row fills is taken.
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_ANSWERS = ("reward_model.ground_truth", "answer", "ref_answer", "final_answer", "ground_truth", "expected_answer")
-_RESPONSES = ("response", "completion", "output")
-_COLUMNS = {
-    "prompt": ("prompt", "context_messages", "question", "problem", "instruction", "query", *_CONVERSATIONS, "input"),
-    "input": ("input", "context"),  # follows an instruction
-    "answer": (*_ANSWERS, "label", "target", "solution", *_RESPONSES),
-    "response": (*_RESPONSES, *_CONVERSATIONS, "chosen", "solution", *_ANSWERS, "target"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "text": ("text",),
-    "system": ("system", "system_prompt"),
-    "image": pictures.COLUMNS,
-}
-_KNOWN = frozenset(name for role, names in _COLUMNS.items() if role != "image" for name in names)
-_OFTEN_LEFT_OUT = ("input", "system", "image")
+_ROWS_AHEAD = 200  # of a file, from which its columns are chosen
 _SPEAKER = re.compile(r"\n(?:### )?(?:Assistant|Response):")  # in a transcript
 
-
-class ArrowRow(dict[str, Any]):
-    """A row from Parquet or `datasets`, in which a null may stand for a key that only other rows have."""
+# What JSON makes of a LaTeX command with a single backslash. A tab or line end alone proves nothing.
+_EATEN_BACKSLASH = re.compile(
+    r"\x08[a-z]{2,}|\x0c(?:rac|box|orall)"
+    r"|\t(?:imes|heta|ext(?:bf|it|rm)?(?=\{)|frac|riangle|ilde)(?![a-z])|\r(?:ight(?:arrow|[)\]}|.\\])|angle\b|floor|ceil)"
+    r"|\nabla(?![a-z])"
+)
+_ESCAPES = str.maketrans({"\x08": r"\b", "\x0c": r"\f", "\t": r"\t", "\r": r"\r", "\n": r"\n"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +47,9 @@ class Example:
     is_raw: bool = False  # running text, which takes no template
     used: tuple[str, ...] = ()  # the columns that these came from
     template_arguments: Mapping[str, Any] = field(default_factory=dict)  # its `tools` and `chat_template_kwargs`
-    problem: str | None = None  # why it is skipped
+    problem: str | None = None  # why it cannot be used
+    exclusion: str | None = None  # why its own marks leave it out
+    other_columns: tuple[str, ...] = ()  # those that the model does not read
 
     @property
     def num_chars(self) -> int:
@@ -69,9 +60,13 @@ class Example:
         return images_in([turn for part in (self.prompt, *self.responses) if isinstance(part, list) for turn in part])
 
 
-def count_known_columns(names: Iterable[str], config: DataConfig) -> int:
-    chosen = (config.prompt_column, config.answer_column, config.response_column, config.chosen_column)
-    return len(set(map(plain_name, names)) & (_KNOWN | {plain_name(name.split(".")[0]) for name in chosen if name}))
+@dataclass
+class _Shape:
+    prompt: Content
+    answer: Any = None
+    responses: tuple[Content, ...] = ()
+    is_raw: bool = False
+    problem: str | None = None
 
 
 def num_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
@@ -82,247 +77,214 @@ def num_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
 class ShapeReader:
     """Reads the rows of one source, and says which columns it takes whenever that is news."""
 
-    def __init__(self, config: DataConfig, kind: Kind | None, sees_images: bool) -> None:
-        self.config, self.kind, self.sees_images = config, kind, sees_images
+    def __init__(self, config: DataConfig, kind: Kind | None, sees_images: bool, for_training: bool) -> None:
+        self.config, self.kind, self.sees_images, self._for_training = config, kind, sees_images, for_training
         self._announced: set[tuple[tuple[str, str], ...]] = set()
         self.warn_once = WarnOnce()  # a source may be read many times
-        self._has_instructions = False
 
-    def read(self, columns: Any, number: int, where: str) -> Example:
-        if not isinstance(columns, Mapping):
-            raise UserError(f'{where}: a row must have named columns, as in {{"prompt": ...}}, not {columns!r:.60}.')
-        # A copy, since a generator may go on to change the row that it yielded.
-        row = _Row(dict(columns), where, self.config, isinstance(columns, ArrowRow), self.sees_images)
-        kind = self.kind = self.kind or row.recognise_kind()
-        readers = {"prompt": row.as_prompt, "task": row.as_task, "sft": row.as_sft, "preference": row.as_preference}
-        fields = readers[kind]()
-        is_instructed = plain_name(row.taken.get("prompt")) == "instruction" and row.fills("instruction")
-        self._has_instructions = is_instructed or (self._has_instructions and number > 0)
-        takes_input = plain_name(row.taken.get("prompt")) in ("instruction", "input") and row.has("instruction")
-        if self._has_instructions and takes_input and not is_instructed:
-            fields["prompt"] = ""  # where rows have instructions, an input alone is no question
-        if self.sees_images and not (kind == "task" and not fields["prompt"]):
-            has_column = bool(self.config.image_column) or any(map(row.has, pictures.COLUMNS))
-            parts = fields["prompt"], fields.get("responses", ())
-            if found := pictures.with_pictures(*parts, row.take("image"), has_column, where):
-                fields |= found | {"is_raw": False}
-        system = row.take("system")
-        if isinstance(system, list) and all(isinstance(part, Mapping) and "text" in part for part in system):
-            system = "".join(part["text"] for part in system)
+    def read(self, rows: Iterable[tuple[str, Any]], is_stream: bool) -> Iterator[Example]:
+        """Each file's columns are chosen from its first rows. A stream is read ahead only while a column is null."""
+        numbers = itertools.count()
+        for _, of_file in itertools.groupby(rows, lambda pair: pair[0].rpartition(", ")[0]):
+            layout, head = Layout(), []
+            rest = self._rows(of_file, layout)
+            for row in itertools.islice(rest, _ROWS_AHEAD):
+                head.append(row)
+                if is_stream and not layout.has_unfilled_column:
+                    break
+            for row in itertools.chain(head, rest):
+                yield self._example(row, next(numbers))
+
+    def _rows(self, rows: Iterable[tuple[str, Any]], layout: Layout) -> Iterator[Row]:
+        return (Row(columns, where, self.config, layout, self.sees_images) for where, columns in rows)
+
+    def _example(self, row: Row, number: int) -> Example:
+        kind = self.kind = self.kind or _recognise_kind(row)
+        shape = {"prompt": _as_prompt, "task": _as_task, "sft": _as_sft, "preference": _as_preference}[kind](row)
+        exclusion = side_columns.exclusion(row, kind, bool(shape.prompt), self._for_training)
+        _add_side_columns(row, shape, kind)
+        if self.sees_images and not (kind == "task" and not shape.prompt):
+            has_column = bool(self.config.image_column or row.main_values.keys() & set(MAIN_COLUMNS["image"]))
+            if found := pictures.with_pictures(shape.prompt, shape.responses, row.take("image"), has_column, row.where):
+                shape.prompt, shape.responses, shape.is_raw = found["prompt"], found["responses"], False
+        if kind != "task" or shape.prompt:
+            side_columns.refuse_unread(row, kind)
+        system, arguments = side_columns.system_message(row, shape.prompt), side_columns.template_arguments(row)
         self._announce(row)
+        blank = (key for key in row.columns if plain_name(key) in ("input", "context") and is_empty(row.columns[key]))
+        used = (*row.taken.values(), *row.shown, *blank)
+        read = {*used, *(column.partition(".")[0] for column in used), *fields_of(self.config.prompt_template)}
         return Example(
             number,
-            where,
+            row.where,
             row.columns,
-            system=system and str(system),
-            used=tuple(row.taken.values()),
-            template_arguments=row.template_arguments(),
-            problem=self._look_over(row, fields),
-            **fields,
+            shape.prompt,
+            shape.answer,
+            shape.responses,
+            system,
+            shape.is_raw,
+            used,
+            arguments,
+            shape.problem or _garbled(shape),
+            exclusion,
+            tuple(column for column in row.columns if column not in read),
         )
 
-    def _look_over(self, row: "_Row", fields: dict[str, Any]) -> str | None:
-        """Announces what the row would lose, and returns why it is to be skipped, if it is."""
-        parts = [fields["prompt"], *fields.get("responses", ())]
-        turns = [turn for part in parts if isinstance(part, list) for turn in part]
-        texts = [part for part in parts if isinstance(part, str)] + [turn["content"] for turn in turns]
-        used = set(row.taken.values())
-        if isinstance(asked := row.columns.get(row.taken.get("prompt", "")), str) and not looks_like_messages(asked):
-            used.remove(row.taken["prompt"])  # a conversation in another column may have taken its place
-        others = {
-            column: value
-            for column, value in row.columns.items()
-            if marks.is_watched(plain_name(column))
-            and not (column in used or _is_blank(value) or f"{{{column}}}" in (self.config.prompt_template or ""))
-        }
-        is_whole_input = fields["prompt"] and self.kind != "task"
-        for news in marks.unseen(others, texts, turns, trains=self.kind != "prompt") if is_whole_input else ():
-            self.warn_once(news, f"{row.where}: {news}.")
-        by_name = {plain_name(column): value for column, value in others.items()} if self.kind == "sft" else {}
-        answers = answer if isinstance(answer := fields.get("answer"), list) else [answer]
-        return marks.marked_bad(by_name) or marks.garbled([*texts, *(one for one in answers if isinstance(one, str))])
-
-    def _announce(self, row: "_Row") -> None:
-        layout = tuple(pair for pair in row.taken.items() if pair[0] not in _OFTEN_LEFT_OUT)
+    def _announce(self, row: Row) -> None:
+        layout = tuple(pair for pair in row.taken.items() if pair[0] not in ("system", "image"))
         if layout not in self._announced:
-            taken = ", ".join(f"{role} from {row.taken[role]!r}" for role in _COLUMNS if role in row.taken)
+            taken = ", ".join(f"{role} from {row.taken[role]!r}" for role in MAIN_COLUMNS if role in row.taken)
             if self.kind == "prompt" and "answer" not in row.taken:
                 taken += ", no answer"
+            if row.shown:
+                taken += f"; the model also gets {', '.join(map(repr, row.shown))}"
             taken = taken or "its columns go to the environment or agent"
-            if self._announced:
-                logger.warning("%s differs from the rows before: %s.", row.where, taken)
-            else:
-                logger.info("%s: %s.", row.where.rsplit(", ", 1)[0], taken)
+            logger.info("%s: %s.", row.where if self._announced else row.where.rsplit(", ", 1)[0], taken)
             self._announced.add(layout)
 
 
-class _Row:
-    def __init__(
-        self, columns: dict[str, Any], where: str, config: DataConfig, from_arrow: bool, sees_images: bool
-    ) -> None:
-        self.columns, self.where, self.config, self._from_arrow = columns, where, config, from_arrow
-        self._sees_images = sees_images
-        self.taken: dict[str, str] = {}  # role: column
-        self._keys = {plain_name(key): key for key in columns}
+def _add_side_columns(row: Row, shape: _Shape, kind: Kind) -> None:
+    """An environment or agent gets a task's other columns, and decides itself what the model sees of them."""
+    if not shape.prompt:
+        return
+    if kind == "task":
+        extra = [column for column in row.side("input", "context") if plain_name(column) in ("input", "context")][:1]
+        if extra and isinstance(shape.prompt, str) and plain_name(row.taken["prompt"]) == "instruction":
+            shape.prompt += f"\n\n{row.columns[extra[0]]}"
+            row.shown += extra
+        return
+    shape.problem = shape.problem or side_columns.other_prompt(row, shape.prompt, shape.responses)
+    is_answer = kind == "sft" and isinstance(shape.responses[0], str)
+    given = row.value(row.taken["response"]) if is_answer and "response" in row.taken else shape.answer
+    shape.prompt, answer = side_columns.with_context(row, shape.prompt, given, may_add=not shape.is_raw)
+    if answer is not given:
+        shape.answer, shape.responses = (None, (answer,)) if is_answer else (answer, shape.responses)
+    if kind == "sft" and shape.responses[0]:
+        shape.responses = (side_columns.with_reasoning(row, shape.responses[0]),)
 
-    def has(self, name: str) -> bool:
-        return name in self._keys
 
-    def fills(self, name: str) -> bool:
-        return self._value(name) is not None and not _is_blank(self._value(name))
+def _recognise_kind(row: Row) -> Kind:
+    if row.find("chosen") and row.find("rejected"):
+        return "preference"
+    if row.config.response_column or plain_name(row.find("answer")) in RESPONSES:
+        return "sft"
+    is_whole = plain_name(row.find("prompt")) in (*CONVERSATIONS, "text")
+    return "sft" if is_whole and not row.find("answer") else "prompt"
 
-    def template_arguments(self) -> dict[str, Any]:
-        tools, extra = (self._value(name) if self.has(name) else None for name in ("tools", "chat_template_kwargs"))
-        extra = parsed(extra, f"{self.where}: the chat_template_kwargs")
-        arguments = dict(extra) if isinstance(extra, Mapping) else {}
-        if tools := read_tools(tools, self.where):
-            arguments["tools"] = tools
-        return without_nulls(arguments) if self._from_arrow else arguments
 
-    def recognise_kind(self) -> Kind:
-        if self._find("chosen") and self._find("rejected"):
-            return "preference"
-        if self.config.response_column or plain_name(self._find("answer")) in _RESPONSES:
-            return "sft"
-        is_whole = plain_name(self._find("prompt") or self._find("text")) in (*_CONVERSATIONS, "text")
-        return "sft" if is_whole and not self._find("answer") else "prompt"
+def _has_prompt(row: Row) -> bool:
+    """Unless the user names it as the prompt, `text` may also be the whole row."""
+    return bool(row.config.prompt_column) or plain_name(row.find("prompt") or "text") != "text"
 
-    def as_prompt(self) -> dict[str, Any]:
-        if not self._find("prompt") and self._find("chosen") and self._find("rejected"):
-            return {**self.as_preference(), "responses": ()}
-        prompt, answer = self._prompt(), self.take("answer")
-        column = plain_name(self.taken.get("answer"))
-        is_conversation = plain_name(self.taken["prompt"]) in _CONVERSATIONS
-        if is_conversation and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            if answer is None:
-                answer, column, self.taken["answer"] = prompt[-1:], "response", self.taken["prompt"]
-            prompt = prompt[:-1]
+
+def _as_prompt(row: Row) -> _Shape:
+    if not _has_prompt(row) and row.find("chosen") and row.find("rejected"):
+        pair = _as_preference(row)
+        return _Shape(pair.prompt, is_raw=pair.is_raw)
+    prompt, answer = row.content("prompt"), row.take("answer")
+    column = plain_name(row.taken.get("answer"))
+    if _ends_in_reply(prompt) and plain_name(row.taken["prompt"]) in CONVERSATIONS:
         if answer is None:
-            self.taken.pop("answer", None)  # so that a blank one is announced
-        if self.config.answer_column:
-            return {"prompt": prompt, "answer": answer}
-        if column in _RESPONSES and isinstance(answer, list) and answer and isinstance(answer[0], Mapping):
-            answer = read_messages(answer, self.where)[-1]["content"] if {"role", "from"} & set(answer[0]) else answer
-        if isinstance(answer, str):
-            answer = _final_answer(answer, is_working=column in ("solution", *_RESPONSES))
-        return {"prompt": prompt, "answer": answer}
+            answer, column, row.taken["answer"] = prompt[-1:], "response", row.taken["prompt"]
+        prompt = prompt[:-1]
+    if answer is None:
+        row.taken.pop("answer", None)  # so that a blank one is announced
+    if row.config.answer_column:
+        return _Shape(prompt, answer)
+    if column in RESPONSES and isinstance(answer, list) and answer and isinstance(answer[0], Mapping):
+        answer = row.turns(answer)[-1]["content"] if {"role", "from"} & set(answer[0]) else answer
+    if isinstance(answer, str):
+        answer = _final_answer(answer, is_working=column in ("solution", *RESPONSES))
+    return _Shape(prompt, answer)
 
-    def as_task(self) -> dict[str, Any]:
-        if self._find("prompt"):
-            return self.as_prompt()
-        return {"prompt": "", "answer": self.take("answer"), "is_raw": True}
 
-    def as_sft(self) -> dict[str, Any]:
-        if not self._find("prompt") and not self._find("response") and self._is_only("text"):
-            return {"prompt": "", "responses": (self._content("text"),), "is_raw": True}
-        response = self._content("response")
-        is_whole = isinstance(response, list) and (
-            response[0]["role"] != "assistant" or self.taken["response"] == self._find("prompt")
-        )
-        prompt = "" if is_whole and not self._find("prompt") else self._prompt()
-        if isinstance(response, str) or not is_whole:
-            return {"prompt": prompt, "responses": (response,)}
-        size = next((i for i, turn in enumerate(response) if i and turn["role"] == "assistant"), len(response))
-        asks_last = response[-1]["role"] == "user" and plain_name(self._find("answer")) != "label"
-        if (size == len(response) or asks_last) and self._find("answer"):  # the conversation is only the prompt
-            return {"prompt": response, "responses": (self._content("answer"),)}
-        return {"prompt": _joined(prompt, response[:size], response), "responses": (response[size:],)}
+def _as_task(row: Row) -> _Shape:
+    if _has_prompt(row) and not is_empty(row.value(row.find("prompt") or "")):
+        return _as_prompt(row)
+    return _Shape("", row.take("answer"), is_raw=True)
 
-    def as_preference(self) -> dict[str, Any]:
-        chosen, rejected = self._content("chosen"), self._content("rejected")
-        prompt = self._prompt() if self._find("prompt") else ""
-        if isinstance(chosen, str) and isinstance(rejected, str) and not self._find("prompt"):
+
+def _as_sft(row: Row) -> _Shape:
+    if not _has_prompt(row) and not row.find("response") and _is_text_alone(row):
+        text = row.content("prompt")
+        row.taken = {"response": row.taken["prompt"]}
+        return _Shape("", responses=(text,), is_raw=True)
+    response = row.content("response")
+    is_whole = isinstance(response, list) and (
+        response[0]["role"] != "assistant" or row.taken["response"] == row.find("prompt")
+    )
+    prompt = "" if is_whole and not _has_prompt(row) else row.content("prompt")
+    if isinstance(response, str) or not is_whole:
+        shape = _before_reply(row, prompt, (response,))
+        is_repeated = isinstance(response, str) and len(shape.prompt) < len(prompt)
+        shape.responses = (prompt[-1:],) if is_repeated else shape.responses  # the turn has its marks and reasoning
+        return shape
+    size = next((i for i, turn in enumerate(response) if i and turn["role"] == "assistant"), len(response))
+    asks_last = response[-1]["role"] == "user" and plain_name(row.find("answer")) != "label"
+    if (size == len(response) or asks_last) and row.find("answer"):  # the conversation is only the prompt
+        return _Shape(response, responses=(row.content("answer"),))
+    return _Shape(_joined(prompt, response[:size], response), responses=(response[size:],))
+
+
+def _as_preference(row: Row) -> _Shape:
+    chosen, rejected = row.content("chosen"), row.content("rejected")
+    prompt = row.content("prompt") if _has_prompt(row) else ""
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = chosen[: num_shared(chosen, rejected)]
+        speakers = [speaker.end() for speaker in _SPEAKER.finditer(shared)]
+        if not _has_prompt(row) or (speakers and isinstance(prompt, str) and prompt and prompt.strip() in shared):
             # The prompt ends at the assistant's name, or else before the last space, which is part of the next token.
-            shared = chosen[: num_shared(chosen, rejected)]
-            speakers = [speaker.end() for speaker in _SPEAKER.finditer(shared)]
             shared = shared[: speakers[-1]] if speakers else re.sub(r"\s[a-zA-Z0-9]*\Z", "", shared)
-            return {"prompt": shared, "responses": (chosen[len(shared) :], rejected[len(shared) :]), "is_raw": True}
-        if not (chosen and rejected) or all(
-            isinstance(turns, str) or turns[0]["role"] == "assistant" for turns in (chosen, rejected)
-        ):
-            return {"prompt": prompt, "responses": (chosen, rejected)}
-        if isinstance(chosen, list) and isinstance(rejected, list):  # whole conversations
-            for size in range(num_shared(chosen[:-1], rejected[:-1]), 0, -1):
-                if chosen[size]["role"] == rejected[size]["role"] == "assistant" != chosen[size - 1]["role"]:
-                    prompt = _joined(prompt, chosen[:size], chosen)
-                    return {"prompt": prompt, "responses": (chosen[size:], rejected[size:])}
-        raise UserError(f"{self.where}: chosen and rejected must be assistant turns that follow the same prompt.")
-
-    def _prompt(self) -> Content:
-        if not self._find("prompt") and self._is_only("text"):
-            self.taken["prompt"] = self._keys["text"]
-            return self._as_content(self._value("text"), "prompt")
-        prompt = self._content("prompt")
-        if isinstance(prompt, str) and plain_name(self.taken["prompt"]) == "instruction" and self._find("input"):
-            extra = self.take("input")
-            return prompt if extra is None else f"{prompt}\n\n{extra}"
-        return prompt
-
-    def _is_only(self, role: str) -> bool:
-        """The row has a value for it or, with no prompt column at all, a null."""
-        return bool(self._find(role)) or (self.has(role) and not any(map(self.has, _COLUMNS["prompt"])))
-
-    def _content(self, role: str) -> Content:
-        """Empty where the column is null."""
-        column = self._find(role) or next((self._keys[name] for name in _COLUMNS[role] if self.has(name)), None)
-        if column is None:
-            raise UserError(
-                f"{self.where}: the row has no value for the {role}; its columns are {list(self.columns)!r:.300}. "
-                f"Fill one named {_COLUMNS[role][0]!r}, or set data.{role}_column."
-            )
-        self.taken[role] = column
-        return self._as_content(self._value(column), role)
-
-    def _as_content(self, value: Any, role: str) -> Content:
-        if isinstance(value, str) and looks_like_messages(value):  # in a CSV cell
-            value = parsed(value, f"{self.where}: the messages in {self.taken[role]!r}")
-        if isinstance(value, str | int | float | np.number):
-            return "" if _is_blank(value) else str(value)
-        if isinstance(value, Mapping | list | tuple | np.ndarray):
-            items = [value] if isinstance(value, Mapping) else value
-            return read_messages(items, self.where, self._from_arrow, self._sees_images) or ""
-        if value is None:
-            return ""
-        raise UserError(f"{self.where}: {self.taken[role]!r} must be text or messages, not {type(value).__name__}.")
-
-    def take(self, role: str) -> Any:
-        """The value for a role; None if it is absent or blank."""
-        if (column := self._find(role)) is None:
-            return None
-        self.taken[role], value = column, self._value(column)
-        return None if _is_blank(value) else value
-
-    def _find(self, role: str) -> str | None:
-        """The column for a role, as the row spells it."""
-        if chosen := getattr(self.config, f"{role}_column", None):
-            if chosen not in self.columns and plain_name(chosen.split(".")[0]) not in self._keys:
-                raise UserError(
-                    f"{self.where}: data.{role}_column is {chosen!r}, but the columns are {list(self.columns)!r:.300}."
-                )
-            return chosen if chosen in self.columns else self._keys.get(plain_name(chosen), chosen)
-        for name in _COLUMNS[role]:
-            if name.partition(".")[0] in self._keys:
-                column = name if name in self.columns else self._keys.get(name, name)
-                is_free = column != self.config.prompt_column or name in _CONVERSATIONS
-                if is_free and self._value(column) is not None:
-                    return column
-        return None
-
-    def _value(self, column: str) -> Any:
-        if column in self.columns:
-            return self.columns[column]
-        first, *path = column.split(".")
-        value = self.columns[self._keys[plain_name(first)]]
-        for key in path:
-            if isinstance(value, Mapping) and key not in value and column not in _KNOWN:
-                raise UserError(f"{self.where}: {column!r} does not exist; the fields are {list(value)!r:.300}.")
-            value = value.get(key) if isinstance(value, Mapping) else None
-        return value
+            return _Shape(shared, responses=(chosen[len(shared) :], rejected[len(shared) :]), is_raw=True)
+    if not (chosen and rejected) or all(
+        isinstance(turns, str) or turns[0]["role"] == "assistant" for turns in (chosen, rejected)
+    ):
+        return _before_reply(row, prompt, (chosen, rejected))
+    if isinstance(chosen, list) and isinstance(rejected, list):  # whole conversations
+        for size in range(num_shared(chosen[:-1], rejected[:-1]), 0, -1):
+            if chosen[size]["role"] == rejected[size]["role"] == "assistant" != chosen[size - 1]["role"]:
+                shape = _before_reply(row, prompt, (chosen[size:], rejected[size:]))
+                shape.prompt = _joined(shape.prompt, chosen[:size], chosen)
+                return shape
+    raise UserError(f"{row.where}: chosen and rejected must be assistant turns that follow the same prompt.")
 
 
-def _is_blank(value: Any) -> bool:
-    """pandas writes NaN for a missing value."""
-    return not value.strip() if isinstance(value, str) else isinstance(value, float) and value != value
+def _is_text_alone(row: Row) -> bool:
+    """The row has a `text` or, with no other prompt column, a null there."""
+    return bool(row.find("prompt")) or row.main_values.keys() & set(MAIN_COLUMNS["prompt"]) == {"text"}
+
+
+def _ends_in_reply(prompt: Content) -> bool:
+    return isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+
+
+def _before_reply(row: Row, prompt: Content, responses: tuple[Content, ...]) -> _Shape:
+    """Takes from the end of the prompt a response that it holds too."""
+    if isinstance(prompt, str) or not _ends_in_reply(prompt):
+        return _Shape(prompt, responses=responses)
+    for response in responses:
+        said = [response.strip()] if isinstance(response, str) else [turn["content"].strip() for turn in response]
+        if said == [turn["content"].strip() for turn in prompt[-len(said) :]]:
+            return _Shape(prompt[: -len(said)] or "", responses=responses)
+    shape = _Shape(prompt, responses=responses)
+    if plain_name(column := row.taken["prompt"]) in CONVERSATIONS:
+        shape.problem = (
+            f"its {column!r} end in another reply than its response. Remove that turn, or name the column that is not "
+            "meant in data.ignore_columns"
+        )
+    return shape
+
+
+def _garbled(shape: _Shape) -> str | None:
+    answers = shape.answer if isinstance(shape.answer, list) else [shape.answer]
+    texts = [*map(side_columns.text_of, (shape.prompt, *shape.responses)), *(a for a in answers if isinstance(a, str))]
+    turns = (turn for part in (shape.prompt, *shape.responses) if isinstance(part, list) for turn in part)
+    for text in (*texts, *(turn.get("reasoning_content", "") for turn in turns)):
+        if match := _EATEN_BACKSLASH.search(text):
+            command = re.match(r"\\[a-z]+", match[0].translate(_ESCAPES))
+            assert command
+            return f"the backslash of {command[0]} was read as an escape; in JSON and Python, write \\{command[0]}"
+    return None
 
 
 def _joined(prompt: Content, opening: Messages, conversation: Messages) -> Messages:

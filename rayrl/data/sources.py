@@ -19,7 +19,7 @@ from .counting import counting_rows
 from .files import DATA_SUFFIXES, OTHER_SUFFIXES, read_file, uncompressed
 from .office import office_rows
 from .shapes import Example, Kind, ShapeReader
-from .splits import SLICE, files_of_split, sliced, warn_of_mixed_splits
+from .splits import SLICE, files_of_split, refuse_mixed_splits, sliced
 from .text_files import MAX_DEPTH, Rows, too_deep, too_long
 
 BUILT_IN: dict[str, Callable[[str], list[Any]]] = {
@@ -45,23 +45,26 @@ class Source:
         return self._read() if self.table is None else iter(self.table)
 
     def _read(self) -> Iterator[Example]:
-        number = -1
-        for number, (where, row) in enumerate(self.rows()):
+        example = None
+        for example in self.reader.read(self._shallow_rows(), self.is_stream):
+            if example.num_chars > self.reader.config.max_row_chars:
+                raise too_long(example.where, self.reader.config)
+            yield example
+        if example is None:
+            raise UserError(f"{self.label} has no rows.")
+
+    def _shallow_rows(self) -> Rows:
+        for where, row in self.rows():
             if _is_too_deep(row):
                 raise too_deep(where)
-            example = self.reader.read(row, number, where)
-            if example.num_chars > self.reader.config.max_row_chars:
-                raise too_long(where, self.reader.config)
-            yield example
-        if number < 0:
-            raise UserError(f"{self.label} has no rows.")
+            yield where, row
 
 
 def find_sources(
     paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str, sees_images: bool = False
 ) -> list[Source]:
     """The sources of a Python `dataset` if there is one, else of `paths`. `split` is for those that name none."""
-    reader = partial(ShapeReader, config, kind, sees_images)
+    reader = partial(ShapeReader, config, kind, sees_images, for_training=split == "train")
     if dataset is None:
         return [_from_path(path, reader(), split) for path in paths]
     label = "dataset" if split == "train" else "eval_dataset"
@@ -77,7 +80,8 @@ def _from_object(name: str, label: str, dataset: Any, reader: ShapeReader) -> So
         raise UserError(f"{label} can be read only once. Pass the generator function without calling it, or a list.")
     if isinstance(dataset, str | os.PathLike):
         raise UserError(f"{label} takes rows; give a path as data.path or data.eval_path.")
-    if not (callable(dataset) or isinstance(dataset, Iterable)):
+    is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, Iterable)
+    if not (callable(dataset) or isinstance(dataset, Iterable) or is_indexed):
         raise UserError(f"{label} must be a list, Dataset or generator function, not {type(dataset).__name__}.")
 
     is_table = any(cls.__module__.startswith("datasets.") for cls in type(dataset).__mro__)
@@ -85,6 +89,7 @@ def _from_object(name: str, label: str, dataset: Any, reader: ShapeReader) -> So
 
     def rows() -> Rows:
         table = with_undecoded_images(dataset) if is_table and reader.sees_images else dataset
+        table = map(dataset.__getitem__, range(len(dataset))) if is_indexed else table
         for number, row in enumerate(table() if callable(table) else table, 1):
             yield f"{label}, row {number}", read(row) if read else row
 
@@ -139,7 +144,7 @@ def _whole(name: str, text: str, reader: ShapeReader, split: str) -> Source:
         return _from_datasets(name, text, base, parts, split, reader)
     else:
         files = sorted(Path(match) for match in glob.glob(text, recursive=True) if os.path.isfile(match))
-        warn_of_mixed_splits(text, files)
+        refuse_mixed_splits(text, files, split)
     if not files:
         raise UserError(f"No file matches {text!r} (looking from {Path.cwd()}).")
     return _from_files(name, text, files, reader)
@@ -154,7 +159,7 @@ def _from_url(name: str, text: str, reader: ShapeReader, split: str) -> Source:
     elif "*" in text:
         root, _, _ = text.partition("*")[0].rpartition("/")
         files = sorted((file for file in path_of(root).glob(text[len(root) + 1 :]) if file.is_file()), key=str)
-        warn_of_mixed_splits(text, files)
+        refuse_mixed_splits(text, files, split)
     else:
         files = [path] if path.is_file() else []
     if not files:

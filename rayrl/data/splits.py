@@ -46,10 +46,16 @@ def files_of_split(folder: Path, asked: str | None, default: str) -> list[Path]:
     return chosen
 
 
-def warn_of_mixed_splits(pattern: str, files: Iterable[Path]) -> None:
-    if len(splits := {split for file in files for split in _words(file.name) & _SPLITS.keys()}) > 1:
-        logger.warning(
-            "%s matches files of the splits %s, and all of them are read.", pattern, " and ".join(sorted(splits))
+def refuse_mixed_splits(pattern: str, files: Iterable[Path], split: str) -> None:
+    """A glob for training may not match test files beside others, nor one for evaluation training files."""
+    names = [str(file) for file in files]
+    shared = set.intersection(*(set(name.split("/")[:-1]) for name in names)) if names else set()  # folders
+    by_splits = {_splits_of("/".join(part for part in name.split("/") if part not in shared)): name for name in names}
+    unwanted = {"test", "validation"} if split == "train" else {"train"}
+    if len(by_splits) > 1 and any(splits & unwanted for splits in by_splits):
+        raise UserError(
+            f"{pattern} matches files of different splits ({', '.join(sorted(by_splits.values()))}), so test rows and "
+            "training rows would be mixed. Narrow it, give the folder, or list the files that you mean."
         )
 
 

@@ -5,22 +5,26 @@ import datetime
 import io
 import itertools
 import logging
+import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 from rayrl.notices import WarnOnce
 
-from .messages import plain_name
-from .shapes import count_known_columns
+from .prompt_template import fields_of
+from .row import count_known_columns
 from .text_files import Rows, check_decoded, too_long
+from .vocabulary import MAIN_COLUMNS, plain_name, side_meaning
 
 _MAX_TITLE_LINES = 50
 _SURE_NAMES = ("prompt", "question", "problem", "instruction", "messages", "conversations", "text")
+_TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?", re.IGNORECASE)
+_DATE = "\ufdd1"  # leads the text of a workbook's date, until its column is known
 
 
 def table_rows(text: IO[str], path: Path, config: DataConfig, tell: WarnOnce, delimiters: str) -> Rows:
@@ -50,10 +54,21 @@ def table_rows(text: IO[str], path: Path, config: DataConfig, tell: WarnOnce, de
                     f"{where}: the header has {width} columns but this row has {len(cells)}. "
                     f"Give every column a cell, and put quotes around a cell that holds {delimiter!r}."
                 )
-            if stripped[0].lower().rstrip(":") in ("total", "totals", "subtotal"):
-                tell(where, f"{where} looks like a row of totals, but is read as data. Remove it if it is one.")
+            if _is_total(header, stripped, config):
+                raise UserError(f"{where} is a row of totals, not of data. Remove it.")
             pairs = enumerate(zip(header, stripped if padded else cells, strict=False), 1)
             yield where, {name or f"column_{i}": cell for i, (name, cell) in pairs if name or cell}
+
+
+def _is_total(header: list[str], cells: list[str], config: DataConfig) -> bool:
+    """Its first cell says so, and the row asks nothing else."""
+    first, *others = ((plain_name(name), cell) for name, cell in zip(header, cells, strict=False) if cell)
+    if not _TOTAL.fullmatch(first[1]):
+        return False
+    prompts = [plain_name(config.prompt_column)] if config.prompt_column else MAIN_COLUMNS["prompt"]
+    if first[0] in prompts:  # a word to translate has a word beside it
+        return not any(re.search(r"[^\W\d]", cell) for _, cell in others)
+    return not any(name in prompts for name, _ in others)
 
 
 def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
@@ -75,14 +90,33 @@ def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, tell: WarnOnc
         if len(sheets) > 1:
             names = ", ".join(sheet.title for sheet in sheets)
             raise UserError(f"{path} has data on several sheets ({names}); save each as a file of its own.")
-        rows = list(sheets[0].values)
-    dated = (n for n, row in enumerate(rows, 1) if any(isinstance(cell, datetime.date | datetime.time) for cell in row))
-    if number := next(dated, None):
-        tell(path, f"{path}, row {number} holds a date. If it was typed as 1/2 or the like, format it as text.")
+        rows = [list(map(_as_typed, row)) for row in sheets[0].rows]
     width, text = max(map(len, rows), default=0), io.StringIO(newline=None)
     csv.writer(text).writerows([*row, *[None] * (width - len(row))] for row in rows)
     text.seek(0)
-    yield from table_rows(text, path, config, tell, ",")
+    for where, row in table_rows(text, path, config, tell, ","):
+        for name, cell in row.items():
+            if cell.startswith(_DATE) and _is_read(name, config):
+                raise UserError(
+                    f"{where}: {name!r} holds the date or time {cell[1:]}, which Excel also makes of 1/2 or 3:4. "
+                    "Format the column as text, and type the value again."
+                )
+        yield where, {name.removeprefix(_DATE): cell.removeprefix(_DATE) for name, cell in row.items()}
+
+
+def _as_typed(cell: Any) -> Any:
+    if isinstance(cell.value, datetime.date | datetime.time | datetime.timedelta):
+        return f"{_DATE}{cell.value}"
+    is_percentage = type(cell.value) in (int, float) and re.search("[0#] ?%", cell.number_format)
+    return f"{cell.value * 100:.12g}%" if is_percentage else cell.value
+
+
+def _is_read(column: str, config: DataConfig) -> bool:
+    """Whether the model reads the column, or is graded by it."""
+    if plain_name(column) in map(plain_name, config.ignore_columns):
+        return False
+    is_known = count_known_columns([column], config) or side_meaning(column) in ("choice", "choices")
+    return bool(is_known) or column in (config.rejected_column, *fields_of(config.prompt_template))
 
 
 def _lines(text: IO[str], path: Path, config: DataConfig) -> Iterator[str]:
@@ -137,21 +171,40 @@ def _find_header(lines: list[str], delimiters: str, path: Path, config: DataConf
 
     start, delimiter = max(itertools.product(range(len(lines)), delimiters), key=rank)
     cells, num_known = cells_of(start, delimiter), rank((start, delimiter))[0]
-    # A row of data may well hold a word such as `input`.
-    follows_data = start > 0 and len(cells_of(start - 1, delimiter)) == len(cells)
-    sure_names = {plain_name(name) for name in (*_SURE_NAMES, config.prompt_column) if name}
-    is_sure = num_known > 1 or any(plain_name(cell) in sure_names for cell in cells)
-    phrases = [] if is_sure else [cell for cell in cells if len(cell.split()) > 2]
-    if not num_known or (not is_sure and (follows_data or any(cell.endswith("?") for cell in phrases))):
+    above = [cells_of(index, delimiter) for index in range(start)]
+    follows_data = start > 0 and len(above[-1]) == len(cells)
+    names = set(map(plain_name, cells))
+    is_named = num_known > 1 or (config.prompt_column and plain_name(config.prompt_column) in names)
+    # A row of data may well hold a word such as `input` or `prompt`.
+    below = cells_of(start + 1, delimiter) if start + 1 < len(lines) else []
+    is_data = _reads_as_data(cells, below, config) or (follows_data and names.isdisjoint(_SURE_NAMES))
+    if not num_known or (is_data and not is_named):
         raise UserError(
             f"{path}, line 1: found no header with a prompt column; the file starts with {lines[0].strip()[:80]!r}. "
             "Add a header such as `prompt,answer`, or set data.prompt_column."
         )
-    if phrases:
+    for number, row in enumerate(above, 1):
+        # A title, or a row that groups the columns, has a few words in each cell.
+        is_filled_in = number == start and any(len(cell.split()) > 3 or not re.search(r"[^\W\d]", cell) for cell in row)
+        if len(row) == len(cells) and (any(cell.endswith("?") for cell in row) or (is_filled_in and len(row) > 1)):
+            raise UserError(
+                f"{path}, line {number}: this looks like data, but the header is below it, on line {start + 1}. "
+                "Move the header to the top, or remove the lines above it."
+            )
+    if any(above):
         tell(
-            (path, "header"), f"{path}: line {start + 1} is taken for the header. If it is a row of data, add a header."
+            (path, "title"), f"{path}: the header is on line {start + 1}; the lines above it are a title.", logging.INFO
         )
-    if any(line.strip() for line in lines[:start]):
-        level = logging.WARNING if follows_data else logging.INFO
-        tell((path, "title"), f"{path}: the header is on line {start + 1}; the lines above it are not data.", level)
     return start, delimiter
+
+
+def _reads_as_data(cells: list[str], below: list[str], config: DataConfig) -> bool:
+    """Whether a line with one known name is rather a question, and an answer that happens to be that name."""
+    known = next((i for i, cell in enumerate(cells) if count_known_columns([cell], config)), 0)
+    sizes = [len(cell.split()) for cell in below] if len(below) == len(cells) else None
+    for i, cell in enumerate(cells):
+        is_question = len(cell.split()) > 2 and cell.endswith(("?", ".", ":"))
+        is_phrase = len(cell.split()) > 2 or cell.endswith(("?", "="))
+        if (is_phrase and sizes and sizes[i] > sizes[known]) or (is_question and (not sizes or sizes[known] <= 2)):
+            return True
+    return False

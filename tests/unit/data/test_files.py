@@ -1,4 +1,5 @@
 import bz2
+import datetime
 import gzip
 import json
 import lzma
@@ -243,9 +244,65 @@ def test_an_odd_header_is_one_all_the_same(tmp_path, text):
     assert [row["prompt"] for row in read(tmp_path / "a.csv", text)] == ["Q"]
 
 
-def test_rows_that_look_like_no_data_are_announced(tmp_path, caplog):
-    assert len(read(tmp_path / "a.csv", "prompt,answer\n,cm\nQ,1\nTotal,1")) == 3
-    assert "line 2 would be skipped" in caplog.text and "line 4 looks like a row of totals" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("prompt,answer\nQ,1\nTotal,1", "line 3 is a row of totals"),
+        ("id,prompt,answer\n1,Q,1\n,Grand total:,1", "line 3 is a row of totals"),
+        ("id,prompt,answer\n1,Q,1\nSubtotal,,1", "line 3 is a row of totals"),
+        ("Two and two,4\nprompt,answer\nQ,1", "line 1: this looks like data.*line 2"),
+        ("Two and two?,4\n\nprompt,answer\nQ,1", "line 1: this looks like data.*line 3"),
+        ("What is another word for a cue?,prompt\nWhat is hot's opposite?,cold", "no header"),
+        ("Another word for cue,prompt\nThe opposite of hot,cold", "no header"),
+        ("What do you ask?,question", "no header"),
+    ],
+)
+def test_a_table_with_rows_that_are_not_what_they_seem_is_refused(tmp_path, text, cause):
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path / "a.csv", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("prompt,answer\nTotal,Gesamt", ["Total"]),
+        ("kind,prompt,answer\ntotal,2 + 2,4", ["2 + 2"]),
+        ("Task,Our key\nprompt,answer\nQ,A", ["Q"]),
+        ("Our sums\nprompt\nQ", ["Q"]),
+        ("prompt,Is it a hard one?\nWhat is two and two?,no", ["What is two and two?"]),
+    ],
+)
+def test_tables_that_only_resemble_those_are_read(tmp_path, text, prompts):
+    assert [row["prompt"] for row in read(tmp_path / "a.csv", text)] == prompts
+
+
+def test_a_workbooks_date_is_refused_only_where_it_is_read(tmp_path):
+    book, day = openpyxl.Workbook(), datetime.datetime(2025, 1, 2)
+    for row in [["prompt", "answer", "added"], ["Half?", 0.5, day]]:
+        book.active.append(row)
+    book.active["B2"].number_format = "0%"
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == [{"prompt": "Half?", "answer": "50%", "added": "2025-01-02 00:00:00"}]
+    book.active.append(["Half, as a fraction?", day])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="line 3: 'answer' holds the date or time 2025-01-02"):
+        read(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("sums", "sums_val"), ("train/part", "dev/part")])
+def test_a_glob_over_several_splits_is_refused(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+    with pytest.raises(UserError, match="matches files of different splits"):
+        read(tmp_path / "**/*.jsonl")
+
+
+def test_a_glob_within_one_split_is_read(tmp_path):
+    (folder := tmp_path / "test").mkdir()
+    for name in ("more", "train"):
+        (folder / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
+    assert [row["prompt"] for row in read(folder / "*.jsonl")] == ["more", "train"]
 
 
 def test_a_file_that_is_one_object_may_be_longer_than_a_row(tmp_path):

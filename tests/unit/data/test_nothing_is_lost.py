@@ -1,4 +1,4 @@
-"""Whatever a row holds reaches the model as it was meant, or the user is told."""
+"""Whatever a row holds reaches the model as it was meant, or the row is refused."""
 
 import json
 
@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rayrl.config.data import DataConfig
-from rayrl.data import open_data, read_rows
+from rayrl.data import read_rows
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from tests.tiny import TEMPLATE, tiny_tokenizer
@@ -51,12 +51,6 @@ def test_a_marked_turn_is_read_but_not_trained(shown, mark, template):
     row = {"messages": [Q, A, Q, turn("assistant", "bad", **mark), turn("assistant", "B")]}
     expected = "<|user|>Q</s><|assistant|>[A</s>]<|user|>Q</s><|assistant|>bad</s><|assistant|>[B</s>]"
     assert shown(row, chat_template=template) == expected
-
-
-@pytest.mark.parametrize("mark", [{"label": False}, {"Label": "False"}, {"weight": 0}])
-def test_a_marked_row_is_skipped(shown, caplog, mark):
-    assert shown({"prompt": "Q", "completion": "bad", **mark}, {"prompt": "Q", "completion": "A"}).endswith("[A</s>]")
-    assert "row 1 is skipped because its `" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -111,28 +105,19 @@ THINKS = turn("assistant", "<think>why</think>A")
 
 
 @pytest.mark.parametrize(
-    ("kind", "row", "template", "news"),
+    ("kind", "row", "template", "cause"),
     [
         ("sft", {"messages": [Q, THINKS]}, TEMPLATE.replace("m.content", "m.content.split('>')[-1]"), "reasoning"),
-        ("sft", {"messages": [Q, turn("assistant", "A", reasoning_content="why")]}, None, "drops the reasoning"),
-        ("sft", {"prompt": "Q", "response": "A", "reasoning": "why"}, None, "'reasoning' is not trained on"),
-        ("sft", {"messages": [Q, A, Q]}, None, "turns after the last"),
-        ("sft", {"messages": [Q, turn("assistant", "A", weight=0.5)]}, None, "counts as 1"),
-        ("sft", {"prompt": "other", "messages": [Q, A]}, None, "not see the column 'prompt'"),
-        ("sft", {"system": "S", "messages": [turn("system", "T"), Q, A]}, None, "`system` column is not used"),
-        ("sft", {"instruction": "Q", "output": "A", "history": [["a", "b"]]}, None, "column 'history'"),
-        ("prompt", {"question": "Q", "context": "C"}, None, "not see the column 'context'"),
-        ("prompt", {"question": "Q", "choices": ["a", "b"]}, None, "not see the column 'choices'"),
-        ("prompt", {"prompt": "Q", "image": {"bytes": b"x"}}, None, "no images"),
-        ("prompt", {"prompt": "Q", "tools": [{"name": "f"}]}, None, "does not write `tools`"),
-        ("prompt", {"prompt": [turn("context", "C"), Q]}, SOME_ROLES, "leaves out a `context` turn"),
-        ("prompt", {"prompt": [Q, calling("lookup", {}), Q]}, None, "drops the tool calls"),
-        ("prompt", {"prompt": "Q"}, TEMPLATE + "<think>\n", "already opened the thought"),
+        ("prompt", {"prompt": "Q", "tools": [{"name": "f"}]}, None, "leaves out `tools`"),
+        ("prompt", {"prompt": "Q", "tools": [{"name": "f"}]}, "plain", "need a chat template"),
+        ("prompt", {"prompt": [Q, calling("lookup", {}), Q]}, None, "leaves out a tool call"),
+        ("prompt", {"prompt": "<s>Q", "system": "Be brief."}, None, "no place for its `system`"),
+        ("prompt", {"prompt": "<s>Q", "tools": [{"name": "lookup"}]}, None, "no place for its `tools`"),
     ],
 )
-def test_what_is_lost_is_announced_once(load, caplog, kind, row, template, news):
-    assert len(list(load([row] * 2, kind, chat_template=template).train)) == 2
-    assert [news in message for message in caplog.messages] == [True]
+def test_what_a_template_would_lose_is_refused(load, kind, row, template, cause):
+    with pytest.raises(UserError, match=cause):
+        load([row] * 2, kind, chat_template=template)
 
 
 def test_what_is_not_lost_is_not_announced(load, caplog):
@@ -232,11 +217,3 @@ def test_the_saved_tokenizer_writes_prompts_as_in_training(load, tokenizer, tmp_
     Chat(tokenizer, DataConfig(chat_template=data.chat.template_option, **options)).save_tokenizer(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template([Q], tokenize=False, add_generation_prompt=True)
     assert saved == next(data.train).text and tokenizer.chat_template == TEMPLATE
-
-
-def test_a_streamed_table_is_warned_of_once_however_often_it_is_read(tmp_path, tokenizer, caplog):
-    path = tmp_path / "a.csv"
-    path.write_text("prompt,answer\nOne and one?,2\nTotal,2\n")
-    data = open_data(DataConfig(path=path, streaming=True), "prompt", tokenizer, seed=0, num_epochs=3)
-    assert len(list(data.train)) == 6
-    assert caplog.text.count("looks like a row of totals") == 1

@@ -1,9 +1,5 @@
-import json
-
 import pytest
 
-from rayrl.config.data import DataConfig
-from rayrl.data import open_data, survey
 from rayrl.errors import UserError
 from tests.tiny import TEMPLATE, tiny_tokenizer
 
@@ -94,7 +90,7 @@ def test_a_prompt_that_ends_in_an_assistant_turn_is_continued(load):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prompt_template": "Solve {promt}"}, "data.prompt_template has no"),
+        ({"prompt_template": "Solve {}"}, "data.prompt_template has no"),
         ({"chat_template": "missing.jinja"}, "neither a file"),
         ({"chat_template": "{{ raise_exception('no users') }}"}, "because the chat template failed: no users"),
     ],
@@ -131,14 +127,3 @@ def test_long_responses_are_cut_without_an_eos(load, tokenizer, caplog):
     cut = [(tokenizer.decode(completion.token_ids), completion.finish_reason) for completion in group.completions]
     assert cut == [("ab", "length"), ("d</s>", "stop")]
     assert "are cut" in caplog.text
-
-
-def test_survey(tmp_path, tokenizer):
-    path = tmp_path / "a.jsonl"
-    path.write_text("\n".join(json.dumps({"prompt": "x" * size, "response": "ab"}) for size in (1, 99, 2, 6, 3)))
-    data = open_data(DataConfig(path=path, max_prompt_tokens=20), "sft", tokenizer, seed=0, num_epochs=1)
-    found = survey(data.sources, data.renderer, limit=4)
-    assert (found.num_rows, found.is_complete, len(found.examples)) == (4, False, 3)
-    assert found.prompt_tokens == {"min": 5, "p50": 6, "p90": 10, "p99": 10, "max": 10}
-    assert found.response_tokens["max"] == 3
-    assert found.skipped == [(f"{path}, line 2", "the prompt is longer than data.max_prompt_tokens (20)")]

@@ -112,7 +112,7 @@ def test_the_columns_taken_are_said_once_and_again_when_they_change(load, caplog
     load([{"question": "Q", "label": 1}] * 2 + [{"question": "Q", "label": " "}] * 2)
     assert caplog.messages == [
         "dataset: prompt from 'question', answer from 'label'.",
-        "dataset, row 3 differs from the rows before: prompt from 'question', no answer.",
+        "dataset, row 3: prompt from 'question', no answer.",
     ]
 
 

@@ -1,0 +1,199 @@
+"""Honours or refuses the known columns that stand beside a row's prompt and responses."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rayrl.images import TAG
+from rayrl.records import Messages
+
+from .choices import with_choices
+from .marks import MARKS, read_mark
+from .messages import is_empty, is_within, listed_in, looks_like_messages, parsed, read_tools, without_nulls
+from .prompt_template import fields_of
+from .row import Content, Row
+from .vocabulary import CONVERSATIONS, MAIN_COLUMNS, plain_name, side_meaning
+
+_SHOW = "Put it in data.prompt_template, in braces"
+_TEMPLATED = re.compile(rf"(?!{TAG})<[|｜][^<>\s]+>|<s>|<bos>|<start_of_turn>|\[INST\]|\s*Human:")
+_IDENTIFIER = re.compile(r"[!-~]{1,200}")  # such as a file's name or a URL
+_MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm|wav|mp[34]|flac)\b", re.IGNORECASE)
+_SETTINGS = ("true", "false", "on", "off", "none", "low", "medium", "high")  # of reasoning, in place of its text
+
+
+def with_context(row: Row, prompt: Content, answer: Any, may_add: bool) -> tuple[Content, Any]:
+    """The prompt after its history and context, and before its input and choices; and the answer, which may have been
+    the number of a choice. Only plain text that `may_add` takes those: else they must be in the prompt already."""
+    asked, name = text_of(prompt), plain_name(row.taken.get("prompt"))
+    history = _history(row, asked)
+    before, after = dict[str, str](), dict[str, str]()
+    for column, cell in row.side("input", "context", "material").items():
+        value, meaning = listed_in(cell), side_meaning(column)
+        follows_instruction = name == "instruction" and plain_name(column) in ("input", "context")
+        if not follows_instruction and _is_identifier(column, value):
+            continue
+        if (follows_instruction and isinstance(prompt, str)) or not is_within(value, asked):
+            is_text = isinstance(value, list) and all(isinstance(each, str) for each in value) and meaning == "context"
+            if not (is_text or follows_instruction or isinstance(cell, str | int | float)):
+                raise row.refusal(column, "is not text, so the model would not read it", _SHOW)
+            if meaning == "material" or (meaning == "input" and name not in ("instruction", "prompt")):
+                raise row.refusal(column, "is not in the prompt, so the model would not read it", _SHOW)
+            text = "\n\n".join(value) if is_text and not isinstance(cell, str) else str(cell)
+            (after if follows_instruction or meaning == "input" else before)[column] = text
+        row.shown.append(column)
+    num_shown = len(row.shown)
+    lines, answer = with_choices(row, "\n".join([asked, *after.values()]), answer)
+    after |= {row.shown[num_shown]: lines} if lines else {}
+
+    template = row.config.prompt_template
+    if before or after:
+        is_plain = may_add and isinstance(prompt, str) and not _TEMPLATED.match(prompt)
+        if not is_plain or (template and "prompt" not in fields_of(template)):
+            raise row.refusal(next(iter(before | after)), "is not in the prompt, so the model would not read it", _SHOW)
+        prompt = "\n\n".join([*before.values(), asked, *after.values()])
+    if history:
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        size = int(turns[0]["role"] == "system")
+        prompt = [*turns[:size], *history, *turns[size:]]
+    return prompt, answer
+
+
+def other_prompt(row: Row, prompt: Content, responses: tuple[Content, ...]) -> str | None:
+    """Why the row is of no use, if another column holds a prompt that the model would not read."""
+    whole, name = "\n".join(map(text_of, (prompt, *responses))), plain_name(row.taken.get("prompt"))
+    others = row.side("prompt")
+    if name not in CONVERSATIONS and isinstance(own := row.columns.get(row.taken.get("prompt", "")), str):
+        is_replaced = isinstance(prompt, list) and not looks_like_messages(own)  # by a response's conversation
+        others |= {row.taken["prompt"]: own} if is_replaced else {}
+    for column, value in others.items():
+        if plain_name(column) == "text" and (name in ("prompt", "problem") or _has_turns(str(value), prompt)):
+            continue  # a note, or the whole row written out
+        if not (is_within(listed_in(value), whole) or _is_identifier(column, value)):
+            return (
+                f"the model would not read its {column!r}, which is not in the prompt. Choose with data.prompt_column, "
+                "show it with data.prompt_template, or name it in data.ignore_columns"
+            )
+    return None
+
+
+def system_message(row: Row, prompt: Content) -> str | None:
+    """The row's own, unless the prompt has it already."""
+    system = row.take("system")
+    if isinstance(system, list) and all(isinstance(part, Mapping) and "text" in part for part in system):
+        system = "".join(part["text"] for part in system)
+    system = None if is_empty(system) else str(system)
+    has_turn = isinstance(prompt, list) and prompt[0]["role"] == "system"
+    shown = text_of(prompt[:1]) if has_turn else system or ""
+    for column, value in ({row.taken["system"]: system} if system else {}).items() | row.side("system").items():
+        if not is_within(value, shown):
+            raise row.refusal(column, "differs from the row's other system message, and the model reads only one")
+    return None if has_turn else system
+
+
+def template_arguments(row: Row) -> dict[str, Any]:
+    """The row's `chat_template_kwargs`, with its `tools` or, as OpenAI once named them, its `functions`."""
+    extra = parsed(row.get("chat_template_kwargs"), f"{row.where}: the chat_template_kwargs")
+    if not (is_empty(extra) or isinstance(extra, Mapping)):
+        raise row.refusal("chat_template_kwargs", "must hold the template's arguments by name")
+    arguments = {} if is_empty(extra) else dict(extra)
+    functions = read_tools(row.get("functions"), row.where)
+    wrapped = [
+        each if callable(each) or "function" in each else {"type": "function", "function": each} for each in functions
+    ]
+    if tools := read_tools(row.get("tools"), row.where) or wrapped:
+        arguments["tools"] = tools
+        row.shown += [key for key in row.columns if plain_name(key) in ("tools", "functions")]
+    row.shown += [key for key in row.columns if plain_name(key) == "chat_template_kwargs" and not is_empty(extra)]
+    return without_nulls(arguments) if row.from_arrow else arguments
+
+
+def with_reasoning(row: Row, response: Content) -> Content:
+    """An SFT response whose last reply has the row's reasoning."""
+    for column, value in row.side("reasoning").items():
+        if str(value).strip().lower() in _SETTINGS or isinstance(value, int | float):
+            continue
+        turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+        row.shown.append(column)
+        if is_within(value, "\n".join(turn.get("reasoning_content", "") + turn["content"] for turn in turns)):
+            continue
+        *earlier, reply = turns
+        if not isinstance(value, str):
+            raise row.refusal(column, "holds reasoning that is not text, so it would not be trained on")
+        if earlier or reply["role"] != "assistant":
+            raise row.refusal(column, "holds reasoning, but not for which turn", "Make it a turn's `reasoning_content`")
+        if "reasoning_content" in reply or "</think>" in reply["content"]:
+            raise row.refusal(column, "holds other reasoning than the response has, so it would not be trained on")
+        response = [reply | {"reasoning_content": value}]
+    return response
+
+
+def refuse_unread(row: Row, kind: str) -> None:
+    """Refuses images, sound and video that the model would not get, and the reasoning of a pair's responses."""
+    for column, value in row.side("media", *["pair_reasoning"] * (kind == "preference")).items():
+        if side_meaning(column) == "pair_reasoning":
+            raise row.refusal(
+                column, "would not be trained on", "Make it the `reasoning_content` of the response's turn"
+            )
+        if isinstance(value, bool) or is_empty(listed_in(value)):
+            continue
+        if kind == "task" and isinstance(value, str) and not _MEDIA_FILE.search(value):
+            continue  # such as a container's image
+        if not row.sees_images:
+            raise row.refusal(column, "holds an image, sound or video, and this run's model reads only text")
+        if not (plain_name(column) in MAIN_COLUMNS["image"] and "image" in row.taken):  # the same in another form
+            raise row.refusal(column, "would not reach the model", "If it holds the images, set data.image_column")
+
+
+def exclusion(row: Row, kind: str, has_prompt: bool, for_training: bool) -> str | None:
+    """Why the row's own marks leave it out, if they do. A row that is not to be trained on can still be evaluated."""
+    for column, value in row.side("verdict", *MARKS).items():
+        meaning, name = side_meaning(column) or "", plain_name(column)
+        if meaning == "verdict" or name == "kto_tag":  # they judge the one response
+            applies = kind == "sft" and (has_prompt or str(value).lower() == "false")
+        elif meaning == "token_mask" or name.endswith(("mask", "masks")):
+            applies = kind in ("sft", "preference")
+        else:  # a prompt's `weight` is for its reward to use
+            applies = for_training and (name != "weight" or kind in ("sft", "preference"))
+        try:
+            if applies and not read_mark(meaning, value):
+                return f"its `{column}` is {str(value).strip().lower()}"
+        except ValueError as cause:
+            raise row.refusal(column, str(cause)) from None
+    return None
+
+
+def text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(turn["content"] for turn in content)
+
+
+def _history(row: Row, asked: str) -> Messages:
+    """The turns before the prompt, from pairs of a question and its reply, or from messages."""
+    turns: Messages = []
+    for column, cell in row.side("history", "context").items():
+        items = listed_in(cell)
+        is_list = isinstance(items, list)
+        is_turns = is_list and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in items)
+        if not is_turns and side_meaning(column) == "context":
+            continue
+        row.shown.append(column)
+        if is_within(items, asked):
+            continue
+        is_pairs = is_list and all(isinstance(each, list | tuple) and len(each) == 2 for each in items)
+        if turns or not (is_turns or is_pairs):
+            raise row.refusal(column, "holds neither messages nor pairs of a question and its reply", _SHOW)
+        if is_pairs:
+            roles = ("user", "assistant")
+            items = [{"role": role, "content": text} for pair in items for role, text in zip(roles, pair, strict=True)]
+        turns = row.turns(items)
+    return turns
+
+
+def _is_identifier(column: str, value: Any) -> bool:
+    """Such as an article's number, a document's file name or a table's name."""
+    is_content = plain_name(column) in ("input", "context")
+    return not is_content and isinstance(value, str | int | float) and bool(_IDENTIFIER.fullmatch(str(value)))
+
+
+def _has_turns(text: str, prompt: Content) -> bool:
+    said = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
+    return all(is_within(each.split("\n\n"), text) for each in said)
