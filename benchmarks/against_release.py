@@ -7,6 +7,6 @@ if __name__ == "__main__":
         "against_release",
         f"The quickstart beside the first release, to {TARGET:.0%} sampled accuracy",
         [RELEASE, "quickstart"],
-        f"Commit {RELEASE} runs on the same libraries, in mode `off` at staleness 0 as the quickstart does.",
+        f"Commit {RELEASE} runs on the same libraries, and both in mode `off` at staleness 0.",
         seeds=range(10, 15),  # nothing was tuned on these
     )

@@ -27,8 +27,9 @@ def data_file(name: str) -> str:
 
 
 def arithmetic_task() -> dict[str, Any]:
-    """The quickstart's settings, on the steps of GSM8K's worked answers."""
+    """For the quickstart's recipe: the steps of GSM8K's worked answers, with the filter off unless a side sets it."""
     return {
+        "sampling.mode": "off",
         "data.path": data_file("gsm8k_steps_train.jsonl"),
         "data.eval_path": data_file("gsm8k_steps_val.jsonl"),
         "checkpoint.every": 0,
