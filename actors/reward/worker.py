@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayrl.errors import UserError
-from rayrl.rewards import RewardPlan, equality, shipping
+from rayrl.rewards import RewardPlan, shipping
 from rayrl.rewards.calling import Caller
+from rayrl.rewards.grading import formulas
 from rayrl.rewards.results import failed
 from rayrl.rewards.view import Group
 
@@ -59,7 +60,7 @@ def serve(connection: socket.socket) -> None:
         callers = load_callers(plan, asyncio.Runner())
     except UserError as error:
         return actor.send(error)
-    equality.while_loading = off_the_clock
+    formulas.while_loading = off_the_clock
     actor.send(READY)
     if concurrent:
         return asyncio.run(serve_concurrently(actor, callers))

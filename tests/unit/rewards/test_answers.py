@@ -1,12 +1,15 @@
 import json
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayrl.rewards import equality, math_answer
+from rayrl.rewards import math_answer
+from rayrl.rewards.answers import ground_truth_problem
+from rayrl.rewards.grading import formulas
 
 RIGHT_NUMBERS = [
     ("#### 42\nI hope that helps with all 3 parts.", "42"),
@@ -73,16 +76,16 @@ LISTS = [
 
 
 @pytest.mark.parametrize(
-    ("completion", "gold", "expected"),
+    ("completion", "truth", "expected"),
     [(*case, 1) for case in RIGHT_NUMBERS] + [(*case, 0) for case in WRONG_NUMBERS] + [(c, "42", 0) for c in LISTS],
 )
-def test_plain_numbers_are_judged_without_math_verify(completion, gold, expected, monkeypatch):
-    monkeypatch.setattr(equality, "_math_verify", None)
-    assert math_answer(completion=completion, answer=gold) == expected
+def test_plain_numbers_are_judged_without_math_verify(completion, truth, expected, monkeypatch):
+    monkeypatch.setattr(formulas, "_math_verify", None)
+    assert math_answer(completion=completion, answer=truth) == expected
 
 
 @pytest.mark.parametrize(
-    ("completion", "gold", "expected"),
+    ("completion", "truth", "expected"),
     [
         (r"\boxed{\frac{1}{3}}", r"\frac{1}{3}", 1),
         (r"\boxed{\dfrac{2}{6}}", r"\frac{1}{3}", 1),
@@ -106,14 +109,14 @@ def test_plain_numbers_are_judged_without_math_verify(completion, gold, expected
         (r"\boxed{1} \boxed{2}", "12", 0),
     ],
 )
-def test_formulas_off_the_main_thread(completion, gold, expected):
+def test_formulas_off_the_main_thread(completion, truth, expected):
     with ThreadPoolExecutor(1) as threads:
-        assert threads.submit(math_answer, completion, gold).result() == expected
+        assert threads.submit(math_answer, completion, truth).result() == expected
 
 
 @given(st.integers(), st.integers(-2, 2), st.sampled_from(["{}", "#### {:,}", r"\boxed{{{}}}", "3 + 4 is {:,}."]))
-def test_an_integer_matches_itself_alone(gold, error, form):
-    assert math_answer(form.format(gold + error), gold) == (error == 0)
+def test_an_integer_matches_itself_alone(truth, error, form):
+    assert math_answer(form.format(truth + error), truth) == (error == 0)
 
 
 @given(st.lists(st.sampled_from([*"{}$-.,/ \n=*²٣7", "####", "Answer:", r"\boxed{", " is ", " or ", "e9"])))
@@ -125,8 +128,8 @@ def test_a_number_longer_than_python_converts():
     assert math_answer("1" * (sys.int_info.default_max_str_digits + 1), 1) == 0
 
 
-def test_a_missing_gold_is_not_a_wrong_answer():
-    with pytest.raises(ValueError, match="gold answer"):
+def test_a_missing_truth_is_not_a_wrong_answer():
+    with pytest.raises(ValueError, match="ground truth"):
         math_answer("None", None)
 
 
@@ -139,17 +142,17 @@ def test_agrees_with_the_labels_of_gsm8k(public_data):
         if isinstance(output, dict)
     ]
     assert len(agreed) == 2640
-    assert sum(agreed) >= 0.998 * 2640
+    assert all(agreed)
 
 
-def test_scores_every_gold_of_math500(public_data):
-    golds = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
-    assert len(golds) == 250
-    assert [gold for gold in golds if not math_answer(f"So it is $\\boxed{{{gold}}}$.", gold)] == []
+def test_scores_every_truth_of_math500(public_data):
+    truths = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
+    assert len(truths) == 250
+    assert [truth for truth in truths if not math_answer(f"So it is $\\boxed{{{truth}}}$.", truth)] == []
 
 
 @pytest.mark.parametrize(
-    ("completion", "gold", "expected"),
+    ("completion", "truth", "expected"),
     [
         (r"<think>3?</think> <answer>(3, \frac{\pi}{2})</answer>", r"\left( 3, \frac{\pi}{2} \right)", 1),
         ("<answer>\n  x + 1\n</answer> That took 3 steps.", "1 + x", 1),
@@ -171,8 +174,8 @@ def test_scores_every_gold_of_math500(public_data):
         ("<think>a</think> 12 <think>or is it", "12", 0),
     ],
 )
-def test_tags(completion, gold, expected):
-    assert math_answer(completion, gold) == expected
+def test_tags(completion, truth, expected):
+    assert math_answer(completion, truth) == expected
 
 
 DIFFERENT = [
@@ -218,11 +221,326 @@ SAME = [
 ]
 
 
-@pytest.mark.parametrize(("gold", "given"), DIFFERENT + SAME)
-def test_values_units_bases_cases_and_variables(gold, given):
-    assert math_answer(rf"\boxed{{{given}}}", gold) == ((gold, given) in SAME)
+@pytest.mark.parametrize(("truth", "given"), DIFFERENT + SAME)
+def test_values_units_bases_cases_and_variables(truth, given):
+    assert math_answer(rf"\boxed{{{given}}}", truth) == ((truth, given) in SAME)
 
 
-def test_every_gold_of_math500_in_tags(public_data):
-    golds = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
-    assert [gold for gold in golds if not math_answer(f"<think>1</think><answer>{gold}</answer>", gold)] == []
+def test_every_truth_of_math500_in_tags(public_data):
+    truths = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
+    assert [truth for truth in truths if not math_answer(f"<think>1</think><answer>{truth}</answer>", truth)] == []
+
+
+# Each ground truth, with completions that are right and then completions that are wrong.
+VERDICTS = {
+    "42": (
+        [
+            "The answer is 42. It took 3 steps.",
+            "The answer is 42, which is 6 times 7.",
+            "The answer is 42 because 40 + 2 is more than 41.",
+            "The answer is 42 (see step 7)",
+            "The answer is 42, not 41.",
+            "The answer is not 41 but 42.",
+            "The answer is not 41. It is 42.",
+            "The answer is 41. Wait, I dropped one. The answer is 42.",
+            "If the answer is 41, the sum fails. So we get 42.",
+            "The answer is the sum of 40 and 2.\nThat makes 42.",
+            "The answer is 40 + 2 = 42.",
+            "The answer is:\n\n**42**\n\nChecked in 2 ways.",
+            "The answer is *42*!",
+            "The answer is 42! That took 3 steps.",
+            "The answer is forty-two.",
+            "The answer is approximately 42.",
+            "The answer is 42 and the remainder is 2.",
+            "The answer is 42nd.",
+            "Final Answer: The final answer is $42$. I hope it is correct.",
+            "Answer: He has 5 bags. He buys more. The answer is 42.",
+            "Answer:\n- 42",
+            "Answer — 42",
+            "### Final Answer\n42\n\n3 checks pass.",
+            "答案是４２。共3步。",
+            "She needs at least 42 boxes.",
+            "That leaves 45 pens - 3 pens = 42 pens.",
+            "So 6 x 7 = 42.",
+            "So $m + n = 42$.",
+            "So f(3) = 42.",
+            "It is 42, as in step 3.",
+            "It is 42 (from 6 rows).",
+            "It is 42%.",
+            "<answer>42",
+            "<answer>42. It took 3 steps.</answer>",
+            r"$\boxed 42$",
+            r"\boxed{x = 40 + 2 = 42}",
+            r"\boxed{2x = 84 \implies x = 42}",
+            r"\boxed{\text{The answer is } 42}",
+            r"\boxed{\textbf{42}}",
+            r"\boxed{42\text{ apples in 3 boxes}}",
+            r"\boxed{42} minutes, or 0.7 hours",
+            r"It is not \boxed{41} but \boxed{42}.",
+            r"\boxed{42}. It is 6 times 7.",
+            r"\[ \begin{aligned} x &= 6 \cdot 7 \\ &= 42 \end{aligned} \]",
+            r"[THINK]Perhaps \boxed{11}. No.[/THINK]\boxed{42}",
+        ],
+        [
+            "The answer is 42 million.",
+            "The answer is 42 dozen.",
+            "The answer is 42k",
+            "The answer is 42M",
+            "The answer is 42 squared.",
+            "The answer is 42 and a half.",
+            "The answer is 42 hundredths.",
+            "The answer is 42²",
+            "The answer is 42½",
+            "The answer is √42",
+            "The answer is 42 pi.",
+            "The answer is the square root of 42.",
+            "The answer is \u201342",
+            "The answer is —42",
+            "The answer is - 42",
+            "The answer is ±42",
+            "The answer is negative 42.",
+            "The answer is minus 42.",
+            "The answer is not 42.",
+            "The answer isn't 42.",
+            "The answer cannot be 42.",
+            "The answer is anything but 42.",
+            "I don't think the answer is 42.",
+            "42 is not the answer.",
+            "The answer is 41, not 42.",
+            "The answer is more than 42.",
+            "The answer is at least 42.",
+            "The answer is 42 or more.",
+            "The answer is 42 to 45.",
+            "The answer is between 41 and 42.",
+            "The answer is either 42 or 43.",
+            "The answer is 42 (or 43).",
+            "The answer is 42, maybe 43.",
+            "The answer is 42. Or maybe 43.",
+            "The answer is 42. No, wait, it is 43.",
+            "The answer is 42. It could also be 43.",
+            "The answer is 42. No, the answer is not 42.",
+            "The answer is 41. The answer is 42.",
+            "The answer is 7 (see step 42)",
+            "It is 7 (see step 42).",
+            "It is 3 hours 42 minutes.",
+            "It is 3:42.",
+            "It is 50 minus 42.",
+            "Answer: 42 plus 1",
+            "答案是42万",
+            "答案不是42",
+            "x != 42",
+            "x>=42",
+            "So x ≠ 42.",
+            "So 2x = 42.",
+            "So x + y = 42.",
+            r"\boxed{x != 42}",
+            r"\boxed{x \leq 42}",
+            r"\boxed{<42}",
+            r"\boxed{42!}",
+            r"\boxed{42i}",
+            r"\boxed{\text{not } 42}",
+            r"\boxed{42, 42}",
+            r"\boxed{(42, 42)}",
+            r"It is not \boxed{42}.",
+            r"It is not $\boxed{42}$.",
+            r"\boxed{42} or 41",
+            r"41 or $\boxed{42}$",
+            r"[THINK]Perhaps \boxed{42}, but",
+        ],
+    ),
+    "0": ([r"\boxed{x = 0}", r"\boxed{-0.0}"], [r"\boxed{x^2+3x+2=0}", "So x^2 + 3x + 2 = 0.", r"\boxed{10^{-30}}"]),
+    "500": (["5e2", "5 hundred", r"5 \times 10^2"], [r"12\,500", r"\boxed{12\,500}", "12 500", "12\u202f500"]),
+    "42000": (["42k", "It is $42K.", "42 thousand", r"\boxed{42\,000}", "4.2万", "4.2×10⁴"], ["42", "42M"]),
+    "42 million": (["42,000,000", r"\boxed{42\text{ million}}"], ["42", "42 billion"]),
+    "2k": ([r"\boxed{k \cdot 2}"], ["2000", "2"]),
+    r"6.6\times10^{-34}": ([r"\boxed{66\times10^{-35}}", "It is 6.6 x 10^-34 J s."], [r"6.6\times10^{-35}", "0"]),
+    "3.5": (["3 1/2", "It takes 3½ hours.", r"\boxed{3\frac{1}{2}}", "3 and a half"], [r"\boxed{3.5000001}", "3"]),
+    "-3 1/2": ([r"\boxed{-\frac72}", "-3.5"], ["-2.5", r"\boxed{-\frac{31}{2}}"]),
+    r"\frac12": (["50%", "The answer is 0.5 or 1/2."], ["It takes 3 1/2 hours.", "0.5000001", "0.5%"]),
+    r"\frac13": ([r"\boxed{0.\overline{3}}", r"\boxed{\frac13 \approx 0.33}", "0.3333333333333333"], ["0.33"]),
+    r"25\%": (["25", "0.25", "25 percent", r"\boxed{\frac14}"], ["0.25%", "25 cents", "2500%"]),
+    r"\$5": (["5 dollars", "$5.00", "It is $5 per hour.", "5$"], ["5 cents", "5¢", "€5", "-$5"]),
+    r"5\text{ GB}": (["5", "5GB", "It is 5 gigabytes in all."], ["5 MB", r"\boxed{5\text{ Gb}}", "It is 5 TB."]),
+    r"5\text{ m}": (["5m", "5 metres long", r"\boxed{5\,\mathrm{m}}"], ["5 m/s", "5 m²", "It is 5 in.", "5 mm"]),
+    r"5\text{ km/h}": (["5 kph", "5 kilometers per hour"], ["5 mph", "5 km/s", "5 km"]),
+    r"5\text{ mol}": (["5 moles"], ["5 mmol"]),
+    r"5\text{ apples}": (["5 red apples", "5"], ["5 oranges"]),
+    r"2\sqrt{3}\text{ cm}": ([r"\boxed{\sqrt{12}}", "The answer is 2√3 cm."], [r"\boxed{2\sqrt{3}\text{ km}}"]),
+    "4:10": (["It is 4:10 p.m.", r"\boxed{04:10}"], [r"\boxed{12:30}", r"\boxed{0.4}", "2:05", "10"]),
+    r"4:00\text{ p.m.}": (["4 PM", "16:00", "4:00"], ["4:00 am", "8:00 pm"]),
+    "2:3": ([r"\boxed{4:6}", r"\boxed{\frac23}"], ["3:2"]),
+    "1,2,2": ([r"\boxed{2, 1, 2}", r"\boxed{1} \boxed{2} \boxed{2}"], [r"\boxed{1,1,2}", r"\boxed{1,2}"]),
+    "1, -2": (
+        [
+            "The answer is -2 and 1.",
+            r"\boxed{x = 1 \text{ or } x = -2}",
+            r"\boxed{\{1, -2\}}",
+            "The roots are 1 and -2.",
+        ],
+        [r"\boxed{1, -2, -2}", r"\boxed{1}", r"\boxed{-1, 2}"],
+    ),
+    r"\pm 2": ([r"\boxed{2, -2}"], [r"\boxed{2}"]),
+    "(1, 2)": (
+        [r"\boxed{(x, y) = (1, 2)}", r"\boxed{x=1, y=2}", "It is at (1, 2)."],
+        ["(2, 1)", "[1, 2]", "(1, 2, 2)"],
+    ),
+    "x=1, y=2": ([r"\boxed{y=2, x=1}", r"\boxed{(1, 2)}"], [r"\boxed{x=2, y=1}", r"\boxed{2, 1}"]),
+    "[2, 3]": ([r"\boxed{2 \le x \le 3}", r"\boxed{x \in [2,3]}"], ["2", r"\boxed{2, 3}", "(2, 3]"]),
+    "x > 5": ([r"\boxed{5 < x}", r"\boxed{(5, \infty)}"], ["x >= 5", "x < 5", "x = 5", "5", "x != 5"]),
+    r"x < 1 \text{ or } x > 3": ([r"\boxed{x > 3 \text{ or } x < 1}"], [r"\boxed{x < 1 \text{ and } x > 3}"]),
+    "x = 5": (["5", "The answer is x = 5.0."], ["y = 5", "x > 5", "2x = 5"]),
+    "y = 2x + 1": ([r"\boxed{2x - y + 1 = 0}", r"\boxed{1 + 2x}"], [r"\boxed{y = 2x - 1}"]),
+    "x + 1": (
+        ["The answer is $1 + x$, where $x$ is the age.", "The answer is 1 + x. It took 3 steps."],
+        ["The answer is not $x + 1$.", "The answer is $x + 1$ or $x - 1$."],
+    ),
+    "y'": ([r"\boxed{y^{\prime}}"], [r"\boxed{y''}", r"\boxed{y}"]),
+    "f'(x) + 1": ([r"\boxed{1 + f'(x)}"], [r"\boxed{f(x) + 1}"]),
+    r"2\delta": ([r"\boxed{δ \cdot 2}"], [r"\boxed{2\Delta}", "2Δ"]),
+    "R": ([r"\boxed{R}"], [r"\boxed{r}"]),
+    r"\infty": (["The answer is infinity.", "∞"], [r"\boxed{-\infty}"]),
+    "e": ([r"\boxed{e^1}"], [r"\boxed{e^2}", r"\boxed{e + 1}"]),
+    "B": (
+        [
+            "The answer is B.",
+            "The answer is (B). A is too small.",
+            "The answer is B, not C.",
+            "The answer is B because (A) fails.",
+            "The answer is **B**: Paris",
+            "The correct option is B.",
+            "A: Rome\nB: Paris\nThe answer is option B",
+            "Option B is correct.",
+            "B) Paris",
+            "B. Paris",
+            "Answer: B) Vitamin C",
+            "Answer: (B) Both A and C",
+            "<answer>B. Paris</answer>",
+            r"\boxed{\textbf{(B)}\ 12}",
+            r"\boxed{\textbf{(B) } -\frac{1}{2}}",
+            r"\boxed{B. 42}",
+        ],
+        [
+            "The answer is not B.",
+            "The answer is C, not B.",
+            "The answer is B or C.",
+            "The answer is B. Or maybe C.",
+            "Answer: B, C",
+            "Answer: B) Paris C) Rome",
+            "Answer: C) Vitamin B",
+            "Answer: Berlin",
+            "B is wrong.",
+            r"\boxed{\text{(B) or (C)}}",
+            r"\boxed{B + 1}",
+            r"\boxed{BC}",
+        ],
+    ),
+    "A": (["Answer: A", "The answer is A because it fits."], ["Answer: A cat sat there", "The answer is a prime."]),
+    "(B) 12": (["Answer: B", r"\boxed{12}"], ["Answer: (C) 12", r"\boxed{13}"]),
+    r"\text{east}": (
+        ["The answer is East.", "So the way is east.", "Answer: east, because the sun rises there"],
+        ["The answer is not east.", "Answer: east or west", r"\boxed{seat}"],
+    ),
+    "yes": (["Answer: Yes, it converges.", r"\boxed{\text{Yes}}"], ["Answer: yes or no", "No."]),
+    "no real solutions": ([r"\boxed{\text{No real solutions}}"], [r"\boxed{\text{real solutions}}"]),
+}
+
+
+@pytest.mark.parametrize("truth", VERDICTS)
+def test_verdicts(truth):
+    right, wrong = VERDICTS[truth]
+    assert ground_truth_problem(truth) is None
+    misjudged = [text for text in right + wrong if math_answer(text, truth) != (text in right)]
+    assert misjudged == []
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("Three rows of four make 12", 0),
+        ("So $3 \\cdot 4 = 12$ and then", 0),
+        (r"So we get \boxed{12", 0),
+        ("<answer>12", 0),
+        (r"So we get \boxed{12}. To check it once more, take 3", 1),
+        ("<answer>12</answer> and so", 1),
+        ("#### 12\nQuestion: what", 1),
+    ],
+)
+def test_a_truncated_completion_needs_a_marked_answer(completion, expected):
+    assert math_answer(completion, ["11.5", "12"], truncated=True) == expected
+    assert math_answer(completion, "12") == 1
+
+
+@pytest.mark.parametrize(
+    ("truth", "cause"),
+    [
+        ([2, 3], "alternatives, an interval or a tuple"),
+        ((1.5, 2, 2), "alternatives, an interval or a tuple"),
+        ([[1, 0], [0, 1]], "is a list"),
+        ({"value": 2}, "is a dict"),
+        ("['2', '3']", "stored as text"),
+        (None, "missing"),
+        (float("nan"), "missing"),
+        ([], "missing"),
+        (" ", "empty"),
+        ("She has 18 apples.", "prose"),
+        ("Paris is the capital.", "prose"),
+        ("Add both rows, then halve what remains after the tax.", "prose"),
+        ("The answer is that nobody can know this without the missing table.", "prose"),
+        ("因为二加二等于四，所以最后的结果就应当是四个。", "prose"),
+        (["4", "It was four."], "prose"),
+    ],
+)
+def test_ground_truths_that_cannot_be_graded(truth, cause):
+    assert cause in ground_truth_problem(truth)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        *(7, -0.5, 1e-9, True, [7], ["2", "3"], "(C)", "四", "Mary Ann Evans", "infinitely many", "18 apples"),
+        *(
+            "9.8 meters per second squared",
+            "2 hours and 30 minutes",
+            "March 14",
+            "a = 2 or a = 3",
+            r"2 \text{ if } x>0",
+        ),
+        *("She has 9 and buys 9.\n#### 18", r"We add them all up, and so it is $\boxed{18}$.", "The answer is 18."),
+    ],
+)
+def test_ground_truths_that_can_be_graded(truth):
+    assert ground_truth_problem(truth) is None
+    assert math_answer(f"<answer>{truth[0] if isinstance(truth, list) else truth}</answer>", truth) == 1
+
+
+def test_no_public_ground_truth_is_refused(public_data):
+    truths = [row["final_answer"] for row in json.loads((public_data / "math500_first_half.json").read_text())]
+    for name in ("gsm8k_train.jsonl", "gsm8k_test.jsonl"):
+        truths += [json.loads(line)["answer"] for line in (public_data / name).read_text().splitlines()]
+    assert [truth for truth in truths if ground_truth_problem(truth)] == []
+
+
+REPEATED = [
+    "#### 1) a ",
+    "<answer>1",
+    r"\boxed{",
+    r"\boxed{1} ",
+    "Answer: ",
+    "the answer is 1 ",
+    "$1",
+    "1,",
+    "1",
+    "111 ",
+]
+REPEATED += [" ", "\n", "*", "(", r"\(", r"\[", r"\text{", "1 or ", "not ", "a ", "1+", "(a b c ", "²"]
+
+
+@pytest.mark.parametrize("piece", REPEATED)
+def test_a_long_repetitive_text_is_graded_quickly(piece, monkeypatch):
+    monkeypatch.setattr(formulas, "_math_verify", lambda: lambda truth, candidate: False)
+    text = piece * (80_000 // len(piece))
+    started = time.process_time()
+    for completion in (text, f"Answer: {text}!", f"<answer>{text}</answer>", rf"\boxed{{{text}}}"):
+        assert [math_answer(completion, truth) for truth in ("7", "x + 7", "B", "east")] == [0] * 4
+    assert math_answer("7", text) == 0
+    assert time.process_time() - started < 5  # time that grew with the square of the length would be minutes
