@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,11 @@ class RolloutActor(ActorProcess):
 
     async def generate(self, request: RolloutRequest) -> tuple[None, RolloutGroup]:
         """Two Ray objects, so that the controller can wait for the group without fetching it."""
-        return None, await (self._episodes.run(request) if self._episodes else self._sample(request))
+        if self._episodes:
+            return None, await self._episodes.run(request)
+        group = await self._sample(request)
+        completions = tuple(self._chat.markup.read(each, request.prompt.text) for each in group.completions)
+        return None, replace(group, completions=completions)
 
     async def end_episodes(self) -> None:
         if self._episodes:

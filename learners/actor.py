@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 
+from rayrl import notices
 from rayrl.algorithms.objective import Objective
 from rayrl.algorithms.plan import Share
 from rayrl.cluster.actor_process import ActorProcess, Report
@@ -19,7 +20,6 @@ from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
 from rayrl.imports import quick_imports
-from rayrl.notices import logger
 from rayrl.records import Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
@@ -92,7 +92,7 @@ class LearnerActor(ActorProcess):
         self._learner = Learner(spec.config, spec.objective, spec.device)
         self._release_gpu_memory()
         for notice in self._learner.notices:
-            logger.warning(notice)
+            notices.relayed()(message=notice)
         return self._learner.sequence_ranks.size
 
     def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | Exception | None:

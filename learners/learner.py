@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayrl import notices
 from rayrl.algorithms import LossInput
 from rayrl.algorithms.losses import ValueInput
 from rayrl.algorithms.objective import Objective
@@ -92,12 +93,9 @@ class Learner:
         self._budget = (config.learner.micro_batch_tokens or device.micro_batch_tokens) * self.sequence_ranks.size
         self.notices: list[str] = []
         if not self._forward.packed:
-            self.notices.append(
-                f"{config.model.name} cannot be packed, so the learner pads its micro-batches. The updates are the "
-                "same, but take more time and memory: lower learner.micro_batch_tokens if memory runs out."
-            )
+            self.notices.append(notices.NOT_PACKED.format(model=config.model.name))
         if self.sequence_ranks != asked:
-            self.notices.append("learner.sequence_parallel needs packing, so each learner computes whole sequences.")
+            self.notices.append(notices.NO_SEQUENCE_PARALLELISM.format())
 
     def train(self, settings: StepSettings, share: Share, tokens: Tokens) -> Metrics:
         """Raises Abandoned."""

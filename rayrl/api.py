@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rayrl import notices
 from rayrl.check.preflight import Prepared, prepare
 from rayrl.check.resolve import resolve_hardware, resolve_paths
 from rayrl.check.reward_trial import require_working_rewards
@@ -24,7 +25,6 @@ from rayrl.loops.stop import StopRequest
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
-from rayrl.notices import logger
 from rayrl.records import Metrics
 from rayrl.rewards.code import code_of
 from rayrl.runs import RunFolder, hub
@@ -89,7 +89,7 @@ def train(
 
         with RunFolder(path_of(config.output_dir), ready.recorded, code) as folder:
             if folder.finished:
-                logger.info("The run in %s has already finished.", folder.home)
+                notices.ALREADY_FINISHED(folder=folder.home)
                 result = _result(folder, None)
             else:
                 result = _result(folder, _train(ready, folder, callbacks, started))
@@ -125,7 +125,7 @@ def evaluate(
         folder.mkdir(parents=True, exist_ok=True)
         with connect(config.cluster.dashboard), masking_secrets(options, folder):
             metrics = StopRequest().run(evaluate_model(*_place(ready, train=False), folder))
-        logger.info("The answers are in %s.", home / "eval")
+        notices.ANSWERS_WRITTEN(folder=home / "eval")
         return metrics
 
 
@@ -151,7 +151,7 @@ def _place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
     """With the config as the actors get it."""
     config, reward_model = ready.config, ready.rewards is not None and ready.rewards.wants_gpu
     placement = plan_placement(config, available_resources(), train=train, reward_model=reward_model)
-    logger.info("%s.", placement.describe())
+    notices.PLACEMENT(placement=placement.describe())
     gpus = cluster_gpus(config.cluster) if placement.device is GPU else []
     config = with_options(config, data={"chat_template": ready.data.chat.template_option})
     return replace(ready, config=resolve_hardware(config, placement, gpus)), placement

@@ -1,18 +1,180 @@
-"""The logger that all of rayrl speaks to its user through."""
+"""All that rayrl says to its user, apart from errors, step lines and the advice of `monitoring/advice.py`.
+
+A notice tells of progress, of speed, of a choice that has one meaning, or of a fault that was handled. None stands for
+a result other than the one that was asked for: that is made right, or refused with a `UserError`.
+"""
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 logger = logging.getLogger("rayrl")
 
 
-class WarnOnce:
-    """Of all the messages on one topic, only the first is shown."""
+@dataclass(frozen=True)
+class Notice:
+    """Calling it fills in the text and logs it."""
+
+    text: str
+    level: int = logging.WARNING
+
+    def format(self, **values: object) -> str:
+        return self.text.format(**values)
+
+    def __call__(self, **values: object) -> None:
+        logger.log(self.level, self.format(**values))
+
+
+class Once:
+    """Logs a notice only the first time for each topic."""
 
     def __init__(self) -> None:
-        self._topics: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
 
-    def __call__(self, topic: Hashable, message: str, level: int = logging.WARNING) -> None:
-        if topic not in self._topics:
-            self._topics.add(topic)
-            logger.log(level, message)
+    def __call__(self, notice: Notice, topic: Hashable = None, /, **values: object) -> None:
+        if (notice, topic) not in self._seen:
+            self._seen.add((notice, topic))
+            notice(**values)
+
+
+def relayed(level: int = logging.WARNING) -> Notice:
+    """For a `message` that was made from one of these notices elsewhere, as in another process."""
+    return Notice("{message}", level)
+
+
+def _info(text: str) -> Notice:
+    return Notice(text, logging.INFO)
+
+
+# Progress
+PLACEMENT = _info("{placement}.")
+DASHBOARD = _info("Ray dashboard: http://{url} (its token is in {token})")
+JOB_OUTPUT = _info("This job's output goes to {folder}.")
+RESUMING = _info("Resuming from step {step}.")
+ALREADY_FINISHED = _info("The run in {folder} has already finished.")
+STOPPING = _info("Saving a checkpoint before stopping. Signal again to stop without one.")
+STEP_MUST_END = Notice(
+    "Step {step} has begun its updates, so it must end before the run can be saved. If the run is killed first, all "
+    "since step {saved_step} is lost, and it resumes from there."
+)
+MERGING = _info("Merging the adapter into the {weights} of {model}.")
+ANSWERS_WRITTEN = _info("The answers are in {folder}.")
+PUSHED = _info("Pushed the model to {repo}.")
+
+# How the input was read
+COLUMNS = _info("{where}: {columns}.")
+SPLIT = _info("{folder}: reading the split {split!r}, {count} of its {total} files.")
+TITLE = _info("{path}: the header is on line {line}; the lines above it are a title.")
+REPEATED_HEADER = _info("{where} repeats the header; it is not data.")
+ALREADY_TEMPLATED = Notice("{where}: prompts that start with a special token are taken as already templated.")
+PLAIN_CHAT = Notice("{where}: with no chat template, conversations are written as 'User: ... Assistant: ...'.")
+PLAIN_TOOLS = Notice(
+    "The chat template does not write tools, their calls or their results, so rayrl puts them in ordinary turns. To "
+    "serve the model with its tools, train it with a template that has them."
+)
+STEP_IS_A_TOOL = _info(
+    "{name} runs as one of TRL's environments, so its `step` is a tool. If it is to get each reply, and returns "
+    "(observation, reward, done), give it the return type `tuple`."
+)
+BATCH_FLAGS = Notice(
+    "{flags} count prompts here, as in Base-RL: a step holds {rows} prompts x {size} = {total} completions. In TRL "
+    "they count completions, and a step would hold {rows} completions of {trl_rows:g} prompts. For that, give "
+    "--sampling.prompts_per_step {suggested} instead."
+)
+FLAG_OF_OTHER_ALGO = Notice("--{flag} has no effect: it is for --algo {algo}.")  # Base-RL's scripts pass them all
+FLAG_REPLACED = Notice("--{flag} has no effect: --{other} takes its place.")
+
+# What the user's own options, or their allowance for bad rows, lead to
+ROW_SKIPPED = Notice("{where} is skipped because {reason}.")
+ROWS_SKIPPED = Notice("The first pass skipped {summary}.")
+ROWS_CUT = Notice("{where}: rows longer than data.max_tokens ({limit}) are cut.")
+EVAL_IS_TRAINING_DATA = Notice("The evaluation set {name} is the training data, so its scores are not held out.")
+SCORES_ONLY_LOGGED = _info(
+    "algo {algo} logs and evaluates scores, and does not train on them. To mix the two, give a policy gradient such as "
+    "grpo a loss.distill_coeff."
+)
+SMALLER_BATCH = Notice(
+    "sampling.max_rounds ({rounds}) gave only {count} of {size} groups. Such steps train on a smaller batch: raise it "
+    "or sampling.prompts_per_round to fill them."
+)
+RUN_SETS_SAMPLING = Notice(
+    "A model call asked for its own {names}. Such options are overridden by the run's `sampling` and `eval` options, "
+    "since the learner must know what was sampled from."
+)
+NO_REWARD_APPLIES = Notice("Every reward gave None on {row}.")
+
+# Speed and memory
+NO_VLLM = Notice("vLLM is not installed, so transformers generates, which is slower. Install it with: {command}")
+UNTESTED_VLLM = Notice(
+    "vLLM {version} is untested with rayrl, whose tests run on {tested}. If it fails, install that with: {command}"
+)
+NO_CPU_SHORTCUTS = Notice("rayrl's CPU shortcuts are for vLLM {fitting}, so vLLM {version} generates more slowly.")
+CPU_SHORTCUT_UNFIT = Notice("One of rayrl's CPU shortcuts does not fit this vLLM, which will be slower: {error!r}")
+NO_BFLOAT16 = Notice("{node} has a GPU without bfloat16, so the run uses float32.")
+GPUS_TAKE_TURNS = Notice(
+    "At staleness 0 generating and training take turns, so each side's GPUs idle while the other works. To use all of "
+    "them for both, give --cluster.colocate true."
+)
+NOT_PACKED = Notice(
+    "{model} cannot be packed, so the learner pads its micro-batches. The updates are the same, but take more time and "
+    "memory: lower learner.micro_batch_tokens if memory runs out."
+)
+NO_SEQUENCE_PARALLELISM = Notice("learner.sequence_parallel needs packing, so each learner computes whole sequences.")
+
+# What `rayrl check` foresees
+FOLDER_WOULD_BE_REFUSED = Notice("`rayrl train` would refuse this output_dir. {error}")
+TOO_FEW_GPUS = Notice("That takes {needed:.0f} GPUs, and there are {found:.0f}.")
+DOES_NOT_FIT = Notice("{problem}")
+GROUND_TRUTH_NO_BETTER = Notice(
+    "Under {reward}, {count} of {total} gold answers score no better than a wrong one, such as {answer!r} in {row}. "
+    "Check data.answer_column and the form that the reward expects."
+)
+
+# What differs on a resume
+OPTIONS_CHANGED = _info("Options changed since this run last started: {changes}")
+CODE_ADDED_OR_REMOVED = Notice("This run was trained to step {step} {with_or_without} {what}, unlike now.")
+CODE_CHANGED = Notice(
+    "The code of {what} has changed since step {step} was trained, in {parts}. The run goes on with the new code; "
+    "{file} keeps both."
+)
+STREAM_CHANGED_AHEAD = Notice("{source} has changed in size since the checkpoint, but not in the rows drawn so far.")
+FORMAT_1_READS_DIFFERENTLY = Notice(
+    "{source} reads differently than at the checkpoint, though its size is the same. Either it was edited, or this "
+    "version of rayrl understands its rows otherwise: see `rayrl data`."
+)
+VALUES_NOT_SAVED = _info("Checkpoints leave out the data's {type} values; a resume reads those rows again.")
+STARTING_AGAIN = Notice(
+    "The last attempt reached step {step} but left no checkpoint, so training starts again. Its logs are now in "
+    "{folder}."
+)
+
+# Faults in scoring and generating. Each is counted in the metrics.
+CALLING_AGAIN = Notice("A call of the reward {reward} failed ({kind}), so it is called again to find the cause.")
+FAILED = Notice(
+    "{name} failed on {row} ({kind}). Such a completion gets the lowest score of its group, if that has any.\n{detail}"
+)
+OUTAGE = Notice("{name} failed on {row} ({kind}). Such a completion has no score.\n{detail}")
+LIMIT_BEFORE_SCORE = Notice(
+    "An episode of {row} reached a limit before it gave a score. Such an episode gets the lowest score of its group, "
+    "if that has any."
+)
+CLOSE_FAILED = Notice("The environment's `close` failed:\n{detail}")
+ENGINE_REFUSED = Notice("An engine refused {row}. Such groups get no score, and are counted: {error}")
+TEACHER_REFUSED = Notice("The teacher refused a group. Such groups are left out, and counted: {error}")
+NO_ACCURACY = Notice("{name} gets no accuracy at step {step}: {cause}.")
+NOT_FINITE = Notice("Step {step}: the gradient was not finite, so an update was skipped.")
+ALL_MASKED = Notice("Step {step}: every token of an update was masked, so it was skipped.")
+
+# Faults of actors and of storage
+RESTARTING = Notice("Restarting {name}: {reason}.")
+GIVEN_UP = Notice("{name} is no longer restarted.")
+SAVED_AFTER_ERROR = _info("Step {step} is saved. Once the cause is mended, the same command resumes from there.")
+NOT_SAVED_AFTER_ERROR = Notice("The error came in the middle of step {step}, so nothing is saved. {loss}")
+SAVE_FAILED = Notice("Step {step} could not be saved ({error}). Earlier checkpoints are whole.")
+EXPORT_FAILED = Notice("{name}/ could not be written ({error}).")
+PRUNE_FAILED = Notice("Step {step} is saved, but older checkpoints could not be deleted ({error}).")
+CHECKPOINT_DAMAGED = Notice("{folder} is damaged ({damage}). {fate}; going back to step {step}.")
+LOG_HAS_GAP = Notice("{path} has lost rows since step {step} was saved; it will have a gap.")
+LOGS_NOT_SENT = Notice("The logs could not be sent to {remote} ({error}). They are in {local}.")
+NOT_LOCKED = Notice("{path} cannot be locked ({cause}): make sure that no other run uses it.")
+NOT_MASKED = Notice("{path} could not be checked for secrets ({cause}).")

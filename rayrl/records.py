@@ -1,6 +1,6 @@
 """One frozen record per stage: Prompt -> RolloutGroup -> ScoredGroup. Checkpoints hold some of them by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
@@ -80,7 +80,7 @@ class Completion:
     finish_reason: Literal["stop", "length"] = "stop"
     first_version: int = 0  # no token was written by an older policy
     last_version: int = 0  # nor by a newer one
-    # Where an episode's history was rewritten, (offset, kept): the tokens from `offset` on follow only the first
+    # Where a conversation's history was rewritten, (offset, kept): the tokens from `offset` on follow only the first
     # `kept` of the sequence so far, which begins as the prompt.
     forks: tuple[tuple[int, int], ...] = ()
     episode: Episode | None = None
@@ -245,6 +245,22 @@ def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length
+
+
+def join_sequences(
+    sequences: Iterable[tuple[Sequence[int], NDArray[np.bool_]]], prompt_length: int
+) -> tuple[NDArray[np.int32], NDArray[np.bool_], tuple[tuple[int, int], ...]]:
+    """A completion's `token_ids`, `mask` and `forks`, from masked sequences that begin with the same prompt."""
+    held, token_ids, masks, forks = None, [], [], []
+    for ids, mask in sequences:
+        sequence, kept = np.array(ids, np.int32), prompt_length
+        if held is not None:
+            kept = min(common_prefix(held, sequence), int(mask.argmax()) if mask.any() else len(mask))
+            forks.append((sum(map(len, masks)), kept))
+        held = sequence
+        token_ids.append(sequence[kept:])
+        masks.append(mask[kept:])
+    return np.concatenate(token_ids), np.concatenate(masks), tuple(forks)
 
 
 def episode_metrics(completions: Iterable[Completion]) -> Metrics:

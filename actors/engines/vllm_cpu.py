@@ -10,6 +10,8 @@ import torch
 import vllm
 from torch import Tensor
 
+from rayrl import notices
+
 from .categorical import draw
 from .vllm_twins import sharing_methods
 
@@ -23,14 +25,14 @@ def shortcuts_fit() -> bool:
 def take_shortcuts() -> list[str]:
     """Returns a notice for what had to be skipped."""
     if not shortcuts_fit():
-        return [f"rayrl's CPU shortcuts are for vLLM {WRITTEN_FOR}, so vLLM {vllm.__version__} generates more slowly."]
-    notices = []
+        return [notices.NO_CPU_SHORTCUTS.format(fitting=WRITTEN_FOR, version=vllm.__version__)]
+    skipped = []
     for shortcut in (_skip_ranks, _draw_by_blocks, _fuse_norms, _share_the_adapter, _share_between_twins):
         try:
             shortcut()
         except (ImportError, AttributeError, KeyError) as error:  # a build that was patched
-            notices.append(f"One of rayrl's CPU shortcuts does not fit this vLLM, which will be slower: {error!r}")
-    return notices
+            skipped.append(notices.CPU_SHORTCUT_UNFIT.format(error=error))
+    return skipped
 
 
 def fork_the_engine() -> None:

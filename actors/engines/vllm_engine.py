@@ -21,6 +21,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
+from rayrl import notices
 from rayrl.cluster import progress
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.errors import Refused, RunError, UserError
@@ -29,7 +30,6 @@ from rayrl.models.adapters import adapts_tower
 from rayrl.models.chat import Chat
 from rayrl.models.source import resolve_model
 from rayrl.models.vision import Vision, has_tower
-from rayrl.notices import logger
 from rayrl.records import Prompt, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
@@ -67,7 +67,7 @@ class VllmEngine:
     async def pass_on_notices(self) -> None:
         """What the workers log would reach only their log files."""
         for notice in (await self._llm.collective_rpc("rayrl_notices"))[0]:
-            logger.warning(notice)
+            notices.relayed()(message=notice)
 
     async def generate(self, request: RolloutRequest) -> list[Generation]:
         output = await self._generate(

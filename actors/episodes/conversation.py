@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rayrl import notices
 from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.link import Report, Schema, Turn
@@ -18,24 +19,23 @@ from rayrl.errors import LimitReached, Refused, Unusable, UserError
 from rayrl.images import PLACE, as_written, images_in, read_image
 from rayrl.models.chat import Chat
 from rayrl.models.vision import ImageIds
-from rayrl.notices import WarnOnce
 from rayrl.records import Completion, Episode, Image, Messages, RolloutGroup, RolloutRequest
-from rayrl.rewards.calling import Group
 from rayrl.rewards.groups import group_of
 from rayrl.rewards.plan import EPISODE
 from rayrl.rewards.results import Failure, Result
+from rayrl.rewards.view import Group
 from rayrl.seeds import derive_seed
 
 # Options that change what is sampled, each with the values that do not.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
     "repetition_penalty": (1,),
-    "logit_bias": ({},),
     "seed": (),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
-    "structured_outputs": (),
 }
+IMAGE_NOT_SHOWN = (
+    "Its row has an image, and none of its model calls had one. Send the image on, or name its column in "
+    "data.ignore_columns if the model need not see it."
+)
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Setting:
     parser: Parser
     sample: Callable[[RolloutRequest], Awaitable[RolloutGroup]]
     version: Callable[[], int]
-    tell: WarnOnce = field(default_factory=WarnOnce)
+    once: notices.Once = field(default_factory=notices.Once)
 
 
 class Conversation:
@@ -58,13 +58,13 @@ class Conversation:
     def __init__(self, setting: Setting, request: RolloutRequest, seed: int) -> None:
         self._setting, self._request, self._seed = setting, request, seed
         config = self._config = setting.plan.config
-        self.transcript = Transcript(config.agent.max_turns, config.longest_completion, config.data.max_prompt_tokens)
-        self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser, setting.plan.tool_parser == "harmony")
+        self.transcript = Transcript(config.agent.max_turns, config.longest_completion, config.longest_prompt)
+        self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser)
         self._messages: Messages = []  # those of the last call, with its reply
         self._cut: dict[str, str] = {}
         self._images: dict[Image | str, Image] = {image: image for image in request.prompt.images}  # those checked
         self._num_opening = self._num_calls = self._num_bad_calls = 0
-        self._text = self._raw_text = ""
+        self._text = self._opening = self._content = self._raw_text = ""  # of the last reply
         self._is_cut_off = False
         self._call_ended = asyncio.Event()
         self.refusal: Failure | None = None  # of a model call, which the episode cannot make up for
@@ -75,7 +75,8 @@ class Conversation:
         messages = [*self._messages, *news]
         turn, _, _ = await self.reply(messages, tools, {}, self._request.prompt.template_arguments or {})
         if messages[-1]["role"] == "assistant":  # the row had begun the reply
-            message = turn.message | {"content": messages[-1]["content"] + turn.message["content"]}
+            begun = messages[-1]["content"].removesuffix(self._opening)
+            message = turn.message | {"content": begun + turn.message["content"]}
             self._messages[-2:], self._num_opening = [message], len(messages) - 1
         return turn
 
@@ -84,16 +85,13 @@ class Conversation:
     ) -> tuple[Turn, NDArray[np.int32], Completion]:
         """With the tokens that the call read and wrote. `arguments` are the chat template's."""
         if tools and self._setting.writer.lacks_tools:
-            self._setting.tell(
-                "tools",
-                "The chat template does not write tools, their calls or their results, so rayrl puts them in ordinary "
-                "turns. To serve the model with its tools, train it with a template that has them.",
-            )
+            self._setting.once(notices.PLAIN_TOOLS)
         question = self._dialogue.ask(messages, {**arguments, **({"tools": tools} if tools else {})})
         self._num_opening = self._num_opening or len(messages)
         token_ids, images = await self._expanded(question.token_ids, images_in(messages))
         number, completion = await self._call(token_ids, options, images)
-        turn = self._dialogue.hear(question, completion, [] if options.get("tool_choice") == "none" else tools, number)
+        callable_tools = [] if options.get("tool_choice") == "none" else tools
+        turn, self._opening, self._content = self._dialogue.hear(question, completion, callable_tools, number)
         self._messages, self._text = [*messages, turn.message], turn.text
         self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
         self._num_bad_calls += len(turn.bad_calls)
@@ -105,6 +103,8 @@ class Conversation:
         held = np.concatenate([calls[-1].prompt_ids, calls[-1].reply.token_ids]) if calls else read[:0]
         extends = np.array_equal(held, read[: len(held)])
         observation = self._setting.chat.decode(read[len(held) * extends :].tolist())
+        whole = self._setting.chat.markup.read(completion, self._setting.chat.tokenizer.decode(token_ids))
+        self._text, self._opening, self._content = whole.text, whole.opening, whole.content or ""
         turns = [{"role": "user", "content": observation}, {"role": "assistant", "content": completion.text}]
         self._messages, self._num_opening = (self._messages if extends else []) + turns, 1
         return completion
@@ -133,9 +133,9 @@ class Conversation:
         plan, transcript, calls = self._setting.plan, self.transcript, self.transcript.calls
         failure = self.refusal or report.failure
         if transcript.limit and not self.refusal and failure and failure.kind == "error" and plan.form == "agent":
-            message = f"An agent raised after it reached agent.{transcript.limit}, and so gave no score of its own."
-            self._setting.tell("limit", f"{message}\n{failure.detail}")
             failure = None  # its client raises the endpoint's refusal
+        if self._request.prompt.images and calls and not (failure or any(call.images for call in calls)):
+            failure = Failure("refused", IMAGE_NOT_SHOWN)
         ending = transcript.limit or "done"
         if self._is_cut_off and not transcript.limit and not report.is_done:
             ending = "max_tokens" if transcript.is_spent else "max_new_tokens"
@@ -151,13 +151,13 @@ class Conversation:
             max(report.num_tool_errors, self._num_bad_calls),
         )
         prompt, version, vision = self._request.prompt, self._setting.version(), self._setting.chat.vision
-        if prompt.images and calls and not any(call.images for call in calls):
-            self._setting.tell("images", f"Row {prompt.id} has an image, and none of its episode's calls had one.")
         completion = replace(
             with_images(prompt, calls, version, ImageIds(vision))
             if vision
             else as_completion(prompt.token_ids, calls, version),
             text=self._text,
+            opening=self._opening,
+            content=self._content,
             finish_reason="stop" if ending == "done" else "length",
             episode=episode,
         )
@@ -231,7 +231,7 @@ class Conversation:
         finally:
             self.transcript.end(number, reply, images)
             self._call_ended.set()
-        self._text, self._is_cut_off = reply.text, reply.finish_reason == "length"
+        self._is_cut_off = reply.finish_reason == "length"
         return number, reply
 
     def _note_overrides(self, options: Mapping[str, Any]) -> None:
@@ -239,8 +239,4 @@ class Conversation:
         neutral = NEUTRAL | {"temperature": (request.temperature,), "top_p": (request.top_p,)}
         neutral["top_k"] = (request.top_k, request.top_k or -1)
         if names := [name for name, values in neutral.items() if options.get(name) not in (None, *values)]:
-            self._setting.tell(
-                "options",
-                f"A model call asked for its own {', '.join(names)}. Such options are overridden by the run's "
-                "`sampling` and `eval` options, since the learner must know what was sampled from.",
-            )
+            self._setting.once(notices.RUN_SETS_SAMPLING, names=", ".join(names))

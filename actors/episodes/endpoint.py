@@ -20,6 +20,13 @@ from .conversation import Conversation
 
 MODEL = "policy"
 MAX_BODY_BYTES = 64 << 20
+# Options that constrain what a reply may say, each with the values that do not. The learner could not score it so.
+UNCONSTRAINED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("logit_bias", "structured_outputs", "allowed_token_ids", "bad_words"), ({}, [])),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("tool_choice", "function_call"), ("auto", "none")),
+    "response_format": ({"type": "text"},),
+}
 
 
 class ChatRequest(BaseModel):
@@ -110,6 +117,11 @@ class Endpoint:
             _as_held(message, conversation) for message in read_messages(asked.messages, "messages", with_images=True)
         ]
         options, choices, num_sampled = dict(asked), [], 0
+        if names := [name for name, values in UNCONSTRAINED.items() if options.get(name) not in (None, *values)]:
+            raise UserError(
+                f"rayrl cannot train on a reply that this `{names[0]}` constrains. Leave it out, and ask for the form "
+                "in the prompt."
+            )
         for index in range(asked.n or 1):
             turn, read, reply = await conversation.reply(
                 messages, asked.tools or [], options, asked.chat_template_kwargs or {}

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import Any
 
+from rayrl import notices
 from rayrl.agents.calls import make_parser
 from rayrl.agents.link import Job, Report
 from rayrl.agents.plan import AgentPlan
@@ -92,8 +93,8 @@ class Episodes:
         if errors:
             raise errors[0]
         report = report if isinstance(report, Report) else Report(failure=report)
-        for notice in report.notices:
-            self._setting.tell(notice.partition("\n")[0], notice)
+        if report.close_error:
+            self._setting.once(notices.CLOSE_FAILED, detail=report.close_error)
         return conversation.finish(report)
 
     async def _serve(self, worker: Worker, conversation: Conversation) -> Report | Failure:

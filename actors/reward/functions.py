@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
+from rayrl import notices
 from rayrl.config.reward import RewardConfig
 from rayrl.rewards.plan import Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result
@@ -19,13 +20,11 @@ Results = dict[int, Result]  # by the completion's index
 
 
 class Functions:
-    """`tell` gets a topic and a notice."""
-
-    def __init__(self, plan: RewardPlan, config: RewardConfig, tell: Callable[[str, str], None]) -> None:
+    def __init__(self, plan: RewardPlan, config: RewardConfig, once: Callable[..., None]) -> None:
         num_workers = config.num_workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
         self._pool = WorkerPool(plan, num_workers, config.max_memory_gb, config.max_concurrent)
         self._requests = Allowance(config.requests_per_actor)
-        self._tell = tell
+        self._once = once
 
     async def start(self) -> None:
         await self._pool.start()
@@ -77,8 +76,7 @@ class Functions:
         is_in_doubt = self._pool.shares(reward) and (isinstance(first, Lost) or _timed_out(first))
         if len(everyone) == 1 or (reward.style == "judge" and first.kind != "error"):
             return await self._together(group, reward, everyone) if is_in_doubt else {}
-        message = f"A call of the reward {reward.name} failed ({first.kind}), so it is called again to find the cause."
-        self._tell(reward.name, message)
+        self._once(notices.CALLING_AGAIN, reward.name, reward=reward.name, kind=first.kind)
         if reward.style != "judge":
             alone = await self._singly(group, reward, everyone, at_once=not isinstance(first, Lost))
             rest = tuple(index for index in everyone if not _call_failed([alone[index]]))

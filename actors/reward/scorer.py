@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from rayrl import notices
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError
-from rayrl.notices import WarnOnce
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.combining import combine, limit_failure, without_need_of_scores
@@ -35,8 +35,8 @@ class Scorer:
         self._plan, self._config, self._max_steps, self._device = plan, config, max_steps, device
         self._max_new_tokens, self._eval_max_new_tokens = max_new_tokens, eval_max_new_tokens or max_new_tokens
         self._filter: Callable[[ScoredGroup], object] | None = None
-        self._warn_once = WarnOnce()
-        self._functions = Functions(plan.where(in_episode=False), config, self._warn_once)
+        self._once = notices.Once()
+        self._functions = Functions(plan.where(in_episode=False), config, self._once)
         self._models: dict[Reward, Batcher] = {}
         self._failed_groups: Counter[str] = Counter()  # in a row, by function
         self._failed_completions: Counter[str] = Counter()
@@ -70,14 +70,13 @@ class Scorer:
             missing_eos_penalty=0.0 if evaluation else self._config.missing_eos_penalty,
         )
         if summary.failures.get("limit"):
-            message = f"An episode of row {prompt.id} of {prompt.source} reached a limit before it gave a score."
-            self._warn_once("limit", f"{message} Such an episode gets the lowest score of its group, if that has any.")
+            self._once(notices.LIMIT_BEFORE_SCORE, row=f"row {prompt.id} of {prompt.source}")
         if not self._plan.needs_scores:
             summary, scored = without_need_of_scores(summary, scored)
         if self._plan.keeps_flat and any(reward is not None for reward in scored.rewards):
             summary = replace(summary, keep=True)
         if summary.verdict == "failed" and not summary.failures and self._plan.needs_scores:
-            self._warn_once("no score", f"Every reward gave None on row {prompt.id} of {prompt.source}.")
+            self._once(notices.NO_REWARD_APPLIES, row=f"row {prompt.id} of {prompt.source}")
         if self._filter and not evaluation and (summary.keep or summary.verdict != "failed"):
             try:
                 shown = scored if summary.verdict == "unscored" else scored.only_scored()
@@ -123,9 +122,8 @@ class Scorer:
     def _watch_failures(self, name: str, results: list[Result], row: str) -> None:
         failures = [result for result in results if isinstance(result, Failure)]
         for failure in failures:
-            fate = "has no score" if failure.kind == "outage" else "gets the lowest score of its group, if that has any"
-            message = f"{name} failed on {row} ({failure.kind}). Such a completion {fate}."
-            self._warn_once((name, failure.kind), f"{message}\n{failure.detail}")
+            notice = notices.OUTAGE if failure.kind == "outage" else notices.FAILED
+            self._once(notice, (name, failure.kind), name=name, row=row, kind=failure.kind, detail=failure.detail)
         if len(failures) < len(results):
             self._failed_groups[name] = self._failed_completions[name] = 0
             return

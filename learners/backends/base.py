@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rayrl import notices
 from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.device import Device
 from rayrl.models.source import load_tokenizer, pad_id_of
-from rayrl.notices import logger
 
 from .. import mesh
 from ..model.export import stored_weights, write_companions, write_weights
@@ -147,7 +147,7 @@ class Backend(ABC):
             return
         if adapter and mesh.rank() == 0:
             base = "dequantised 4-bit weights" if lora.quantize else "weights"
-            logger.info("Merging the adapter into the %s of %s.", base, policy.source.base)
+            notices.MERGING(weights=base, model=policy.source.base)
         write_weights(folder, stored_weights(policy, self._parameters, self._gather, adapter, policy.dtype), policy)
         write_companions(folder, {}, policy, self._config)
 

@@ -1,5 +1,6 @@
-"""Reads tool calls from a reply, with transformers' or vLLM's parser."""
+"""Reads the content and the tool calls of a reply, with the parser of transformers or vLLM that fits the template."""
 
+import copy
 import json
 import logging
 import re
@@ -11,81 +12,153 @@ from typing import Any, NamedTuple
 
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat, call_arguments
-from rayrl.models.spans import common_start
-from rayrl.models.turn_ends import ASKING, MARK, TOOL, calling
-from rayrl.notices import logger
-from rayrl.records import Messages
-from rayrl.rewards.rules import opened_thought
+from rayrl.models.markup import REASONING_KEYS
+from rayrl.models.reasoning import HARMONY
+from rayrl.models.turn_ends import MARK, calling
 
+from .call_form import HERMES_FORM, CallForm, writes, written_call, written_reply
 from .link import Schema
 
 OWN = "response_template"  # the tokenizer's
-HERMES = {
+CALL_FORM = '{"name": <function name>, "arguments": <JSON object>}'
+_HERMES = {
+    "start_anchor": "\0",
+    "fields": {"calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True}},
+}
+_HEADER_REST = r"(?:(?! to=|<\|message\|>).){0,60}<\|message\|>"  # such as ` <|constrain|>json`
+_HARMONY = {
     "start_anchor": "\0",
     "fields": {
-        "calls": {"open_pattern": r"\s*<tool_call>", "close_pattern": r"</tool_call>\s*", "repeats": True},
-        "content": {"content_args": {"strip": False}},
-    },
-}
-HARMONY = {  # gpt-oss
-    "start_anchor": "<|start|>assistant",
-    "fields": {
-        "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
-        "tool_calls": {
-            "open_pattern": r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+).{0,60}?<\|message\|>",
-            "close": "<|call|>",
+        "calls": {
+            "open_pattern": rf"(?:<\|channel\|>\w+)? ?to=(?:functions\.)?(?P<name>[\w.-]+){_HEADER_REST}",
+            "close": ["<|call|>", "<|end|>"],
             "repeats": True,
-            "content": "json",
-            "transform": {"name": "{name}", "arguments": "{content}"},
+            "content_args": {"strip": False},
+            "transform": {"name": "{name}", "body": "{content}"},
         },
-        "content": {"open": "<|channel|>final<|message|>", "close": ["<|return|>", "<|end|>"]},
+        "content": {
+            "open_pattern": rf"<\|channel\|>(?:final|commentary){_HEADER_REST}",
+            "close": ["<|return|>", "<|end|>"],
+            "repeats": True,
+            "join": "\n",
+        },
     },
 }
-CALL_FORM = '{"name": <function name>, "arguments": <JSON object>}'
-CALLING = calling({"key": MARK})
+# A parser fits a template if it reads these back.
+_PROBE = {"key": f" {MARK}, 7\n", "count": 7, "flag": True, "names": ["a", "b"], "limit": None}
+_PROBE_TYPES = {"key": "string", "count": "integer", "flag": "boolean", "names": "array", "limit": ["integer", "null"]}
 
 
-class Parsed(NamedTuple):
-    fields: dict[str, Any]  # `content`, and perhaps the reasoning
+class Reply(NamedTuple):
+    """What a model wrote in one turn."""
+
+    reasoning: str
+    written_reasoning: str  # with its tags
+    content: str
     calls: list[dict[str, Any]]  # each with a `name` and a dict of `arguments`
+    bad_calls: list[str]  # what is wrong with each of the others
+
+
+class _Found(NamedTuple):
+    content: str
+    calls: list[dict[str, Any]]
     bad_calls: list[str]
 
 
-Parser = Callable[[str, str, list[Schema]], Parsed]  # of a reply with its special tokens, its prompt and the tools
+_Library = Callable[[str, list[Schema]], _Found]  # of a reply without its reasoning, and the tools
+
+
+class Parser:
+    """Reads a whole reply, with its special tokens and with the start that its prompt wrote."""
+
+    def __init__(self, chat: Chat, library: _Library, form: CallForm) -> None:
+        self._markup, self._library, self._form = chat.markup, library, form
+        self._is_harmony = library is _by_harmony
+        self._is_untagged = not form.start and not chat.markup.has_channels
+
+    def __call__(self, text: str, tools: list[Schema]) -> Reply:
+        """Without `tools`, no call is read. Nor is one in the reasoning."""
+        markup, form = self._markup, self._form
+        reasoning, written, rest = markup.split(text, "to=" if self._is_harmony else form.start)
+        if not tools or not self._may_call(rest, tools):
+            return Reply(reasoning, written, markup.content(text) if markup.has_channels else rest, [], [])
+        marked, hidden = form.hide(rest)
+        try:
+            found = self._library(marked, list(map(_untyped, tools)) if form.needs_types else tools)
+            calls = [self._restored(call, hidden, tools) for call in found.calls]
+        except Exception as error:  # the text is the model's, and may be anything
+            problem = f"A tool call could not be read ({form.restore(str(error), hidden)})."
+            return Reply(reasoning, written, rest, [], [problem])
+        if not calls and not found.bad_calls:  # the libraries take a call that they cannot read for plain text
+            is_call = bool(form.start) or (self._is_untagged and bool(re.match(r'\W*\{\s*"name"', rest)))
+            content = markup.content(text) if markup.has_channels else rest
+            return Reply(reasoning, written, content, [], ["A tool call could not be read."] * is_call)
+        around = None if found.bad_calls else form.around_calls(marked)
+        content = form.restore(found.content if around is None else around, hidden)
+        return Reply(reasoning, written, markup.unframed(content) if calls else rest, calls, found.bad_calls)
+
+    def _restored(self, call: dict[str, Any], hidden: list[str], tools: list[Schema]) -> dict[str, Any]:
+        form, schemas = self._form, _properties(call["name"], tools)
+        given = call["arguments"].items()
+        arguments = {form.restore(key, hidden): form.value(value, hidden, schemas.get(key)) for key, value in given}
+        return {"name": form.restore(call["name"], hidden), "arguments": arguments}
+
+    def _may_call(self, text: str, tools: list[Schema]) -> bool:
+        """Where a call is bare JSON, so is an answer: it is a call only if it has arguments, or names a tool."""
+        if not self._is_untagged:
+            return self._form.start in text
+        names = "|".join(re.escape(_function(tool).get("name", "\0")) for tool in tools)
+        return not re.search(r'\{\s*"', text) or bool(
+            re.search(rf'"name"\s*:\s*"(?:{names})"|"name"\s*:[^{{}}]*"(?:parameters|arguments)"\s*:\s*\{{', text)
+            or re.search(rf'\b(?:{names})\W{{0,3}}[({{]|"(?:{names})"', text)
+        )
 
 
 def choose_parser(chat: Chat, name: str | None, for_tools: bool = True) -> str:
-    """Without a name, the first that reads back a call as the template writes it."""
+    """Without a name, the first that reads back calls as the template writes them. Raises UserError."""
     written = written_call(chat)
     if name:
         make_parser(chat, name)
-        if name != "hermes" and written and not reads_back(chat, name):
-            logger.warning(f"agent.tool_parser {name} does not read this chat template's calls: {written[1]!r:.200}.")
+        if name != "hermes" and not reads_back(chat, name):
+            form = f"which look like {written!r:.200}" if written else "as it writes none"
+            raise UserError(
+                f"agent.tool_parser `{name}` does not read the tool calls of this chat template, {form}. Leave it "
+                "unset to have one chosen, or set it to hermes to have calls written in that form."
+            )
         return name
-    if written and "<|channel|>" in written[1] and reads_back(chat, "harmony"):  # its plain replies need reading too
-        return "harmony"
-    if written is None or not for_tools:
+    if not written or not for_tools:
         return "hermes"
     if found := next((candidate for candidate in _candidates(chat) if reads_back(chat, candidate)), None):
         return found
     raise UserError(
-        f"No parser reads the tool calls of this chat template, which look like {written[1]!r:.200}. Give the "
+        f"No parser reads the tool calls of this chat template, which look like {written!r:.200}. Give the "
         "tokenizer a `response_template`, or set agent.tool_parser to hermes to have calls written in that form."
     )
 
 
 def reads_back(chat: Chat, name: str) -> bool:
+    """Whether the parser finds each call, and each value, that the template has written."""
+    properties = {key: {"type": kind} for key, kind in _PROBE_TYPES.items()}
+    function = {"name": "tool", "description": "A", "parameters": {"type": "object", "properties": properties}}
     with suppress(Exception):  # most parsers are for other models, and may fail in any way
-        prompt, reply = written_call(chat)  # type: ignore[misc]
-        return make_parser(chat, name)(reply, prompt, [TOOL]).calls == [{"name": "tool", "arguments": {"key": MARK}}]
+        count = 1 + writes(chat, calling({"key": MARK}, count=2))
+        prompt, reply = written_reply(chat, calling(_PROBE, count)[-1])
+        found = make_parser(chat, name)(
+            chat.markup.opening(prompt) + reply, [{"type": "function", "function": function}]
+        )
+        return found.calls == [{"name": "tool", "arguments": _PROBE}] * max(reply.count(MARK), 1)
     return False
 
 
 def make_parser(chat: Chat, name: str) -> Parser:
     if name == "hermes":
-        return _hermes
-    if name in (OWN, "harmony"):
-        return _guarded(chat, partial(_by_template, chat.tokenizer, None if name == OWN else HARMONY))
+        return Parser(chat, _by_hermes, HERMES_FORM)
+    if name == "harmony":
+        return Parser(chat, _by_harmony, CallForm())
+    if name == OWN:
+        if not (template := getattr(chat.tokenizer, OWN, None)):
+            raise UserError(f"agent.tool_parser is `{OWN}`, and the model's tokenizer has none. Leave it unset.")
+        return Parser(chat, partial(_by_template, _for_calls(template), chat.ends.call.last), CallForm.of(chat))
     if name not in (known := _vllm_names()):
         raise UserError(
             f"agent.tool_parser is `{name}`. Choose one of: {', '.join(dict.fromkeys(['hermes', 'harmony', *known]))}."
@@ -98,73 +171,59 @@ def make_parser(chat: Chat, name: str) -> Parser:
         cls(chat.tokenizer)
     except Exception as error:
         raise UserError(f"agent.tool_parser `{name}` does not fit this model: {error}") from None
-    return _guarded(chat, partial(_by_vllm, cls, chat.tokenizer))
+    return Parser(chat, partial(_by_vllm, cls, chat.tokenizer), CallForm.of(chat))
 
 
-def writes(chat: Chat, messages: Messages) -> bool:
-    """Whether the template shows the mark that these messages hold."""
-    with suppress(Unusable):
-        return MARK in chat.render(messages, {"tools": [TOOL]})
-    return False
-
-
-def _hermes(text: str, prompt: str, tools: list[Schema]) -> Parsed:
-    """Each call is read by itself, so that a bad one spoils no other."""
+def _by_hermes(text: str, tools: list[Schema]) -> _Found:
+    """Each call is read by itself, so that a bad one spoils no other. It stays in the content."""
     from transformers.utils.chat_parsing import parse_response
 
-    thought, reply = _split_thought(text, prompt)
-    found = parse_response(reply, HERMES, prefix="")
-    content, calls, bad_calls = thought + found.get("content", ""), [], []
-    for body in found.get("calls", []):
+    content, calls, bad_calls = [HERMES_FORM.around_calls(text)], [], []
+    for body in parse_response(text, _HERMES, prefix="").get("calls", []):
         try:
             calls.append(_checked(json.loads(body)))
         except (ValueError, RecursionError, Unusable) as error:
             bad_calls.append(f"A tool call could not be read ({error}). Write it as {CALL_FORM}.")
-            content += f"\n<tool_call>\n{body}\n</tool_call>"
-    return Parsed({"content": content if calls else text}, calls, bad_calls)
+            content.append(f"<tool_call>\n{body}\n</tool_call>")
+    return _Found("\n".join(filter(None, content)), calls, bad_calls)
 
 
-def _by_template(tokenizer: Any, template: Any, text: str, prompt: str, tools: list[Schema]) -> Parsed:
-    message = tokenizer.parse_response(text, template, prefix=prompt, tools=tools)
-    calls = [_checked(call.get("function", call)) for call in message.pop("tool_calls", None) or ()]
-    return Parsed({key: value for key, value in message.items() if key != "role" and value}, calls, [])
+def _by_harmony(text: str, tools: list[Schema]) -> _Found:
+    """gpt-oss sends `python` plain code, which becomes the first argument of the tool of that name."""
+    from transformers.utils.chat_parsing import parse_response
+
+    found, calls = parse_response(text, _HARMONY, prefix=""), []
+    for call in found.get("calls", []):
+        name, arguments = call["name"], call["body"]
+        if name == "python" and not re.match(r'\s*\{\s*"', arguments):
+            arguments = {next(iter(_properties(name, tools)), "code"): arguments}
+        calls.append(_checked({"name": name, "arguments": arguments}))
+    return _Found(found.get("content", ""), calls, [])
 
 
-def _by_vllm(cls: Any, tokenizer: Any, text: str, prompt: str, tools: list[Schema]) -> Parsed:
+def _by_template(template: dict[str, Any], stop: str, text: str, tools: list[Schema]) -> _Found:
+    from transformers.utils.chat_parsing import parse_response
+
+    message = parse_response(text + stop, template, prefix="", tools=tools)
+    calls = [_checked(call.get("function", call)) for call in message.get("tool_calls") or ()]
+    return _Found(message.get("content", "").removesuffix(stop), calls, [])
+
+
+def _by_vllm(cls: Any, tokenizer: Any, text: str, tools: list[Schema]) -> _Found:
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
     request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")
-    thought, reply = _split_thought(text, prompt)
-    found = cls(tokenizer, request.tools).extract_tool_calls(reply, request)
-    calls = [_checked(call.function.model_dump()) for call in found.tool_calls]
-    return Parsed({"content": thought + (found.content or "") if calls else text}, calls, [])
+    found = cls(tokenizer, request.tools).extract_tool_calls(text, request)
+    return _Found(found.content or "", [_checked(call.function.model_dump()) for call in found.tool_calls], [])
 
 
-def _guarded(chat: Chat, parse: Parser) -> Parser:
-    """These parsers take a call that they cannot read for plain text, or raise. Its opening tag gives it away."""
-    written = written_call(chat)
-    tags = re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", written[1]) if written else []
-    opener = next((tag for tag in tags if re.search("tool|call|function", tag, re.IGNORECASE)), None)
-    opener = '{"name"' if written and written[1].startswith('{"name"') else opener  # Llama 3 has no tag
-
-    def guarded(text: str, prompt: str, tools: list[Schema]) -> Parsed:
-        try:
-            parsed = parse(text, prompt, tools)
-        except Exception as error:  # the text is the model's, and may be anything
-            return Parsed({"content": text}, [], [f"A tool call could not be read ({error})."])
-        if opener and not parsed.calls and opener in _split_thought(text, prompt)[1]:
-            return Parsed({"content": text}, [], ["A tool call could not be read."])
-        return parsed
-
-    return guarded
-
-
-def _split_thought(text: str, prompt: str) -> tuple[str, str]:
-    """The thought that a reply begins with, and the rest. What is only thought of is no call."""
-    if not (opened_thought(prompt) or text.lstrip().startswith("<think>")):
-        return "", text
-    thought, end, rest = text.partition("</think>")
-    return thought + end, rest
+def _for_calls(template: dict[str, Any]) -> dict[str, Any]:
+    """A `response_template` for a reply whose reasoning is gone, which keeps each piece of its content."""
+    template = copy.deepcopy(template)
+    template["fields"] = {key: field for key, field in template["fields"].items() if key not in REASONING_KEYS}
+    if "content" in template["fields"]:
+        template["fields"]["content"] |= {"repeats": True, "join": "\n"}
+    return template
 
 
 def _checked(call: Any) -> dict[str, Any]:
@@ -177,16 +236,23 @@ def _checked(call: Any) -> dict[str, Any]:
     return {"name": call["name"], "arguments": arguments}
 
 
-def written_call(chat: Chat) -> tuple[str, str] | None:
-    """A prompt, and the reply with a call that follows it, without its stop token."""
-    if not writes(chat, CALLING):
-        return None
-    prompt, whole = chat.render([ASKING], {"tools": [TOOL]}, is_open=True), chat.render(CALLING, {"tools": [TOOL]})
-    reply, closer = whole[common_start(whole, prompt) :], chat.ends.call.last
-    return whole.removesuffix(reply), reply.rpartition(closer)[0] if closer and closer in reply else reply
+def _function(tool: Schema) -> Schema:
+    return tool.get("function", tool)
+
+
+def _properties(name: str, tools: list[Schema]) -> dict[str, Any]:
+    function = next((each for each in map(_function, tools) if each.get("name") == name), {})
+    return (function.get("parameters") or {}).get("properties") or {}
+
+
+def _untyped(tool: Schema) -> Schema:
+    properties = {key: {"type": "string"} for key in _properties(_function(tool)["name"], [tool])}
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": _function(tool)["name"], "parameters": parameters}}
 
 
 def _candidates(chat: Chat) -> Iterator[str]:
+    yield from ["harmony"] if chat.markup.tags == HARMONY else []
     yield from [OWN] if getattr(chat.tokenizer, OWN, None) else []
     yield "hermes"
     yield from _vllm_names()

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, Messages
-from rayrl.rewards.rules import opened_thought
 
-from .calls import Parsed, Parser
+from .calls import OWN, Parser
 from .link import Schema, Turn
 from .writing import Writer
 
@@ -20,6 +19,14 @@ class Question(NamedTuple):
 
     text: str  # as `Writer.render` gives it
     token_ids: NDArray[np.int32]
+
+
+class Heard(NamedTuple):
+    """A reply, for the episode's code; and what `Completion` has beside that text, for rewards."""
+
+    turn: Turn
+    opening: str
+    content: str
 
 
 class _Reply(NamedTuple):
@@ -33,9 +40,8 @@ class Dialogue:
     """The template writes the whole conversation for each call. Wherever that text still holds a reply, but for its
     layout, the reply's own tokens stand for it. Where a template or an agent has changed it, the new text counts."""
 
-    def __init__(self, chat: Chat, writer: Writer, parser: Parser, reads_all: bool = False) -> None:
-        """`reads_all` is for a format in which a reply without calls needs the parser too."""
-        self._chat, self._writer, self._parse, self._reads_all = chat, writer, parser, reads_all
+    def __init__(self, chat: Chat, writer: Writer, parser: Parser) -> None:
+        self._chat, self._writer, self._parse = chat, writer, parser
         self._replies: list[_Reply] = []
 
     def ask(self, messages: Messages, arguments: Mapping[str, Any]) -> Question:
@@ -57,29 +63,37 @@ class Dialogue:
                 at, start, later = end, end, _after(reply, later)
         return Question(text, np.array(token_ids + self._writer.encode(text[at:], is_first=not at), np.int32))
 
-    def hear(self, question: Question, completion: Completion, tools: list[Schema], number: int) -> Turn:
+    def hear(self, question: Question, completion: Completion, tools: list[Schema], number: int) -> Heard:
         """`number` is that of the call. Without `tools`, no call is read; nor is one in a reply that was cut off."""
-        token_ids, is_cut_off = completion.token_ids.tolist(), completion.finish_reason == "length"
+        markup, token_ids = self._chat.markup, completion.token_ids.tolist()
         token_ids = token_ids[:-1] if token_ids[-1] in self._chat.stop_ids else token_ids
-        raw, prompt = self._chat.tokenizer.decode(token_ids), self._writer.plain(question.text)
-        fields, calls, bad_calls = Parsed({"content": completion.text}, [], [])
-        if self._reads_all or (tools and not is_cut_off):
-            parsed = self._parse(raw, prompt, tools)
-            calls, bad_calls = (parsed.calls, parsed.bad_calls) if tools and not is_cut_off else ([], [])
-            if calls or self._reads_all or parsed.fields.keys() != {"content"}:
-                fields = parsed.fields | {"content": self._writer.visible(parsed.fields.get("content", ""))}
+        raw, read = self._chat.tokenizer.decode(token_ids), markup.read(completion, self._writer.plain(question.text))
+        reply = self._parse(read.opening + raw, [] if completion.finish_reason == "length" else tools)
+        calls, bad_calls = reply.calls, reply.bad_calls
         if len(calls) > 1 and not self._writer.takes_several_calls:
             calls, bad_calls = calls[:1], [*bad_calls, "Only the first call of a turn is run."]
         self._replies.append(_Reply(question, token_ids, self._writer.gist(raw, bool(calls)), bool(calls)))
 
-        message: dict[str, Any] = {"role": "assistant", **fields}
-        if fields.keys() == {"content"}:  # templates look for the whole thought
-            message["content"] = opened_thought(prompt) + message["content"]
+        content = self._writer.visible(reply.content if calls or bad_calls else read.content or "")
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if markup.has_channels or (markup.key and tools and getattr(self._chat.tokenizer, OWN, None)):
+            message |= self._beside_content(reply.reasoning, content, bool(calls))
+        else:
+            message["content"] = self._writer.visible(reply.written_reasoning) + content if calls else read.text
         if calls:  # Mistral's templates insist on ids of nine letters and digits
             message["tool_calls"] = [
                 {"id": f"c{number:04}{i:04}", "type": "function", "function": call} for i, call in enumerate(calls)
             ]
-        return Turn(message, fields["content"] if self._reads_all else completion.text, tuple(bad_calls))
+        text, opening = (content, "") if markup.has_channels else (read.text, read.opening)
+        return Heard(Turn(message, text, tuple(bad_calls)), opening, content)
+
+    def _beside_content(self, reasoning: str, content: str, has_calls: bool) -> dict[str, str]:
+        """The fields of a message that holds its reasoning under the template's key."""
+        if not reasoning or not (key := self._chat.markup.key):
+            return {}
+        if has_calls and content and not self._writer.takes_text_beside_reasoning:
+            return {key: f"{reasoning}\n\n{content}", "content": ""}
+        return {key: reasoning}
 
     def _reply_at(self, text: str, start: int, replies: list[_Reply]) -> tuple[_Reply | None, int]:
         """The first of these that the turn from `start` on holds, and the turn's end; else None and `start`."""

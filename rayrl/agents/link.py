@@ -39,7 +39,7 @@ class Report:
     num_tool_errors: int = 0
     is_done: bool = False  # an environment says so, even if the last reply was cut off
     failure: Failure | None = None
-    notices: list[str] = field(default_factory=list)
+    close_error: str = ""  # the traceback, if the environment's `close` raised
 
 
 class Policy(Protocol):

@@ -2,6 +2,8 @@
 
 import re
 
+from rayrl.models.reasoning import without_reasoning
+
 
 class Office:
     """Answers `boss(name)` and `room(name)`. Any other reply ends the episode, and scores 1 if it is the answer."""
@@ -12,6 +14,7 @@ class Office:
         self._facts |= {f"boss({name})": f"{name}'s boss is {boss}." for name, boss in bosses.items()}
 
     def step(self, action: str) -> tuple[str, float, bool]:
+        action = without_reasoning(action)
         if lookup := re.match(r"\s*((?:boss|room)\(.*?\))", action):
             return self._facts.get(lookup[1], "There is no such person."), 0.0, False
         return "", float(re.findall(r"\d+", action) == [self._answer]), True

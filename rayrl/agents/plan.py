@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from rayrl import notices
 from rayrl.errors import UserError
-from rayrl.notices import logger
 from rayrl.rewards import RewardPlan, shipping
 from rayrl.rewards.code import Code, code_of
 from rayrl.rewards.results import failed
@@ -91,10 +91,14 @@ def load_tools(given: Any, home: str) -> list[Callable[..., Any]]:
     """A name may mean a list of tools."""
     from .verl import as_tool, read_tool_file
 
-    if isinstance(given, str) and given.endswith((".yaml", ".yml")):
+    if isinstance(given, str) and _is_tool_file(given):
         return read_tool_file(given, home)
     found = shipping.load(given, home, "tool") if isinstance(given, str | bytes) else given
     return [as_tool(each) for each in (found if isinstance(found, list | tuple) else [found])]
+
+
+def _is_tool_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
 
 
 def _source(given: Any, what: str) -> Source:
@@ -102,7 +106,7 @@ def _source(given: Any, what: str) -> Source:
         if not (callable(given) or isinstance(given, Mapping) or hasattr(given, "execute")):
             raise UserError(f"The {what} must be a function, a class or the name of one, not {given!r:.80}.")
         return shipping.pack(given, name_of(given), what)
-    if ":" not in given and not (what == "tool" and given.endswith((".yaml", ".yml"))):
+    if ":" not in given and not (what == "tool" and _is_tool_file(given)):
         hint = (
             f" For an OpenRLHF file that is {given}:AgentExecutor."
             if what == "environment" and given.endswith(".py")
@@ -153,11 +157,7 @@ def _form(found: Any, what: str) -> Form:
     )
     if not is_text and not (hint is inspect.Signature.empty and hasattr(cls, "get_reward")):
         return "environment"
-    logger.info(
-        "%s runs as one of TRL's environments, so its `step` is a tool. If it is to get each reply, and returns "
-        "(observation, reward, done), give it the return type `tuple`.",
-        cls.__name__,
-    )
+    notices.STEP_IS_A_TOOL(name=cls.__name__)
     return "trl"
 
 

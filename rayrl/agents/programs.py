@@ -53,7 +53,7 @@ class Program:
             if hasattr(environment, "close"):
                 self._settled(environment.close())
         except Exception as error:
-            self._report.notices.append(f"The environment's `close` failed:\n{failed(error).detail}")
+            self._report.close_error = failed(error).detail
 
     def _converse(self, news: Messages, tools: dict[str, Tool], step: Callable[[str], Messages] | None = None) -> None:
         """Calls go to the tools, and any other reply to `step`. It ends where there is nothing more to tell."""

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, get_origin, get_type_hints
+from typing import Any, get_origin
 
 import numpy as np
 import PIL.Image
@@ -15,9 +15,10 @@ import PIL.Image
 from rayrl.errors import UserError
 from rayrl.images import PART_TYPES, PLACE, read_image, unwrapped
 from rayrl.records import Image, Messages
-from rayrl.rewards.calling import is_async
+from rayrl.rewards.signatures import is_async
 
 from .link import Report, Schema, Turn
+from .parameters import converted, rich_schemas, type_hints
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def schema_of(function: Callable[..., Any]) -> Schema:
     def stand_in() -> None: ...
 
     try:
-        hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
+        rich = rich_schemas(function)
+        hints = type_hints(function) | dict.fromkeys(rich, Any)
         names = [each.name for each in parameters]
         stand_in.__annotations__ = {key: hint for key, hint in hints.items() if key in (*names, "return")}
         if get_origin(hints.get("return")) is tuple:  # transformers refuses most, and a result becomes text anyway
@@ -60,9 +62,12 @@ def schema_of(function: Callable[..., Any]) -> Schema:
         stand_in.__doc__ = (
             f"{summary}\n" + (f"\nArgs:\n{lines}" if lines else "") + (f"\nReturns:\n    {returns}" if returns else "")
         )
-        return schemas.get_json_schema(stand_in)
+        schema = schemas.get_json_schema(stand_in)
     except (schemas.TypeHintParsingException, schemas.DocstringParsingException, NameError, ValueError) as error:
         raise UserError(f"The tool {name} has no schema: {error}.") from None
+    properties = schema["function"]["parameters"]["properties"]
+    properties |= {key: rich[key] | properties[key] for key in rich.keys() & properties.keys()}
+    return schema
 
 
 def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, report: Report) -> Messages:
@@ -131,7 +136,7 @@ def _call(tools: Mapping[str, Tool], call: dict[str, Any]) -> Any:
     if isinstance(function, functools.partial) and (bound := sorted(function.keywords.keys() & arguments.keys())):
         return TypeError(f"{name} has no argument {bound[0]}.")
     try:
-        return function(**arguments)
+        return function(**converted(function, arguments))
     except (Exception, SystemExit) as error:
         return error
 

@@ -17,6 +17,7 @@ from rayrl.rewards import shipping
 from rayrl.rewards.results import failed
 
 from .link import Schema
+from .parameters import converted
 from .tools import name_of, schema_of
 
 STANDS_IN_FOR = (
@@ -108,7 +109,7 @@ class VerlTool:
 
     def __call__(self, data: Any, create_kwargs: Any, /, **arguments: Any) -> Any:
         if hasattr(self.tool, "verl_options"):
-            result = self.tool(**arguments)
+            result = self.tool(**converted(self.tool, arguments))
             return self._read_later(result, data) if inspect.isawaitable(result) else _read(result, data)
         return self._read_later(self._execute(data, create_kwargs, arguments), data)
 

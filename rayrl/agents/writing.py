@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayrl.models.chat import Chat, call_arguments
+from rayrl.models.spans import Conversation
 from rayrl.models.turn_ends import ASKING, MARK, RESULT, calling
 from rayrl.records import Messages
 
-from .calls import CALL_FORM, reads_back, writes, written_call
+from .call_form import writes, written_call
+from .calls import CALL_FORM, reads_back
 
 _TAG = re.compile(r"<\S+>|\[\S+\]")
 
@@ -24,9 +26,8 @@ class Writer:
         added = {token.content for token in self._tokenizer.added_tokens_decoder.values()}
         self._tokens = sorted({*chat.special_ids, *filter(_TAG.fullmatch, added)})
         # Some models' role markers are not flagged as special.
-        framing = [
-            token for token in self._tokens if token in ends.header + ends.reply.between and "think" not in token
-        ]
+        between = ends.header + ends.reply.between
+        framing = [token for token in self._tokens if token in between and not chat.markup.any_tag.search(token)]
         framing += [token for token, id in chat.special_ids.items() if id in chat.hidden_ids]
         self._framing, self._special = _any_of(framing), _any_of([*framing, *chat.special_ids])
         self._special_or_tag = _any_of(self._tokens)
@@ -35,15 +36,18 @@ class Writer:
 
         self.closers = _any_of([each.middle or each.between for each in (ends.reply, ends.call)])
         written = written_call(chat)
-        self._writes_calls = written is not None and (parser != "hermes" or reads_back(chat, parser))
+        self._writes_calls = bool(written) and (parser != "hermes" or reads_back(chat, parser))
         self._call_form = f"<tool_call>\n{CALL_FORM}\n</tool_call>"
-        if written and self._writes_calls and parser != "hermes":
-            self._call_form = written[1].replace(MARK, "value")
+        if self._writes_calls and parser != "hermes":
+            self._call_form = written.strip().replace(MARK, "value")
         without_call = [ASKING, {"role": "assistant", "content": "Hm"}]
         self.takes_several_calls = not self._writes_calls or writes(chat, calling({"key": MARK}, count=2))
+        both = calling({"key": MARK})[-1] | {"content": "Hm", "reasoning_content": "Hm"}
+        self.takes_text_beside_reasoning = writes(chat, [ASKING, both])  # in a turn with calls
         self._writes_results = self._writes_calls and writes(chat, [*calling({"key": "x"}), RESULT])
         self._writes_lone_results = self._writes_results and writes(chat, [*without_call, RESULT])
         self.lacks_tools = not (ends.writes_tools and self._writes_results)
+        self._reasoning_tags = re.compile(f"({chat.markup.any_tag.pattern})")
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
         """Up to where the assistant goes on. Raises Unusable."""
@@ -57,7 +61,10 @@ class Writer:
             written = self._with_plain_tools(written, self._marked(message, tokens))
         if arguments.get("tools") and not self._chat.ends.writes_tools:
             written = _with_schemas(written, arguments["tools"], self._call_form)
-        return self._chat.render(written, arguments, is_open=True)
+        text = self._chat.render(written, arguments, is_open=True)
+        if not all(m["content"].strip() in text for m in written if m["role"] != "assistant" and "images" not in m):
+            Conversation(self._chat, written, arguments).check_turns()
+        return text
 
     def encode(self, text: str, is_first: bool) -> list[int]:
         """Of a part of `render`'s text."""
@@ -82,7 +89,7 @@ class Writer:
         """Equal for a reply and for what a template makes of it, unless that drops or adds something. Templates
         trim a reply and its thought, and lay out a call's JSON in their own way."""
         text = self.visible(self.plain(text))
-        return "".join(text.split() if has_calls else map(str.strip, re.split("(</?think>)", text)))
+        return "".join(text.split() if has_calls else map(str.strip, self._reasoning_tags.split(text)))
 
     def cut(self, text: str, limit: int) -> str:
         """An observation of at most `limit` tokens. A longer one keeps its two ends, and says what is missing."""
@@ -111,7 +118,8 @@ class Writer:
                 for call in message["tool_calls"]
             )
             texts = (f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls)
-            message = {"role": "assistant", "content": "\n".join(filter(None, [message["content"], *texts]))}
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            message = rest | {"content": "\n".join(filter(None, [message["content"], *texts]))}
         if message["role"] == "tool" and not (
             self._writes_results if "tool_call_id" in message else self._writes_lone_results
         ):

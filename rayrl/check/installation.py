@@ -8,8 +8,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from rayrl import notices
 from rayrl.errors import UserError
-from rayrl.notices import logger
 
 # transformers and datasets import these when they are installed. Text models need none of them.
 MEDIA_PACKAGES = ("torchvision", "torchaudio", "torchcodec")
@@ -44,10 +44,7 @@ def _check_vllm() -> None:
             f"{_pip('uninstall', '-y', 'vllm')} && {vllm_install_command()}"
         )
     if build and not build.version.startswith(f"{TESTED_VLLM}."):
-        logger.warning(
-            f"vLLM {build.version} is untested with rayrl, whose tests run on {TESTED_VLLM}. "
-            f"If it fails, install that with: {vllm_install_command()}"
-        )
+        notices.UNTESTED_VLLM(version=build.version, tested=TESTED_VLLM, command=vllm_install_command())
 
 
 def _on_cluster() -> bool:

@@ -1,7 +1,7 @@
 """Fits a run's limits on length to its data and to the model's context."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +22,7 @@ from rayrl.models.source import load_shape
 class Lengths:
     config: Config  # as the user gave it
     shape: Any  # the model's own config
-    roles: Sequence[Role]
+    roles: Collection[Role]
     generates: bool
     has_episodes: bool
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rayrl import notices
 from rayrl.algorithms.roles import REFERENCE, TEACHER, Head
 from rayrl.cluster.placement import Placement
 from rayrl.config import Config, load_config
@@ -15,7 +16,6 @@ from rayrl.config.objective import objective_of
 from rayrl.config.options import value_text
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model
-from rayrl.notices import logger
 
 GIB = 1 << 30
 OVERHEAD = 3 * GIB  # of each process: CUDA context, communication buffers and fragmentation
@@ -147,7 +147,7 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
             f"The teacher needs about {sum(teacher.values()) / GIB:.1f} GiB per GPU. Raise teacher.tensor_parallel."
         )
     for problem in problems:
-        logger.warning(problem)
+        notices.DOES_NOT_FIT(problem=problem)
     if not problems:
         yield f"  That should fit in {gpu_bytes / GIB:.0f} GiB."
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
+from rayrl import notices
 from rayrl.agents import stand_ins
 from rayrl.agents.plan import AgentPlan, prepare_agent
 from rayrl.algorithms import ALGORITHMS
@@ -18,7 +19,6 @@ from rayrl.data.loading import Use
 from rayrl.errors import UserError
 from rayrl.models.source import load_shape, load_tokenizer
 from rayrl.models.vision import Vision
-from rayrl.notices import logger
 from rayrl.rewards import RewardPlan, prepare_rewards
 from rayrl.rewards.rows import row_problem
 from rayrl.runs.folder import recorded_options
@@ -82,11 +82,7 @@ def prepare(
             rewards, keeps_flat=scores == "logged" or (scores == "valued" and config.sampling.mode == "off")
         )
     if scores == "logged" and (functions or agent or config.reward.functions not in ((), ("math_answer",))):
-        logger.info(
-            "algo %s logs and evaluates scores, and does not train on them. To mix the two, give a policy gradient "
-            "such as grpo a loss.distill_coeff.",
-            config.algo,
-        )
+        notices.SCORES_ONLY_LOGGED(algo=config.algo)
     if not (trains and recorded_options(config)):  # a run that has begun cannot change them
         check_idle_options(config, objective if trains else None, rewards)
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
@@ -107,8 +103,8 @@ def prepare(
         use=use,
         vision=Vision.of(config.model, config.data, even_if_refused=True),
         room=lengths.room,
-        reward_problem=rewards and functools.partial(row_problem, rewards),
-        eval_reward_problem=rewards and functools.partial(row_problem, rewards, evaluation=True),
+        reward_problem=functools.partial(row_problem, rewards) if rewards else None,
+        eval_reward_problem=functools.partial(row_problem, rewards, evaluation=True) if rewards else None,
         num_stream_rows=num_stream_rows,
     )
     data = read()
@@ -119,7 +115,7 @@ def prepare(
         check_roles(config, objective, tokenizer, data.train.num_rows if data.train else None)
         _check_data(config, data)
     if rewards:
-        check_reward_models(config, rewards, trains)
+        check_reward_models(config, rewards, trains, data.longest_found)
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)

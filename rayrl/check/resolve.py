@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from rayrl import notices
 from rayrl.cluster.gpus import Gpu, check_gpus
 from rayrl.cluster.placement import Placement
 from rayrl.config import Config
 from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import UserError
-from rayrl.notices import logger
 from rayrl.storage import is_url, path_of
 
 from .installation import has_vllm, vllm_install_command
@@ -23,7 +23,7 @@ def resolve_paths(config: Config) -> Config:
     output_dir = path_of(config.output_dir)
     output_dir = output_dir if is_url(output_dir) else root / output_dir
     if in_job and not is_url(output_dir) and output_dir.is_relative_to(root):
-        logger.info("This job's output goes to %s.", output_dir)
+        notices.JOB_OUTPUT(folder=output_dir)
 
     def found(name: str | None) -> str | None:
         return str(folder) if name and (folder := root / Path(name).expanduser()).is_dir() else name
@@ -45,21 +45,15 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
     if dtype == "auto":
         dtype = placement.device.fastest_dtype
         if lacking := [gpu for gpu in gpus if not gpu.has_bfloat16]:
-            logger.warning("%s has a GPU without bfloat16, so the run uses float32.", lacking[0].node)
+            notices.NO_BFLOAT16(node=lacking[0].node)
             dtype = "float32"
     apart = placement.device is GPU and placement.num_engines and placement.num_learners and not placement.colocate
     if apart and not config.sampling.staleness_limit:
-        logger.warning(
-            "At staleness 0 generating and training take turns, so each side's GPUs idle while the other works. "
-            "To use all of them for both, give --cluster.colocate true."
-        )
+        notices.GPUS_TAKE_TURNS()
     engine = chosen_engine(config)
     if placement.num_engines:
         if engine == "transformers" and rollout.engine is None:
-            logger.warning(
-                "vLLM is not installed, so transformers generates, which is slower. Install it with: %s",
-                vllm_install_command(),
-            )
+            notices.NO_VLLM(command=vllm_install_command())
         if engine == "transformers" and (
             max(rollout.tensor_parallel, placement.teacher_width) > 1 or rollout.engine_kwargs
         ):

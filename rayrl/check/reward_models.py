@@ -7,8 +7,9 @@ from rayrl.rewards import RewardPlan
 from .model import completion_limit
 
 
-def check_reward_models(config: Config, rewards: RewardPlan, trains: bool) -> None:
-    """Lengths are in the policy's tokens. A text that proves too long in the model's own fails, and is never cut."""
+def check_reward_models(config: Config, rewards: RewardPlan, trains: bool, longest_prompt: int | None = None) -> None:
+    """`longest_prompt` is that of the rows that have been read. Lengths are in the policy's tokens; a text that proves
+    too long in the model's own fails then, and is never cut."""
     styles = {reward.style for reward in rewards.where(in_episode=False).rewards if reward.source is None}
     if not styles:
         return
@@ -18,18 +19,21 @@ def check_reward_models(config: Config, rewards: RewardPlan, trains: bool) -> No
         if length > model.max_length:
             raise UserError(
                 f"{model.option}: {model.name} reads at most {model.max_length} tokens, and {parts} is {length}. "
-                f"A score of cut text would mean something else: lower those limits{remedy}."
+                f"Text is never cut, so use a model with a longer context, or lower those limits{remedy}."
             )
 
+    prompt = config.longest_prompt if longest_prompt is None else longest_prompt
+    prompts = f"the longest prompt ({prompt} tokens; see data.max_prompt_tokens)"
     if "simple" in styles:
         model, limit = RewardModel(config.reward, "meta"), completion_limit(config, with_evaluation=True)
+        completion = config.longest_rollout - config.longest_prompt
         if config.reward.model_input == "completion":
-            check_length(model, config.longest_rollout - config.longest_prompt, limit)
+            check_length(model, completion, limit)
         else:
             remedy = ", or give --reward.model_input completion if it needs no prompt"
-            check_length(model, config.longest_rollout, f"data.max_prompt_tokens + {limit}", remedy)
+            check_length(model, prompt + completion, f"{prompts} + {limit}", remedy)
     if "judge" in styles:
         judge, limit = ModelJudge(config.reward, "meta"), completion_limit(config, with_evaluation=False)
-        length = judge.num_own_tokens + config.longest_prompt + 2 * config.longest_completion
         if trains:  # evaluation asks no judge
-            check_length(judge, length, f"its question + data.max_prompt_tokens + 2 x {limit}")
+            length = judge.num_own_tokens + prompt + 2 * config.longest_completion
+            check_length(judge, length, f"its question + {prompts} + 2 x {limit}")

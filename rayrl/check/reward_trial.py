@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from rayrl import notices
 from rayrl.config import Config
 from rayrl.errors import RunError, UserError
 from rayrl.images import as_written
-from rayrl.notices import logger
 from rayrl.records import Completion, Episode, Prompt, RolloutGroup
 from rayrl.rewards import RewardPlan
 from rayrl.rewards.groups import group_of
@@ -88,10 +88,12 @@ def try_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tok
             shape = trial.form.format("ANSWER")
             yield f"  {reward.name}: gold {_mean(trial.right)}, wrong {_mean(trial.wrong)}, written as `{shape}`"
             if not reward.shaping and (misses := trial.misses):
-                logger.warning(
-                    f"Under {reward.name}, {len(misses)} of {len(trial.prompts)} gold answers score no better than a "
-                    f"wrong one, such as {misses[0].answer!r} in row {misses[0].id} of {misses[0].source}. Check "
-                    "data.answer_column and the form that the reward expects."
+                notices.GROUND_TRUTH_NO_BETTER(
+                    reward=reward.name,
+                    count=len(misses),
+                    total=len(trial.prompts),
+                    answer=misses[0].answer,
+                    row=f"row {misses[0].id} of {misses[0].source}",
                 )
 
 
@@ -106,7 +108,7 @@ class _Bench:
     def __init__(self, plan: RewardPlan, rewards: Sequence[Reward], config: Config, tokenizer: Any) -> None:
         self._rewards, self._config, self._tokenizer = rewards, config, tokenizer
         one_worker = config.reward.model_copy(update={"num_workers": 1, "max_concurrent": 1})
-        self._functions = Functions(replace(plan, rewards=tuple(rewards)), one_worker, tell=lambda *_: None)
+        self._functions = Functions(replace(plan, rewards=tuple(rewards)), one_worker, once=lambda *_, **__: None)
 
     def for_each_reward(self, job: Callable[[Reward], Awaitable[T]]) -> dict[Reward, T]:
         async def main() -> dict[Reward, T]:

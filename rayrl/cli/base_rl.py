@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
+from rayrl import notices
 from rayrl.algorithms import ALGORITHMS
 from rayrl.config import Config, load_config
 from rayrl.config.loading import read_settings
 from rayrl.config.options import all_options
 from rayrl.errors import UserError
-from rayrl.notices import logger
 
 ROWS_PER_STEP = "sampling.prompts_per_step"
 LORA_RANK = 16
@@ -112,10 +112,13 @@ def _say_what_a_step_holds(config: Config, flags: list[str]) -> None:
     """TRL has flags of these names, but counts completions with them."""
     rows, size = config.sampling.prompts_per_step, config.sampling.group_size
     if ALGORITHMS[config.algo].online:
-        logger.warning(
-            f"--{' and --'.join(flags)} count prompts here, as in Base-RL: a step holds {rows} prompts x {size} = "
-            f"{rows * size} completions. In TRL they count completions, and a step would hold {rows} completions of "
-            f"{rows / size:g} prompts. For that, give --sampling.prompts_per_step {max(rows // size, 1)} instead."
+        notices.BATCH_FLAGS(
+            flags=" and ".join(f"--{flag}" for flag in flags),
+            rows=rows,
+            size=size,
+            total=rows * size,
+            trl_rows=rows / size,
+            suggested=max(rows // size, 1),
         )
 
 
@@ -126,10 +129,10 @@ def _active_flags(flags: Mapping[str, Any], algo: str) -> dict[str, Any]:
     for flag in list(active):
         alias = ALIASES[flag]
         if alias.algo not in (None, algo):
-            logger.warning("--%s has no effect: it is for --algo %s.", flag, alias.algo)
+            notices.FLAG_OF_OTHER_ALGO(flag=flag, algo=alias.algo)
             del active[flag]
         elif alias.replaces in active:
-            logger.warning("--%s has no effect: --%s takes its place.", alias.replaces, flag)
+            notices.FLAG_REPLACED(flag=alias.replaces, other=flag)
             del active[alias.replaces]
     return active
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from rayrl import notices
 from rayrl.check.episode_trial import try_episode
 from rayrl.check.memory import GIB, describe_memory, measure_model
 from rayrl.check.preflight import prepare
@@ -22,7 +23,6 @@ from rayrl.data.survey import Survey, percentiles
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
-from rayrl.notices import logger
 from rayrl.records import Prompt
 from rayrl.runs.folder import as_begun, check_folder
 from rayrl.runs.redaction import masking_secrets
@@ -55,7 +55,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     except UserError as error:
         if has_folder and config.data.path:
             raise
-        logger.warning("`rayrl train` would refuse this output_dir. %s", error)
+        notices.FOLDER_WOULD_BE_REFUSED(error=error)
     plan, tokenizer = ready.rewards, data.chat.tokenizer
 
     yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
@@ -83,7 +83,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     yield f"\n{placement.describe()}"
     resolved = resolve_hardware(config, placement, local_gpus() if placement.device is GPU and not gpus else [])
     if placement.total("GPU") > sum(resources.gpus):
-        logger.warning("That takes %d GPUs, and there are %d.", placement.total("GPU"), sum(resources.gpus))
+        notices.TOO_FEW_GPUS(needed=placement.total("GPU"), found=sum(resources.gpus))
     if placement.device is GPU:
         config = with_options(config, model={"dtype": resolved.model.dtype}, data={"max_tokens": data.longest_found})
         yield from describe_memory(config, measure_model(config), placement, gpu_bytes)
@@ -98,6 +98,8 @@ def _describe_surveys(label: str, surveys: list[Survey]) -> Iterator[str]:
     yield f"\n{label} data: {sample}{num_rows} rows, of which {len(skipped)} would be skipped"
     for skip in skipped[:SKIPPED_ROWS_SHOWN]:
         yield f"  {skip.where}: {skip.reason}"
+    if others := dict.fromkeys(column for found in surveys for column in found.other_columns):
+        yield f"  columns that the model does not read, and rewards may: {', '.join(map(str, others))}"
     prompts = [length for found in surveys for length in found.prompt_lengths]
     responses = [length for found in surveys for length in found.response_lengths]
     for name, lengths in [("prompt", prompts), ("response", responses)]:

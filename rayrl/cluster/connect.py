@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
-from rayrl.notices import logger
+from rayrl import notices
 
 QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
@@ -61,7 +61,7 @@ def _start_local(dashboard: bool) -> None:
         )
     if dashboard:
         token = env.get("RAY_AUTH_TOKEN_PATH", "your environment")
-        logger.info("Ray dashboard: http://%s (its token is in %s)", context.dashboard_url, token)
+        notices.DASHBOARD(url=context.dashboard_url, token=token)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from rayrl import notices
 from rayrl.errors import Refused, RunError
 from rayrl.records import RolloutRequest
 
@@ -49,9 +50,7 @@ class EngineFleet(ActorPool):
                 _, (group,) = await self._actors[engine].call("generate", request)
         except Refused as error:
             row = f"row {request.prompt.id} of {request.prompt.source}"
-            self._supervisor.warn_once(
-                "engine", f"An engine refused {row}. Such groups get no score, and are counted: {error}"
-            )
+            self._supervisor.once(notices.ENGINE_REFUSED, row=row, error=error)
             raise
         return group
 

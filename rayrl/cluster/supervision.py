@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from rayrl import notices
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import Refused, RunError, UserError
-from rayrl.notices import WarnOnce, logger
 
 T = TypeVar("T")
 Handle = Any  # of a Ray actor
@@ -68,7 +68,7 @@ class Supervisor:
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
         self.num_restarts = 0
-        self.warn_once = WarnOnce()
+        self.once = notices.Once()
         self._recent: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -99,7 +99,7 @@ class Supervisor:
     def tell(self, messages: list[tuple[int, str]]) -> None:
         """Passes on actors' messages, each once, however many actors say it."""
         for level, message in messages:
-            self.warn_once(message, message, level)
+            self.once(notices.relayed(level), message, message=message)
 
     def count_restart(self, name: str, reason: object) -> None:
         self._recent[name] += 1
@@ -110,7 +110,7 @@ class Supervisor:
                 "The run's logs/, or Ray's, has its output. Run the same command again to resume."
             )
         self.num_restarts += 1
-        logger.warning("Restarting %s: %s.", name, reason)
+        notices.RESTARTING(name=name, reason=reason)
 
     def progress_saved(self) -> None:
         self._recent.clear()
@@ -213,7 +213,7 @@ class Replaceable:
             while True:
                 await self._replace(await self._watch())
         except (RunError, UserError) as error:
-            logger.warning("%s is no longer restarted.", self.name)
+            notices.GIVEN_UP(name=self.name)
             self.gave_up = error
             self._on_change()
 

@@ -1,5 +1,6 @@
 """The teacher's engines as one fleet."""
 
+from rayrl import notices
 from rayrl.errors import Refused
 
 from .pool import ActorPool
@@ -14,6 +15,5 @@ class TeacherFleet(ActorPool):
         try:
             return (await self.call("teach", group))[1][0] if self._actors else group
         except Refused as error:
-            message = f"The teacher refused a group. Such groups are left out, and counted: {error}"
-            self._supervisor.warn_once("teacher", message)
+            self._supervisor.once(notices.TEACHER_REFUSED, error=error)
             raise

@@ -112,4 +112,6 @@ class OptimConfig(Section):
         """With this rate unless one was given. It still counts as not given, in `model_fields_set`."""
         if "lr" in self.model_fields_set:
             return self
-        return self.model_construct(set(self.model_fields_set), **dict(self) | {"lr": lr})
+        changed = self.model_copy(update={"lr": lr})
+        changed.model_fields_set.discard("lr")
+        return changed

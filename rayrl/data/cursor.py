@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.notices import logger
 from rayrl.seeds import derive_fraction, derive_seed
 
 from .shapes import Example
@@ -116,20 +116,14 @@ class Cursor:
                 fixed = [fixed[0], functools.reduce(_checksum, itertools.islice(source.examples(), fixed[0]), 0)]
         is_same = fixed == state["fixed"] and self._drawn_checksum == state["drawn"]
         if is_same and source.is_stream and source.num_bytes != state["num_bytes"]:
-            logger.warning(
-                "%s has changed in size since the checkpoint, but not in the rows drawn so far.", source.label
-            )
+            notices.STREAM_CHANGED_AHEAD(source=source.label)
         return is_same
 
     def _fits_format_1(self, fingerprint: list[int], drawn: Iterator[Example]) -> bool:
         """That format has the size, and checksums of how rows were understood, which later versions may do better."""
         found = [functools.reduce(_format_1_checksum, rows, 0) for rows in (self._table or [], drawn)]
         if found != fingerprint[1:] and not self.source.is_user_code and self.source.num_bytes == fingerprint[0] > 0:
-            logger.warning(
-                "%s reads differently than at the checkpoint, though its size is the same. Either it was edited, or "
-                "this version of rayrl understands its rows otherwise: see `rayrl data`.",
-                self.source.label,
-            )
+            notices.FORMAT_1_READS_DIFFERENTLY(source=self.source.label)
             return True
         return found == fingerprint[1:]
 

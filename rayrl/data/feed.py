@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import Excluded, Unusable, UserError
-from rayrl.notices import logger
 from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
@@ -80,7 +80,7 @@ class Feed:
                 self._num_unusable[self._cursors.index(cursor)] = 0
                 cursor.start(epoch + 1)
                 if epoch == 0 and self._skipped and all(cursor.epoch for cursor in self._cursors):
-                    logger.warning("The first pass skipped %s.", describe_skips(self._skipped))
+                    notices.ROWS_SKIPPED(summary=describe_skips(self._skipped))
             if record:
                 return record
         raise StopIteration
@@ -164,7 +164,7 @@ class Feed:
     def _skip(self, cursor: Cursor, example: Example, reason: Unusable) -> None:
         if cursor.epoch == 0:
             if str(reason) not in self._skipped and len(self._skipped) < MAX_REASONS_ANNOUNCED:
-                logger.warning("%s is skipped because %s. Other such rows are counted.", example.where, reason)
+                notices.ROW_SKIPPED(where=example.where, reason=reason)
             self._skipped[str(reason)] += 1
         self._fruitless[str(reason)] += 1
         if cursor.source.is_user_code and self._fruitless.total() >= MAX_FRUITLESS_ROWS:

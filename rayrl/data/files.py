@@ -11,9 +11,9 @@ from typing import IO
 
 import fsspec
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.notices import WarnOnce
 from rayrl.storage import reaching
 
 from .arrow_files import arrow_rows, parquet_rows
@@ -39,7 +39,7 @@ def uncompressed(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
-def read_file(path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
+def read_file(path: Path, config: DataConfig, once: notices.Once) -> Rows:
     suffix = uncompressed(path).suffix.lower()
     if suffix in (".xls", ".ods"):
         raise UserError(f"{path} is a spreadsheet that rayrl cannot read; save it as .xlsx or CSV.")
@@ -49,7 +49,7 @@ def read_file(path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
                 yield from _BINARY[suffix](raw, path)
                 return
             if suffix in _WORKBOOKS:
-                yield from workbook_rows(raw, path, config, tell)
+                yield from workbook_rows(raw, path, config, once)
                 return
             head = raw.read(256)
         if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
@@ -60,7 +60,7 @@ def read_file(path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
             if suffix in JSON_SUFFIXES or (suffix not in DATA_SUFFIXES and looks_like_json):
                 yield from json_rows(text, path, config)
             else:
-                yield from table_rows(text, path, config, tell, "\t,;|" if suffix == ".tsv" else ",;\t|")
+                yield from table_rows(text, path, config, once, "\t,;|" if suffix == ".tsv" else ",;\t|")
     except (OSError, UnicodeError, *_DAMAGED) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 

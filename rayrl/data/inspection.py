@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.images import PLACE, TAG
-from rayrl.notices import logger
 
 from .screening import no_usable_row
 from .shapes import Kind
@@ -19,12 +19,15 @@ def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str
     for source in find_sources(config.path, None, config, kind, "train", sees_images=True):
         skipped: Counter[str] = Counter()
         for example in source.examples():
+            if example.exclusion:
+                notices.ROW_SKIPPED(where=example.where, reason=example.exclusion)
+                continue
             if example.problem:
-                logger.warning("%s is skipped because %s.", example.where, example.problem)
+                notices.ROW_SKIPPED(where=example.where, reason=example.problem)
                 skipped[example.problem] += 1
                 continue
             if not (example.prompt or example.is_raw):
-                logger.warning("%s would be skipped and counted, because the prompt is empty.", example.where)
+                notices.ROW_SKIPPED(where=example.where, reason="the prompt is empty")
             names = ("response",) if len(example.responses) == 1 else ("chosen", "rejected")
             row: dict[str, Any] = {"system": example.system} if example.system else {}
             row["prompt"] = example.prompt

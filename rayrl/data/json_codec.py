@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from rayrl.notices import logger
+from rayrl import notices
 from rayrl.records import Completion, Episode, GroupSummary, Image, Prompt, RolloutGroup, ScoredGroup
 
 
@@ -113,5 +113,5 @@ def _savable(value: Any) -> Any:
 
 @functools.cache
 def _unsaved(type_name: str) -> Unsaved:
-    logger.info("Checkpoints leave out the data's %s values; a resume reads those rows again.", type_name)
+    notices.VALUES_NOT_SAVED(type=type_name)
     return Unsaved(type_name)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.models.vision import Vision
-from rayrl.notices import logger
 from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
@@ -100,7 +100,7 @@ def open_data(
         own = EvalPrompts(config.prompt_template, whole_rows=kind == "task")
         own.add(name, rows)
         if not is_held_out and all(_is_within(cursor, source, replace(screen, eval_prompts=own)) for cursor in cursors):
-            logger.warning("The evaluation set %s is the training data, so its scores are not held out.", name)
+            notices.EVAL_IS_TRAINING_DATA(name=name)
         else:
             eval_prompts.add(name, rows)
 

@@ -5,17 +5,17 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import Excluded, Unusable, UserError
 from rayrl.images import as_written, images_in
 from rayrl.models.chat import Chat, Spans
 from rayrl.models.spans import Conversation
-from rayrl.notices import WarnOnce
 from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup, join_sequences
 
 from .marks import is_trained
@@ -43,7 +43,7 @@ class Renderer:
         self._config, self._chat, self._tokenizer, self._vocab_size = config, chat, chat.tokenizer, vocab_size
         self._for_episodes = for_episodes
         self._specials = tuple(chat.special_ids)
-        self._warn_once = WarnOnce()
+        self._once = notices.Once()
 
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
         """Raises Unusable."""
@@ -105,7 +105,7 @@ class Renderer:
         if isinstance(prompt, str):
             is_templated = is_chat and not example.is_raw and prompt.startswith(self._specials)
             if is_templated:
-                self._announce(example, "prompts that start with a special token are taken as already templated")
+                self._once(notices.ALREADY_TEMPLATED, where=example.where)
             if is_templated or example.is_raw:
                 self._refuse_unwritten(example, system)
                 return prompt
@@ -118,7 +118,7 @@ class Renderer:
                 return (f"{system}\n\n" if system else "") + self._fill(prompt, example)
             prompt = [{"role": "user", "content": prompt}]
         if not is_chat:
-            self._announce(example, "with no chat template, conversations are written as 'User: ... Assistant: ...'")
+            self._once(notices.PLAIN_CHAT, where=example.where)
         last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=None)
         if last is None and self._config.prompt_template:
             raise Unusable("it has no turn of the user for data.prompt_template to wrap")
@@ -231,8 +231,9 @@ class Renderer:
         for row, parts, images in zip(rows, kept, later, strict=True):
             token_ids, mask, forks = join_sequences(parts, size)
             if is_cut := any(len(each.mask) > limit for each in row):
-                self._announce(example, f"rows longer than data.max_tokens ({limit}) are cut")
-            text, reason = row[-1].text[row[-1].start :], "length" if is_cut else "stop"
+                self._once(notices.ROWS_CUT, where=example.where, limit=limit)
+            text = row[-1].text[row[-1].start :]
+            reason: Literal["length", "stop"] = "length" if is_cut else "stop"
             completions.append(
                 Completion(token_ids, np.zeros(0, np.float32), mask, text, reason, forks=forks, images=images)
             )
@@ -264,9 +265,6 @@ class Renderer:
         count = len(trained) - trained[::-1].index(True)  # later turns teach nothing
         conversation = self._conversation(prompt + turns[:count], example)
         return conversation.sequences([False] * len(prompt) + trained[:count])
-
-    def _announce(self, example: Example, news: str) -> None:
-        self._warn_once(news, f"{example.where}: {news}.")
 
 
 def _is_reply(turn: dict[str, Any]) -> bool:

@@ -25,7 +25,7 @@ class ScoringRenderer(Renderer):
 
     @cached_property
     def _text(self) -> ScoredText:
-        return ScoredText(self._chat.render, tuple(self._chat.special_ids))
+        return ScoredText(self._chat)
 
     def _with_responses(self, prompt: Content, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
         """The very tokens that `reward.model` and plain transformers read, up to the one that they read the score at.

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 from rayrl.images import images_in
-from rayrl.notices import WarnOnce, logger
 from rayrl.records import Messages
 
 from . import pictures, side_columns
@@ -80,7 +80,7 @@ class ShapeReader:
     def __init__(self, config: DataConfig, kind: Kind | None, sees_images: bool, for_training: bool) -> None:
         self.config, self.kind, self.sees_images, self._for_training = config, kind, sees_images, for_training
         self._announced: set[tuple[tuple[str, str], ...]] = set()
-        self.warn_once = WarnOnce()  # a source may be read many times
+        self.once = notices.Once()  # a source may be read many times
 
     def read(self, rows: Iterable[tuple[str, Any]], is_stream: bool) -> Iterator[Example]:
         """Each file's columns are chosen from its first rows. A stream is read ahead only while a column is null."""
@@ -139,7 +139,7 @@ class ShapeReader:
             if row.shown:
                 taken += f"; the model also gets {', '.join(map(repr, row.shown))}"
             taken = taken or "its columns go to the environment or agent"
-            logger.info("%s: %s.", row.where if self._announced else row.where.rsplit(", ", 1)[0], taken)
+            notices.COLUMNS(where=row.where if self._announced else row.where.rsplit(", ", 1)[0], columns=taken)
             self._announced.add(layout)
 
 

@@ -170,7 +170,7 @@ def _from_url(name: str, text: str, reader: ShapeReader, split: str) -> Source:
 def _from_files(name: str, label: str, files: list[Path], reader: ShapeReader) -> Source:
     def rows() -> Rows:
         for file in files:
-            yield from read_file(file, reader.config, reader.warn_once)
+            yield from read_file(file, reader.config, reader.once)
 
     num_bytes = sum(file.stat().st_size or 0 for file in files)
     return Source(name, label, rows, reader, reader.config.streaming, num_bytes=num_bytes)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from rayrl import notices
 from rayrl.errors import UserError
-from rayrl.notices import logger
 from rayrl.storage import files_in
 
 from .files import DATA_SUFFIXES, OTHER_SUFFIXES, uncompressed
@@ -42,7 +42,7 @@ def files_of_split(folder: Path, asked: str | None, default: str) -> list[Path]:
         chosen = [file for file in files if splits[file] == ({"validation"} if split == "test" else set())]
     if not chosen:
         raise UserError(f"No file in {folder} is named for the split {split!r}. Choose one with {folder}:SPLIT.")
-    logger.info("%s: reading the split %r, %d of its %d files.", folder, split, len(chosen), len(files))
+    notices.SPLIT(folder=folder, split=split, count=len(chosen), total=len(files))
     return chosen
 
 

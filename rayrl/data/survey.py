@@ -41,6 +41,7 @@ class Survey:
     response_lengths: list[int] = field(default_factory=list)
     longest: int = 0  # the tokens of a prompt with its response
     skipped: list[Skip] = field(default_factory=list)
+    other_columns: dict[str, None] = field(default_factory=dict)  # those that the model does not read, in order
 
     @property
     def num_rows(self) -> int:
@@ -53,6 +54,7 @@ class Survey:
         except Unusable as reason:
             self.skipped.append(Skip(example.where, str(reason), not isinstance(reason, Excluded)))
             return None
+        self.other_columns |= dict.fromkeys(example.other_columns)
         self.examples += [record] * (len(self.examples) < NUM_EXAMPLES)
         self.prompt_lengths.append(len((record if isinstance(record, Prompt) else record.prompt).token_ids))
         self.response_lengths += [] if isinstance(record, Prompt) else [len(c.token_ids) for c in record.completions]

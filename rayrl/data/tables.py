@@ -4,7 +4,6 @@ import csv
 import datetime
 import io
 import itertools
-import logging
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -12,9 +11,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO, Any
 
+from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.notices import WarnOnce
 
 from .prompt_template import fields_of
 from .row import count_known_columns
@@ -27,12 +26,12 @@ _TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?", re.IGNORECASE)
 _DATE = "\ufdd1"  # leads the text of a workbook's date, until its column is known
 
 
-def table_rows(text: IO[str], path: Path, config: DataConfig, tell: WarnOnce, delimiters: str) -> Rows:
+def table_rows(text: IO[str], path: Path, config: DataConfig, once: notices.Once, delimiters: str) -> Rows:
     lines = _lines(text, path, config)
     head = list(itertools.islice(lines, _MAX_TITLE_LINES))
     if not head:
         return
-    start, delimiter = _find_header(head, delimiters, path, config, tell)
+    start, delimiter = _find_header(head, delimiters, path, config, once)
     padded = delimiter + " " in head[start]
     csv.field_size_limit(max(csv.field_size_limit(), config.max_row_chars))
     records = _records(itertools.chain(head[start:], lines), start + 1, delimiter, padded, path)
@@ -47,7 +46,7 @@ def table_rows(text: IO[str], path: Path, config: DataConfig, tell: WarnOnce, de
         if sum(map(len, cells)) > config.max_row_chars:
             raise too_long(where, config)
         if stripped == header:
-            tell(where, f"{where} repeats the header; it is not data.", logging.INFO)
+            once(notices.REPEATED_HEADER, where, where=where)
         elif any(stripped):
             if len(cells) < width or any(stripped[len(header) :]):
                 raise UserError(
@@ -71,7 +70,7 @@ def _is_total(header: list[str], cells: list[str], config: DataConfig) -> bool:
     return not any(name in prompts for name, _ in others)
 
 
-def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, tell: WarnOnce) -> Rows:
+def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, once: notices.Once) -> Rows:
     """The one sheet that has a known column, read as the CSV file that it would be saved as."""
     import openpyxl
 
@@ -94,7 +93,7 @@ def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, tell: WarnOnc
     width, text = max(map(len, rows), default=0), io.StringIO(newline=None)
     csv.writer(text).writerows([*row, *[None] * (width - len(row))] for row in rows)
     text.seek(0)
-    for where, row in table_rows(text, path, config, tell, ","):
+    for where, row in table_rows(text, path, config, once, ","):
         for name, cell in row.items():
             if cell.startswith(_DATE) and _is_read(name, config):
                 raise UserError(
@@ -159,7 +158,9 @@ def _records(lines: Iterator[str], number: int, delimiter: str, padded: bool, pa
         taken.clear()
 
 
-def _find_header(lines: list[str], delimiters: str, path: Path, config: DataConfig, tell: WarnOnce) -> tuple[int, str]:
+def _find_header(
+    lines: list[str], delimiters: str, path: Path, config: DataConfig, once: notices.Once
+) -> tuple[int, str]:
     """The first line, and the delimiter, that give the most known column names."""
 
     def cells_of(index: int, delimiter: str) -> list[str]:
@@ -192,9 +193,7 @@ def _find_header(lines: list[str], delimiters: str, path: Path, config: DataConf
                 "Move the header to the top, or remove the lines above it."
             )
     if any(above):
-        tell(
-            (path, "title"), f"{path}: the header is on line {start + 1}; the lines above it are a title.", logging.INFO
-        )
+        once(notices.TITLE, path, path=path, line=start + 1)
     return start, delimiter
 
 

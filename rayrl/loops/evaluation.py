@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rayrl import notices
 from rayrl.check.preflight import Prepared
 from rayrl.cluster.supervision import ActorLost
 from rayrl.errors import Refused
-from rayrl.notices import logger
 from rayrl.records import Completion, Metrics, Prompt, ScoredGroup
 from rayrl.rewards.questions import as_text
 from rayrl.runs.logs import RunLogs
@@ -42,7 +42,7 @@ class AnswerEvaluator:
             await asyncio.to_thread(self._logs.write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples, self._functions)
             if cause := self._why_no_accuracy(groups, results[name]):
-                logger.warning(f"{name} gets no accuracy at step {step}: {cause}.")
+                notices.NO_ACCURACY(name=name, step=step, cause=cause)
                 results[name] = without_scores(results[name])
             self.sample = _sample(groups[0])
         return _named(results)

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 
+from rayrl import notices
 from rayrl.algorithms.critic import CRITIC
 from rayrl.cluster.rewards import StoredGroup
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config import Config
 from rayrl.errors import RunError
 from rayrl.monitoring import Monitor
-from rayrl.notices import logger
 from rayrl.records import Metrics, StepSettings
 from rayrl.runs import RunFolder
 
@@ -83,7 +83,7 @@ class Run:
                 self._state.kl_coeff = self.config.loss.kl_coeff
             await self._learners.load(checkpoint.learner_dir)
             self._saved_step, self._resumed = self.step, True
-            logger.info("Resuming from step %d.", self.step)
+            notices.RESUMING(step=self.step)
         self._clock_zero = self.started - self._state.elapsed
 
     async def begin(self) -> None:
@@ -98,9 +98,9 @@ class Run:
         if not self.stop.can_save or self._has_ended:
             return
         if self._learners.in_mid_step or self._is_ahead:
-            logger.warning(f"The error came in the middle of step {self.step + 1}, so nothing is saved. {self._lost()}")
+            notices.NOT_SAVED_AFTER_ERROR(step=self.step + 1, loss=self._lost())
         elif await self._save(with_groups=True) and self.step:
-            logger.info("Step %d is saved. Once the cause is mended, the same command resumes from there.", self.step)
+            notices.SAVED_AFTER_ERROR(step=self.step)
 
     async def train(self, batch: Batch) -> Metrics | None:
         """None if a signal came before the first update. After it, the weights are no step's until this one ends."""
@@ -108,10 +108,7 @@ class Run:
         try:
             await self.stop.unless_requested(asyncio.wait([training]))
             if not training.done() and not await self._learners.abandon():
-                logger.warning(
-                    f"Step {self.step + 1} has begun its updates, so it must end before the run can be saved. If the "
-                    f"run is killed first, all since step {self._saved_step} is lost, and it resumes from there."
-                )
+                notices.STEP_MUST_END(step=self.step + 1, saved_step=self._saved_step)
             metrics = await training
             self._is_ahead = metrics is not None
             return metrics
@@ -136,9 +133,9 @@ class Run:
             metrics["policy/kl_coeff"] = state.kl_coeff
             state.kl_coeff = adapt_kl_coeff(config.loss, state.kl_coeff, metrics["policy/kl"])
         if metrics.get("train/skipped_updates"):
-            logger.warning("Step %d: the gradient was not finite, so an update was skipped.", state.step)
+            notices.NOT_FINITE(step=state.step)
         if metrics.get("train/empty_updates"):
-            logger.warning("Step %d: every token of an update was masked, so it was skipped.", state.step)
+            notices.ALL_MASKED(step=state.step)
         try:
             if failure:
                 raise failure
@@ -222,7 +219,7 @@ class Run:
             with self.folder.publishing(name) as folder:
                 await self._learners.export(folder)
         except OSError as error:
-            logger.warning("%s/ could not be written (%s).", name, error)
+            notices.EXPORT_FAILED(name=name, error=error)
             return False
         return True
 
@@ -242,7 +239,7 @@ class Run:
                 draft.checksums.update(await self._learners.save(draft.learner_dir))
                 await asyncio.to_thread(saving.pop_all().close)  # groups go on flowing while the rest is written
         except OSError as error:
-            logger.warning("Step %d could not be saved (%s). Earlier checkpoints are whole.", self.step, error)
+            notices.SAVE_FAILED(step=self.step, error=error)
             return self.step == self._saved_step
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self.supervisor.progress_saved()

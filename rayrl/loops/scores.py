@@ -64,8 +64,13 @@ def _filled(scores: Sequence[float | None], worst: float) -> list[float]:
 
 def _own_scores(group: ScoredGroup) -> list[float | None]:
     """None where a completion failed, even if it was given its group's lowest score for that."""
-    failed = [any(name.endswith("/failure") for name in notes) for notes in group.notes]
-    return [None if failed and failed[index] else score for index, score in enumerate(group.scores)]
+    scores = list(group.scores)
+    for index, notes in enumerate(group.notes):
+        names = [key.removesuffix("/failure") for key in notes if key.endswith("/failure")]
+        # A function that gave a value may have a note of its own by that name.
+        if any(name not in group.details or group.details[name][index] is None for name in names):
+            scores[index] = None
+    return scores
 
 
 def _unweighted(scores: Sequence[float | None], by_function: Sequence[Sequence[float | None]]) -> list[float | None]:

@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from rayrl.notices import logger
+from rayrl import notices
 
 T = TypeVar("T")
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -62,7 +62,7 @@ class StopRequest:
 
     def _stop(self, task: asyncio.Task[Any], number: int) -> None:
         if self.can_save and not self.requested.is_set():
-            logger.info("Saving a checkpoint before stopping. Signal again to stop without one.")
+            notices.STOPPING()
             self.requested.set()
         elif number != signal.SIGHUP or not self.requested.is_set():  # a closing terminal and its shell each send one
             task.cancel()

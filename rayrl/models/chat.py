@@ -14,6 +14,7 @@ from rayrl.errors import Unusable, UserError
 from rayrl.images import PLACE
 from rayrl.records import Messages
 
+from .markup import Markup
 from .source import declared_stop_ids, load_tokenizer
 from .turn_ends import MARK, TurnEnds
 from .vision import Vision
@@ -54,12 +55,13 @@ class Chat:
     @cached_property
     def ends(self) -> TurnEnds:
         def attempt(messages: Messages, tools: Any) -> str:
-            try:
-                return self._apply(messages, {"tools": tools})[0]
-            except Unusable:
-                return ""
+            return self._attempt(messages, {"tools": tools})
 
         return TurnEnds(attempt, list(self.special_ids), self.tokenizer.eos_token)
+
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self._attempt, self.ends, self._template(None), self.tokenizer)
 
     @cached_property
     def adds_bos(self) -> bool:
@@ -77,7 +79,7 @@ class Chat:
         continues = is_open and messages[-1]["role"] == "assistant"
         ending = {"add_generation_prompt": is_open and not continues, "continue_final_message": continues}
         self.wrote_plain_chat = not self.has_template
-        return self._apply(self._fitted(messages), {**arguments, **ending})[0]
+        return self._apply(self._fitted(messages, continues), {**arguments, **ending})[0]
 
     def generation_spans(self, messages: Messages, arguments: Mapping[str, Any]) -> Spans | None:
         """What the template marks with `{% generation %}`; None if it has no such markers."""
@@ -87,7 +89,7 @@ class Chat:
 
     def decode(self, token_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
         """A completion as rewards read it. Of special tokens it keeps tags such as <think>, and those in `stop`."""
-        hidden = self.hidden_ids - self.special_ids_in(stop)
+        hidden = self._undecoded_ids - self.special_ids_in(stop)
         return self.tokenizer.decode([id for id in token_ids if id not in hidden])
 
     def special_ids_in(self, texts: Sequence[str]) -> set[int]:
@@ -123,11 +125,26 @@ class Chat:
         """The special tokens that frame turns, unlike tags such as <think>."""
 
         def is_tag(token: str) -> bool:
+            if self.markup.uses(token) and not self.markup.has_channels:
+                return True
             partners = token[:1] + "/" + token[1:], token[:1] + token[1:].removeprefix("/")
             return bool(_TAG_NAME.search(token)) or any(p != token and p in self.special_ids for p in partners)
 
         framing = {*self.stop_ids, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
         return {id for token, id in self.special_ids.items() if id in framing or not is_tag(token)}
+
+    @cached_property
+    def _undecoded_ids(self) -> set[int]:
+        """Channels are marked with the very tokens that frame turns, so a reply keeps those."""
+        markers = {id for token, id in self.special_ids.items() if self.markup.uses(token)}
+        return self.hidden_ids - (markers - {*self.stop_ids, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id})
+
+    def _attempt(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
+        """The text, or "" if the template refuses."""
+        try:
+            return self._apply(messages, arguments)[0]
+        except Unusable:
+            return ""
 
     def _template(self, tools: Any) -> str:
         return self._own_template or self.tokenizer.get_chat_template(None, tools)
@@ -164,8 +181,8 @@ class Chat:
             raise Unusable(f"the chat template failed: {error}") from None
         return text, spans[0] if spans else []
 
-    def _fitted(self, messages: Messages) -> Messages:
-        """With the arguments of tool calls in the form that the template writes as JSON, once."""
+    def _fitted(self, messages: Messages, continues: bool = False) -> Messages:
+        """With reasoning where the template looks for it, and calls' arguments in the form that it writes as JSON."""
 
         def fitted(call: Any) -> Any:
             if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
@@ -177,6 +194,8 @@ class Chat:
                 return {**call, "arguments": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
             return {**call, "arguments": call_arguments(call)}
 
+        whole = messages[: len(messages) - continues]
+        messages = [self.markup.fitted(m) if m["role"] == "assistant" else m for m in whole] + messages[len(whole) :]
         return [{**m, "tool_calls": list(map(fitted, m["tool_calls"]))} if m.get("tool_calls") else m for m in messages]
 
 

@@ -11,9 +11,11 @@ class Tags(NamedTuple):
     end: str
 
 
+THINK = Tags("<think>", "</think>")
 HARMONY = Tags("<|channel|>analysis<|message|>", "<|end|>")  # gpt-oss
 KNOWN_TAGS = (
-    *(Tags(f"<{name}>", f"</{name}>") for name in ("think", "thinking", "thought", "reasoning", "seed:think")),
+    THINK,
+    *(Tags(f"<{name}>", f"</{name}>") for name in ("thinking", "thought", "reasoning", "seed:think")),
     Tags("[THINK]", "[/THINK]"),
     Tags("<|channel>thought", "<channel|>"),
     Tags("◁think▷", "◁/think▷"),
@@ -35,4 +37,4 @@ def without_reasoning(text: str) -> str:
         text = re.sub(r"<\|(?:return|end)\|>\s*$", "", text)
     for tags in KNOWN_TAGS:
         text = text.rpartition(tags.end)[2]
-    return "" if any(tags.start in text for tags in (*KNOWN_TAGS, HARMONY)) else text
+    return "" if "<|channel|>" in text or any(tags.start in text for tags in KNOWN_TAGS) else text

@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
-
-from jinja2 import TemplateError
+from typing import TYPE_CHECKING, Any
 
 from rayrl.errors import Unusable
 
+if TYPE_CHECKING:
+    from .chat import Chat
+
 Messages = list[dict[str, Any]]  # as in records.py, which reward workers do not import since it needs NumPy
-Render = Callable[[Messages, Mapping[str, Any]], str]  # a chat template, given messages and its other arguments
 
 MARK = "zQscoredQz"  # letters only, so that no template escapes or trims it
 _ASKERS, _ANSWERERS = "Human|User|Instruction", "Assistant|Response"
@@ -48,10 +48,8 @@ def turns_of_prompt(prompt: str | Messages) -> Messages | None:
 
 
 class ScoredText:
-    """`specials` are the model's special tokens."""
-
-    def __init__(self, render: Render, specials: tuple[str, ...]) -> None:
-        self._render, self._specials = render, specials
+    def __init__(self, chat: "Chat") -> None:
+        self._render, self._specials = chat.render, tuple(chat.special_ids)
 
     def of(self, prompt: str | Messages, replies: Messages, arguments: Mapping[str, Any]) -> str:
         """`arguments` are the row's `tools` and the like. A template loses neither those nor a system message: what
@@ -93,7 +91,7 @@ class ScoredText:
     def _writes(self, messages: Messages, arguments: Mapping[str, Any]) -> bool:
         try:
             return MARK in self._render(messages, arguments)
-        except (Unusable, TemplateError):
+        except Unusable:
             return False
 
 

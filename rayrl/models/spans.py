@@ -7,54 +7,101 @@ once more, with marks around what others said. The assistant's turns lie between
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayrl.errors import Unusable
 from rayrl.images import PLACE
 from rayrl.records import Messages
 
 from .chat import Chat, Spans, call_arguments
+from .markup import REASONING_KEYS
+from .turn_ends import common_start
 
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_REASONING = "the reasoning of a reply"
+_OTHER_TEMPLATE = "give data.chat_template a template that writes it"
 _MARKS = re.compile(r"zQ(\d+)([be])Qz")
-_UNIT = re.compile(r"<[^<>\s]{1,60}>|\w+|.", re.DOTALL)
 # Templates look at how a text begins and ends, so the marks go inside these.
 _LEAD = re.compile(rf"[\s{PLACE}]*(?:<tool_response>\s*)?")
 _TRAILS = ("</tool_response>", "/nothink", "/no_think", "/think")
 
 
+class _Written(NamedTuple):
+    text: str
+    spans: dict[int, Spans]  # by trained turn
+    losses: dict[int, str]  # by trained turn, what the template has left out of it
+
+
 class Conversation:
-    """Each tool call has a `function`. `announce` hears of what is lost on the way to the model.
+    """Each tool call has a `function`. Raises Unusable where something would be lost on the way to the model."""
 
-    Methods raise Unusable where too much is.
-    """
-
-    def __init__(
-        self, chat: Chat, messages: Messages, arguments: Mapping[str, Any], announce: Callable[[str], None]
-    ) -> None:
-        self._chat, self._arguments, self._announce = chat, arguments, announce
-        self._messages = messages
-        if arguments.get("tools") and not chat.ends.writes_tools:
-            announce("the chat template does not write `tools`, so the model does not see them")
+    def __init__(self, chat: Chat, messages: Messages, arguments: Mapping[str, Any]) -> None:
+        self._chat, self._messages, self._arguments = chat, messages, arguments
+        self._shown: dict[int, int] = {}  # undoes the hiding of reasoning tags from the template
         if any(m["role"] == "developer" for m in messages) and "developer" in self._roles_left_out():
-            announce("the chat template has no `developer` role, so those turns are written as `system`")
             self._messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
 
     def as_prompt(self) -> str:
-        text = self._chat.render(self._messages, self._arguments, is_open=True)
+        text = self._render(self._messages, is_open=True)
+        self._check_tools()
         if len(self._messages) > 1 or self._messages[0]["content"].strip() not in text:
             self._check_context(text, self._messages)
         return text
 
-    def with_spans(self, trained: Sequence[bool]) -> tuple[str, Spans]:
-        """The text up to the end of the last turn, which is trained, and the spans of those that are."""
+    def sequences(self, trained: Sequence[bool]) -> list[tuple[str, Spans]]:
+        """Texts that end with a trained turn, shortest first, each with the spans that are trained in it.
+
+        Mostly there is one. A turn that the template abridges once others follow, as Qwen3 drops its reasoning, is
+        trained where it is the last, so that each turn follows what the model would have read before it.
+        """
+        found, count = [], len(self._messages)
+        while count:
+            text, spans, losses = Conversation(self._chat, self._messages[:count], self._arguments)._whole(trained)
+            count = max(losses, default=-1) + 1
+            if own := [span for i, each in spans.items() if i >= count for span in each]:
+                found.append((text[: own[-1][1]], own))
+        if not found:
+            raise Unusable("the chat template's {% generation %} markers leave nothing to train on")
+        return found[::-1]
+
+    def check_turns(self) -> None:
+        """Raises Unusable if the template leaves out something that anyone but the assistant said."""
+        if roles := self._roles_left_out():
+            what = "the user's turn" if roles[0] == "user" else f"a `{roles[0]}` turn"
+            raise Unusable(f"the chat template leaves out {what}, so the model would not see it ({_OTHER_TEMPLATE})")
+
+    def _whole(self, trained: Sequence[bool]) -> _Written:
+        """With nothing lost from the last turn."""
+        last, markup = len(self._messages) - 1, self._chat.markup
+        written = self._written(trained)
+        if written.losses.get(last) == _REASONING and not markup.has_channels:
+            # Some templates cut it from every reply, though the model writes it. They do not get to see its tags.
+            stand_ins = {ord(tag[0]): 0xF8F0 + i for i, tag in enumerate(markup.tags)}
+            turn = self._messages[last]
+            content = markup.inline(*markup.parts_of(turn))
+            for tag in markup.tags:
+                content = content.replace(tag, tag[0].translate(stand_ins) + tag[1:])
+            self._shown = {hidden: shown for shown, hidden in stand_ins.items()}
+            rest = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
+            self._messages = [*self._messages[:last], rest | {"content": content}]
+            written = self._written(trained)
+        if last in written.losses:
+            hint = "turn thinking on in data.chat_template_kwargs, or " * (written.losses[last] == _REASONING)
+            raise Unusable(
+                f"the chat template leaves out {written.losses[last]}, so that would not be trained on "
+                f"({hint}{_OTHER_TEMPLATE})"
+            )
+        return written
+
+    def _written(self, trained: Sequence[bool]) -> _Written:
         chat, messages = self._chat, self._messages
-        text = chat.render(messages, self._arguments)
-        self._check_context(text, [message for message, flag in zip(messages, trained, strict=True) if not flag])
+        text = self._render(messages)
+        self._check_tools()
+        self._check_context(text, [message for message, flag in zip(messages, trained, strict=False) if not flag])
         marked, header = chat.generation_spans(messages, self._arguments), chat.ends.own_header
-        spans: Spans = []
+        spans: dict[int, Spans] = {}
+        losses: dict[int, str] = {}
         for run, start, limit, opening in self._gaps(text):
             if not any(trained[i] for i in run):
                 continue
@@ -65,13 +112,15 @@ class Conversation:
                 ceiling = (len(text) if is_last else limit) if i == run[-1] else end
                 own = [(start, end)] if marked is None else _marked_part(marked, floor, end, ceiling, text)
                 if trained[i] and own:
-                    turns, learnt = [messages[j] for j in part], "".join(text[a:b] for a, b in own)
-                    self._check_replies(turns, text[floor : own[-1][1]], learnt, is_last)
-                    spans += own
+                    spans[i], learnt = own, "".join(text[a:b] for a, b in own)
+                    if loss := self._loss([messages[j] for j in part], text[floor : own[-1][1]], learnt):
+                        losses[i] = loss
                 floor, start = end, end + common_start(text[end : end + len(header)], header)
-        if not spans:
-            raise Unusable("the chat template's {% generation %} markers leave nothing to train on")
-        return text[: spans[-1][1]], spans
+        return _Written(text, spans, losses)
+
+    def _render(self, messages: Messages, is_open: bool = False) -> str:
+        text = self._chat.render(messages, self._arguments, is_open)
+        return text.translate(self._shown) if self._shown else text
 
     def _gaps(self, text: str) -> Iterator[tuple[list[int], int, int, str]]:
         """Each run of assistant turns, the characters between its neighbours' texts, and what a prompt has there."""
@@ -90,7 +139,7 @@ class Conversation:
                 **messages[i],
                 "content": f"{content[:head]}zQ{i}bQz{core}zQ{i}eQz{content[head + len(core) :]}",
             }
-        traced, places, removed = self._chat.render(marked, self._arguments), {}, 0
+        traced, places, removed = self._render(marked), {}, 0
         for mark in _MARKS.finditer(traced):
             places[int(mark[1]), mark[2]] = mark.start() - removed
             removed += len(mark[0])
@@ -103,14 +152,14 @@ class Conversation:
                 continue
             before, after = runs[number - 1] if number else [], runs[number + 1] if number + 1 < len(runs) else []
             if lost := [i for i in (*before, *after) if (i, "b") not in places or (i, "e") not in places]:
-                raise Unusable(f"the chat template leaves out a `{messages[lost[0]]['role']}` turn")
+                raise Unusable(f"the chat template leaves out a `{messages[lost[0]]['role']}` turn ({_OTHER_TEMPLATE})")
             start = max((places[i, "e"] for i in before), default=0)
             limit = min((places[i, "b"] for i in after), default=len(text))
             if limit < start:
                 raise Unusable("the chat template moves a turn from the middle of the conversation")
             kind = (messages[before[-1]]["role"], edges[before[-1]]) if before else None
             if kind not in openings:
-                openings[kind] = _MARKS.split(self._chat.render(marked[: run[0]], self._arguments, is_open=True))[-1]
+                openings[kind] = _MARKS.split(self._render(marked[: run[0]], is_open=True))[-1]
             yield run, start, limit, openings[kind]
 
     def _parts_of(self, run: list[int], gap: str, trained: Sequence[bool]) -> list[list[int]]:
@@ -148,50 +197,77 @@ class Conversation:
             return text, (limit or len(text)) - len(ending.between) + len(written)
         raise Unusable("the chat template does not mark where an assistant's turn ends")
 
-    def _check_replies(self, turns: Messages, written: str, learnt: str, is_last: bool) -> None:
-        """`written` is all that the template made of the turns, and `learnt` the part of it that is trained."""
-        letters = _letters(written)
-        calls = [_words_of(call) for turn in turns for call in turn.get("tool_calls") or ()]
+    def _loss(self, turns: Messages, written: str, learnt: str) -> str | None:
+        """What is missing from some turns. `written` is all that the template made of them, and `learnt` the part of
+        it that is trained."""
+        markup, letters = self._chat.markup, self._letters(written)
+        calls = [self._words_of(call) for turn in turns for call in turn.get("tool_calls") or ()]
         needed = Counter(word for name, *keys in calls for word in keys or [name])
         if any(letters.count(word) < count for word, count in needed.items()):
-            raise Unusable("the chat template leaves out a tool call, or some of its arguments")
+            raise Unusable(f"the chat template leaves out a tool call, or some of its arguments ({_OTHER_TEMPLATE})")
         if any(name not in letters for name, *_ in calls):
-            self._announce("the chat template writes a tool call's arguments, but not the tool's name")
+            raise Unusable(f"the chat template leaves out a tool call's name ({_OTHER_TEMPLATE})")
         for turn in turns:
-            thought, reply = map(_letters, _parts(turn))
-            if reply not in letters and reply not in _letters(written.replace("\\n", "\n")):
-                if not calls:
-                    raise Unusable("the chat template leaves out the text of the assistant's turn")
-                self._announce("the chat template drops or moves the text beside a tool call, so it is not trained on")
-            if thought and thought not in _letters(learnt):
-                which = "the reply" if is_last else "earlier turns"
-                how = "does not mark" if thought in letters else "drops"
-                self._announce(f"the chat template {how} the reasoning of {which}, so that is not trained on")
+            parts = markup.parts_of(turn | {"content": turn["content"].translate(self._shown)})
+            reasoning, reply = map(self._letters, parts)
+            if reasoning:
+                _, found, after = self._letters(learnt).partition(reasoning)
+                is_within_reply = reasoning in reply and reply not in after
+                # With thinking off, a template closes the reasoning before the model can write any.
+                head = written.partition(parts[0].strip()[:40])[0]
+                if not found or is_within_reply or (turn is turns[0] and self._closes_reasoning(head)):
+                    return _REASONING
+            if reply not in letters and reply not in self._letters(written.replace("\\n", "\n")):
+                return "the text beside a tool call" if calls else "the text of the assistant's turn"
+        return None
+
+    def _closes_reasoning(self, head: str) -> bool:
+        start, end = self._chat.markup.tags
+        return not self._chat.markup.has_channels and start in head and end in head[: head.rindex(start)]
+
+    def _check_tools(self) -> None:
+        """A row may describe its tools in a message as well, and then needs no template for them."""
+        if not self._arguments.get("tools") or self._chat.ends.writes_tools:
+            return
+        said = "".join(m["content"] for m in self._messages if m["role"] in ("system", "developer", "user"))
+        described = (tool.get("function", tool) for tool in self._arguments["tools"])
+        if not all(re.search(rf"[\"'`]{re.escape(str(tool.get('name')))}[\"'`]", said) for tool in described):
+            raise Unusable(f"the chat template leaves out `tools`, so the model would not see them ({_OTHER_TEMPLATE})")
 
     def _check_context(self, text: str, context: Messages) -> None:
-        for role in self._roles_left_out():
-            self._announce(f"the chat template leaves out a `{role}` turn, so the model does not see it")
+        """What a template drops of earlier reasoning, or beside earlier calls, a served model does not read either."""
+        self.check_turns()
         replies = [message for message in context if message["role"] == "assistant"]
-        letters, at = _letters(text) if replies else "", 0
+        letters, at = self._letters(text.replace("\\n", "\n")) if replies else "", 0
         for message in replies:
-            calls = [("tool calls", _words_of(call)[:2][-1]) for call in message.get("tool_calls") or ()]
-            for what, part in [("reasoning", _letters(_parts(message)[0])), *calls]:
+            calls = [("a tool call", self._words_of(call)[:2][-1]) for call in message.get("tool_calls") or ()]
+            reply = self._letters(self._chat.markup.content(message["content"]).replace("\\n", "\n"))
+            for what, part in calls or [("an `assistant` turn", reply)]:
                 if (found := letters.find(part, at)) < 0:
-                    return self._announce(f"the chat template drops the {what} of earlier turns from the prompt")
+                    raise Unusable(
+                        f"the chat template leaves out {what}, so the model would not see it ({_OTHER_TEMPLATE})"
+                    )
                 at = found + len(part)
 
+    def _words_of(self, call: Mapping[str, Any]) -> list[str]:
+        """The letters of the function's name, and of its arguments' names."""
+        arguments = call_arguments(call["function"])
+        keys = [key for key in map(str, arguments) if key.isascii()] if isinstance(arguments, Mapping) else []
+        return [self._letters(str(word)) for word in (call["function"].get("name") or "", *keys)]
+
+    def _letters(self, text: str) -> str:
+        """Templates trim and re-wrap text, and may write its reasoning tags in their own way."""
+        return re.sub(r"\W+", "", self._chat.markup.any_tag.sub("", text))
+
     def _roles_left_out(self) -> list[str]:
-        """Raises Unusable if the last thing that the user said is among the turns."""
         messages = self._messages
         asked = {i for i, m in enumerate(messages) if m["role"] != "assistant" and m["content"].strip()}
         marked = [{**m, "content": f"zQ{i}bQz{m['content']}"} if i in asked else m for i, m in enumerate(messages)]
         try:
-            text = self._chat.render(marked, self._arguments, is_open=messages[-1]["role"] != "assistant")
+            text = self._render(marked, is_open=messages[-1]["role"] != "assistant")
         except Unusable:
             text = "".join(f"zQ{i}bQz" for i in asked if messages[i]["role"] != "developer")
         lost = asked - {int(mark[1]) for mark in _MARKS.finditer(text)}
-        if max((i for i in asked if messages[i]["role"] == "user"), default=None) in lost:
-            raise Unusable("the chat template leaves out the user's turn")
         return list(dict.fromkeys(messages[i]["role"] for i in sorted(lost)))
 
 
@@ -205,30 +281,3 @@ def _marked_part(marked: Spans, floor: int, end: int, ceiling: int, text: str) -
     if own and own[-1][1] < end and re.fullmatch(r"\s*\S*", text[own[-1][1] : end]):
         own[-1] = own[-1][0], end
     return own
-
-
-def common_start(text: str, other: str) -> int:
-    """The length of the common start, in whole words and tags: <think> and <tool_call> share nothing."""
-    if text.startswith(other):
-        return len(other)
-    pairs = zip(_UNIT.finditer(text), _UNIT.finditer(other), strict=False)
-    return next((a.start() for a, b in pairs if a[0] != b[0]), len(text))
-
-
-def _parts(message: dict[str, Any]) -> tuple[str, str]:
-    """A turn's reasoning and its reply."""
-    thought, _, reply = message["content"].rpartition("</think>")
-    given = (message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str) and message[key])
-    return next(given, thought.rpartition("<think>")[2]), reply
-
-
-def _words_of(call: Mapping[str, Any]) -> list[str]:
-    """The letters of the function's name, and of its arguments' names."""
-    arguments = call_arguments(call["function"])
-    keys = [key for key in map(str, arguments) if key.isascii()] if isinstance(arguments, Mapping) else []
-    return [_letters(str(word)) for word in (call["function"].get("name") or "", *keys)]
-
-
-def _letters(text: str) -> str:
-    """Templates trim and re-wrap text, and may write its thinking tags in their own way."""
-    return re.sub(r"</?think>|\W+", "", text)

@@ -19,6 +19,8 @@ TOOL = {
     },
 }
 ASKING = {"role": "user", "content": "Hi"}
+TAG = re.compile(r'<[^<>\s"\\]{1,60}>|<\|"\|>|\[/?[A-Z_]{2,}\]|◁[^◁▷]{1,60}▷')
+_UNIT = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 RESULT = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MARK}
 
 
@@ -26,6 +28,14 @@ def calling(arguments: Any, count: int = 1) -> Messages:
     """A conversation that ends with calls of TOOL."""
     call = {"id": CALL_ID, "type": "function", "function": {"name": "tool", "arguments": arguments}}
     return [ASKING, {"role": "assistant", "content": "", "tool_calls": [call] * count}]
+
+
+def common_start(text: str, other: str) -> int:
+    """The length of the common start, in whole words and tags: <think> and <tool_call> share nothing."""
+    if text.startswith(other):
+        return len(other)
+    pairs = zip(_UNIT.finditer(text), _UNIT.finditer(other), strict=False)
+    return next((a.start() for a, b in pairs if a[0] != b[0]), len(text))
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,8 @@ class TurnEnds:
         _, self.header, between, _, tail = parts if len(parts) == 5 else [""] * 5  # the header leads to a reply's text
         shared, middle, last = self._compare(between, tail)
         self._ends_itself = bool(shared or last)  # else the next role's token ends a turn
-        after_user = next((piece for piece in self._pieces(self.header) if piece in self._specials), None)
+        self.header_tokens = [piece for piece in self._pieces(self.header) if piece in self._specials]
+        after_user = next(iter(self.header_tokens), None)
         final = next((token for token in shared if tail.rstrip().endswith(token)), None)
         if closer := next((token for token in (eos, final, after_user, *shared) if token and token in shared), None):
             middle = last = closer

@@ -6,9 +6,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
+from rayrl import notices
 from rayrl.config import Config
 from rayrl.errors import RunError, UserError
-from rayrl.notices import logger
 from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 
@@ -58,7 +58,7 @@ class Monitor:
         self._run.logs.write_metrics(step, metrics)
         self._display.show(step, metrics)
         for name, text in self._advisor.observe(step, metrics).items():
-            logger.warning(text)
+            notices.relayed()(message=text)
             self._run.logs.write_advice(step, name, text)
         for output in self._outputs:
             output(step, metrics)

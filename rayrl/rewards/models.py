@@ -1,18 +1,20 @@
 """The reward model and the local judge. A reward actor holds one copy of each."""
 
 import re
-from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from rayrl.config.data import DataConfig
 from rayrl.config.model import ModelConfig
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
+from rayrl.models.chat import Chat
 from rayrl.models.rope import rope_switch
-from rayrl.models.scored_text import MARK, Messages, ScoredText
+from rayrl.models.scored_text import MARK, ScoredText
+from rayrl.records import Messages
 
 from .model_files import load_scorer
 from .questions import as_text, for_judge, in_both_orders, prompt_as_read, replies_of
@@ -31,6 +33,7 @@ class LocalModel:
         self.option, self.name, self.config = f"reward.{key}", getattr(config, key), config
         model = ModelConfig(name=self.name, trust_remote_code=config.trust_remote_code)
         self.model, self.tokenizer = load_scorer(auto_class, model, self.option, device)
+        self.chat = Chat(self.tokenizer, DataConfig())
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
         self.max_length = min(self.tokenizer.model_max_length, positions)
         switch = rope_switch(self.model.config)
@@ -77,8 +80,7 @@ class RewardModel(LocalModel):
     def __init__(self, config: RewardConfig, device: str) -> None:
         super().__init__(AutoModelForSequenceClassification, "model", config, device)
         self._label = self._find_label([label for _, label in sorted(self.model.config.id2label.items())])
-        specials = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        self._text = ScoredText(self._render, specials)
+        self._text = ScoredText(self.chat)
 
     def output(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         logits = self.model(input_ids=ids, attention_mask=mask).logits.float()  # [rows, classes]
@@ -111,13 +113,10 @@ class RewardModel(LocalModel):
         if self.config.model_input == "completion":
             return self.encode(group.completions[index], templated=False) or [self.tokenizer.eos_token_id]
         prompt, replies = prompt_as_read(group, index), replies_of(group, index)
-        if self.tokenizer.chat_template:
+        if self.chat.has_template:
             return self.encode(self._text.of(prompt, replies, group.template_arguments or {}), templated=True)
         gap = "" if isinstance(prompt, str) else "\n"  # a model with no template continues its prompt
         return self.encode(as_text(prompt) + gap + as_text(replies), templated=False)
-
-    def _render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
-        return self.tokenizer.apply_chat_template(messages, **{**arguments, "tokenize": False})
 
 
 class ModelJudge(LocalModel):
@@ -128,7 +127,7 @@ class ModelJudge(LocalModel):
 
     def __init__(self, config: RewardConfig, device: str) -> None:
         super().__init__(AutoModelForCausalLM, "judge_model", config, device)
-        if not self.tokenizer.chat_template:
+        if not self.chat.has_template:
             raise UserError(f"reward.judge_model: {config.judge_model} has no chat template; use an instruction model.")
         self._letters = [self.encode(letter, templated=True)[-1] for letter in "AB"]
 
@@ -159,7 +158,7 @@ class ModelJudge(LocalModel):
     def _row(self, chat: Messages) -> list[int]:
         """Up to where the template writes a reply's text, which is past any reasoning that a prompt would open."""
         whole = [*chat, {"role": "assistant", "content": MARK}]
-        text = self.tokenizer.apply_chat_template(whole, tokenize=False, enable_thinking=False)
+        text = self.chat.render(whole, {"enable_thinking": False})
         return self.encode(text.rpartition(MARK)[0].rstrip(" "), templated=True)
 
     def _winner(self, straight: float | Failure, swapped: float | Failure) -> float | Failure | None:

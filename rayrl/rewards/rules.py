@@ -54,8 +54,3 @@ def is_blank(answer: Any) -> bool:
     if isinstance(answer, str | list | tuple):
         return not (answer.strip() if isinstance(answer, str) else answer)
     return answer is None or (isinstance(answer, float) and math.isnan(answer))
-
-
-def opened_thought(prompt_text: str) -> str:
-    """The start of the reply, where a chat template writes it for the model."""
-    return prompt_text[prompt_text.rindex("<think>") :] if prompt_text.rstrip().endswith("<think>") else ""

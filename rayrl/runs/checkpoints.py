@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rayrl import notices
 from rayrl.data import json_codec
 from rayrl.errors import RunError, UserError
-from rayrl.notices import logger
 from rayrl.records import ScoredGroup
 from rayrl.storage import files_in, reaching
 
@@ -65,7 +65,7 @@ class CheckpointStore:
             with reaching(self.path):
                 self._prune(step)
         except OSError as error:
-            logger.warning(f"Step {step} is saved, but older checkpoints could not be deleted ({error}).")
+            notices.PRUNE_FAILED(step=step, error=error)
 
     def folder_of(self, step: int) -> Path:
         return self._folders()[step]
@@ -78,7 +78,7 @@ class CheckpointStore:
                 damaged[folder] = damage
                 continue
             for bad, damage in damaged.items():
-                logger.warning(f"{bad} is damaged ({damage}). {self._set_aside(bad)}; going back to step {step}.")
+                notices.CHECKPOINT_DAMAGED(folder=bad, damage=damage, fate=self._set_aside(bad), step=step)
             return _open(folder, step)
         if damaged:
             # They stay where they are, so that the next attempt fails too and does not start from nothing.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rayrl.notices import logger
+from rayrl import notices
 
 from .atomic import write_file
 
@@ -21,13 +21,8 @@ def record_code(folder: Path, codes: Codes, redact: Callable[[str], str], step: 
     for what in sorted(before.keys() | codes.keys()):
         old, new = before.get(what), codes.get(what)
         if old is None or new is None:
-            logger.warning(
-                f"This run was trained to step {step} {'without' if old is None else 'with'} {what}, unlike now."
-            )
+            notices.CODE_ADDED_OR_REMOVED(step=step, with_or_without="without" if old is None else "with", what=what)
         elif changed := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
-            logger.warning(
-                f"The code of {what} has changed since step {step} was trained, in {', '.join(changed)}. "
-                f"The run goes on with the new code; {CODE_FILE} keeps both."
-            )
+            notices.CODE_CHANGED(what=what, step=step, parts=", ".join(changed), file=CODE_FILE)
     if not stretches or before != codes:
         write_file(path, json.dumps([*stretches, {"from_step": step or 0, "code": codes}], indent=2).encode())

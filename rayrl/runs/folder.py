@@ -11,11 +11,11 @@ from typing import Any, Self
 
 import yaml
 
+from rayrl import notices
 from rayrl.config import Config
 from rayrl.config.options import all_options
 from rayrl.config.schema import with_options
 from rayrl.errors import UserError
-from rayrl.notices import logger
 from rayrl.storage import is_url, path_of, reaching
 
 from .atomic import move, recover, remove_folder, write_file, writing_folder
@@ -217,7 +217,7 @@ class RunFolder:
         if self.finished:
             return
         if changes:
-            logger.info(f"Options changed since this run last started: {'; '.join(map(str, changes))}")
+            notices.OPTIONS_CHANGED(changes="; ".join(map(str, changes)))
         self._write_status(finished=False)
         record_code(self.path, self._code, self._redact, step=steps[0] if steps else None)
         write_file(
@@ -237,7 +237,7 @@ class RunFolder:
         except BlockingIOError:
             raise UserError(f"Another run is writing to {self.path}. Stop it, or use another output_dir.") from None
         except OSError as error:  # Lustre without its flock option, and some FUSE mounts
-            logger.warning(f"{self.path} cannot be locked ({error.strerror}): make sure that no other run uses it.")
+            notices.NOT_LOCKED(path=self.path, cause=error.strerror)
         else:
             stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough while a forked child lives
 
@@ -254,10 +254,7 @@ class RunFolder:
         for name in ("config.yaml", CODE_FILE, *_RESULTS):
             if (self.home / name).exists():
                 move(self.home / name, attempt / name)
-        logger.warning(
-            f"The last attempt reached step {last_step} but left no checkpoint, so training starts again. "
-            f"Its logs are now in {attempt}."
-        )
+        notices.STARTING_AGAIN(step=last_step, folder=attempt)
 
     def _write_status(self, finished: bool) -> None:
         status = {"finished": finished, "options": self.options}

@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from rayrl import notices
 from rayrl.config.run import HubConfig
 from rayrl.errors import RunError, UserError
 from rayrl.models.source import ADAPTER_CONFIG
-from rayrl.notices import logger
 from rayrl.storage import is_url
 
 
@@ -47,4 +47,4 @@ def push(final_dir: Path, repo: str) -> None:
         raise RunError(
             f"The model is in {final_dir}, but was not pushed: {error}. The same command tries again."
         ) from None
-    logger.info("Pushed the model to %s.", repo)
+    notices.PUSHED(repo=repo)

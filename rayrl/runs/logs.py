@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rayrl import notices
 from rayrl.images import thumbnail
-from rayrl.notices import logger
 from rayrl.records import Metrics, ScoredGroup
 
 from .atomic import fsync, write_file
@@ -78,7 +78,7 @@ class RunLogs:
         files = self._files()
         for name, size in sizes.items():
             if name not in files or files[name].stat().st_size < size:
-                logger.warning(f"{self._path / name} has lost rows since step {step} was saved; it will have a gap.")
+                notices.LOG_HAS_GAP(path=self._path / name, step=step)
         for name, path in files.items():
             if name not in sizes:
                 path.unlink()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-from rayrl.notices import logger
+from rayrl import notices
 from rayrl.storage import files_in, reaching, upload
 
 PUSH_SECONDS = 60
@@ -70,6 +70,6 @@ class Mirror:
         try:
             self.push()
         except OSError as error:
-            logger.warning(f"The logs could not be sent to {self.remote} ({error}). They are in {self.local}.")
+            notices.LOGS_NOT_SENT(remote=self.remote, error=error, local=self.local)
             return False
         return True

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rayrl import notices
 from rayrl.errors import RunError, UserError
-from rayrl.notices import logger
 
 # `hf_token` and `OPENAI_API_KEY` name secrets; `max_new_tokens`, `eos_token` and `answer_key` do not.
 _SECRET_NAME = re.compile(
@@ -79,7 +79,7 @@ def masking_secrets(options: Mapping[str, Any], logs_dir: Path | None = None) ->
         record.msg, record.args = redact(record.getMessage()), ()
         return True
 
-    logger.addFilter(mask_record)
+    notices.logger.addFilter(mask_record)
     try:
         yield
     except (UserError, RunError) as error:  # these may quote an actor's error, and are about to be printed
@@ -90,8 +90,8 @@ def masking_secrets(options: Mapping[str, Any], logs_dir: Path | None = None) ->
             try:
                 redact.mask_file(path)
             except OSError as error:
-                logger.warning(f"{path} could not be checked for secrets ({error.strerror}).")
-        logger.removeFilter(mask_record)
+                notices.NOT_MASKED(path=path, cause=error.strerror)
+        notices.logger.removeFilter(mask_record)
 
 
 def _is_secret(name: object, value: Any) -> bool:

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rayrl import notices
 from rayrl.config.sampling import SamplingConfig
 from rayrl.errors import RunError
-from rayrl.notices import WarnOnce
 from rayrl.records import GroupSummary, Prompt
 from rayrl.seeds import derive_fraction, derive_seed
 
@@ -70,7 +70,7 @@ class SamplingPolicy:
         self._num_rounds = 0  # of `resample`, in this step
         self._rounds_of_batch = 0
         self._held_up = False  # this step had enough groups, but had to wait for one that was due
-        self._warn_once = WarnOnce()
+        self._once = notices.Once()
         self._flat_passes: dict[int, int] = {}  # in a row, by prompt id
 
         self._queue: deque[tuple[Prompt, int]] = deque()  # prompts and their attempts, served before new data
@@ -187,11 +187,7 @@ class SamplingPolicy:
             if not self._waiting and self._step == 0 and self._keep_rate.dropped:
                 raise RunError(f"The data ended before the first step. {self._keep_rate.diagnosis()}")
             if self._out_of_rounds():
-                self._warn_once(
-                    "max_rounds",
-                    f"sampling.max_rounds ({self._config.max_rounds}) gave only {len(self._waiting)} of {size} groups. "
-                    "Such steps train on a smaller batch: raise it or sampling.prompts_per_round to fill them.",
-                )
+                self._once(notices.SMALLER_BATCH, rounds=self._config.max_rounds, count=len(self._waiting), size=size)
         oldest = sorted(self._waiting.values(), key=lambda group: (group.version, group.order))[:size]
         self._batch = {group.key: self._waiting.pop(group.key) for group in oldest}
         if self._batch:

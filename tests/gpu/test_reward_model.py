@@ -1,7 +1,7 @@
 import pytest
 
 from rayrl.config.reward import RewardConfig
-from rayrl.rewards.calling import Group
+from rayrl.rewards.view import Group
 from tests.tiny import tiny_model, tiny_tokenizer
 
 

@@ -276,6 +276,23 @@ def test_the_official_client_with_tools_streams_limits_and_keys(tiny_agent, tmp_
     assert {request.temperature for request, *_ in calls} == {1.0} and caplog.text.count("are overridden") == 1
 
 
+def test_a_request_for_a_constrained_reply_is_refused_and_not_answered_freely(tiny_agent):
+    async def agent(base_url, api_key, model, prompt):
+        import openai
+
+        create, refused = openai.AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions.create, 0
+        asked = {"response_format": {"type": "json_object"}, "tool_choice": "required", "logit_bias": {"7": 100}}
+        for name, value in (*asked.items(), ("guided_choice", ["a"]), ("tool_choice", "auto")):
+            try:
+                await create(model=model, messages=prompt, extra_body={name: value})
+            except openai.BadRequestError as error:
+                refused += name in str(error)
+        return refused
+
+    found = one_episode(tiny_agent, scripted("Go"), agent=agent)
+    assert (found.score, found.episode.turn_lengths) == (4, (3,))
+
+
 def test_an_agents_calls_at_once_wait_for_room_and_do_not_meet_a_false_limit(tiny_agent):
     async def agent(base_url, api_key, model, prompt):
         import openai

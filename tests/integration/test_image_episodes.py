@@ -121,6 +121,21 @@ def test_a_text_model_fails_the_episode_with_the_cause(tiny_llama, caplog):
     assert found.episode.failed and "reads only text" in caplog.text
 
 
+def test_an_episode_that_never_shows_its_rows_image_fails_with_the_cause(tiny_vlm, caplog):
+    async def blind(base_url, api_key, model):
+        import openai
+
+        create = openai.AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        await create(model=model, messages=[{"role": "user", "content": "What is in it?"}])
+        return 1.0
+
+    options = {"agent.max_tokens": 200}
+    found = one_episode(tiny_vlm(), scripted("Go"), options, rows=ROWS, agent=blind)
+    assert found.score is None and found.episode.ending == "refused" and "data.ignore_columns" in caplog.text
+    options |= {"data.ignore_columns": ["image", "images"]}
+    assert one_episode(tiny_vlm(), scripted("Go"), options, rows=ROWS, agent=blind).score == 1
+
+
 def test_the_endpoint_opens_no_file(tiny_vlm, tmp_path, caplog):
     A.save(tmp_path / "a.png")
     rows = [{"prompt": "Look.", "url": str(tmp_path / "a.png")}]

@@ -1,5 +1,7 @@
-"""The trained tokens under every chat template that the installed TRL ships, read in place."""
+"""The trained tokens, and the reading of replies, under every chat template that the installed TRL ships."""
 
+import functools
+import json
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,15 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rayrl.agents.calls import choose_parser, make_parser, written_call
+from rayrl.agents.call_form import written_call, written_reply
+from rayrl.agents.calls import choose_parser, make_parser
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.transcript import Call, as_completion
 from rayrl.agents.writing import Writer
 from rayrl.config.data import DataConfig
 from rayrl.data import open_data
-from rayrl.errors import UserError
+from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
-from rayrl.models.turn_ends import TOOL
+from rayrl.models.spans import Conversation
+from rayrl.models.turn_ends import TOOL, calling, common_start
 from rayrl.records import Completion
 from tests.tiny import tiny_tokenizer
 
@@ -59,7 +63,7 @@ def trained_pieces(tokenizer, row):
     return [[ord(char) - 1 for char in piece] for piece in pieces.split("\0") if piece]
 
 
-REFUSALS = "failed|moves a turn|does not mark|leaves out (a tool call|a `(tool|system)` turn|the user's turn)"
+REFUSALS = "failed|moves a turn|does not mark|leaves out (`tools`|a tool call|a `(tool|system)` turn|the user's turn)"
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
@@ -132,12 +136,10 @@ def test_a_tool_loop_reads_calls_as_the_template_writes_them(name, joins):
         pytest.skip("TRL is not installed")
     chat = Chat(tokenizer_for(file), DataConfig())
     parser = choose_parser(chat, None)
-    dialogue = Dialogue(chat, Writer(chat, parser), make_parser(chat, parser), parser == "harmony")
-    written = (written_call(chat) or ["", '<tool_call>{"name": "tool", "arguments": {"key": "zQmarkQz"}}</tool_call>'])[
-        1
-    ]
+    dialogue = Dialogue(chat, Writer(chat, parser), make_parser(chat, parser))
+    written = written_call(chat) or '<tool_call>{"name": "tool", "arguments": {"key": "zQmarkQz"}}</tool_call>'
     messages, calls = [turn("user", "Hi")], []
-    replies = [written.rpartition("</think>")[2].lstrip() if name == "qwen3" else written, "Seven"]
+    replies = [written, "Seven"]
     if name == "gptoss":
         thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>"
         call = 'commentary to=functions.tool <|constrain|>json<|message|>{"key":"zQmarkQz"}'
@@ -151,10 +153,76 @@ def test_a_tool_loop_reads_calls_as_the_template_writes_them(name, joins):
             np.int32,
         )
         reply = Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), chat.decode(ids.tolist()))
-        heard = dialogue.hear(question, reply, [TOOL], number)
+        heard = dialogue.hear(question, reply, [TOOL], number).turn
         calls.append(Call(question.token_ids, reply))
         messages += [heard.message, turn("tool", "GIVEN", name="tool", tool_call_id="c00000000")]
     assert messages[1]["tool_calls"][0]["function"] == {"name": "tool", "arguments": {"key": "zQmarkQz"}}
     assert heard.text == "Seven" and "tool_calls" not in heard.message
     assert all(word in chat.tokenizer.decode(question.token_ids) for word in ("zQtoolQz", "zQmarkQz", "GIVEN"))
     assert not joins or not as_completion((), calls, 0).forks
+
+
+@functools.cache
+def chat_for(file):
+    return Chat(tokenizer_for(file), DataConfig())
+
+
+def as_sampled(chat, text):
+    ids = np.array(chat.tokenizer.encode(text, add_special_tokens=False), np.int32)
+    return Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), chat.decode(ids.tolist()))
+
+
+WHY, SAID = "First 7,\nthen 9.", "It is 12."
+# These close the reasoning before the model can write any, unless thinking is turned on.
+THINKING_OFF = r"deepseekv3_v[56]|gemma4_v[789]_training|laguna_(v3|training|v2_training)|qwen3_5_nothink_training"
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_reasoning_is_trained_as_written_and_rewards_get_the_text_without_it(file):
+    chat = chat_for(file)
+    messages = [turn("user", "Is <think> a tag?"), turn("assistant", SAID, reasoning_content=WHY)]
+    try:
+        ((text, spans),) = Conversation(chat, messages, {}).sequences([False, True])
+    except Unusable as error:
+        assert re.match(THINKING_OFF, file.stem) and "leaves out the reasoning" in str(error)
+        return
+    assert WHY in "".join(text[start:end] for start, end in spans)
+    at = common_start(text, chat.render(messages[:1], {}, is_open=True))
+    reply = text[at:].rstrip()
+    read = chat.markup.read(as_sampled(chat, reply), text[:at])
+    assert (chat.markup.split(read.text).reasoning, read.content) == (WHY, SAID)
+    assert chat.markup.read(as_sampled(chat, reply[: reply.index("then")]), text[:at]).content == ""
+
+
+ARGUMENTS = {"text": " <think> </tool_call>\n", "code": "007", "n": 3, "limit": None, "xs": ["a", 1], "on": False}
+TYPES = {
+    "text": "string",
+    "code": "string",
+    "n": "integer",
+    "limit": ["integer", "null"],
+    "xs": "array",
+    "on": "boolean",
+}
+PARAMETERS = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
+TYPED_TOOL = {"type": "function", "function": {"name": "tool", "description": "A", "parameters": PARAMETERS}}
+PARSERS = {}  # by the form of a call, which many templates share
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_reply_with_reasoning_text_and_calls_reads_back_as_the_template_writes_it(file):
+    chat = chat_for(file)
+    if (form := written_call(chat, ARGUMENTS)) not in PARSERS:
+        PARSERS[form] = choose_parser(chat, None)
+    writer = Writer(chat, PARSERS[form])
+    message = calling(ARGUMENTS, 1 + writer.takes_several_calls)[-1] | {"content": SAID, "reasoning_content": WHY}
+    if not form:  # the template has no calls, so rayrl has them written into the text
+        calls = (json.dumps(call["function"]) for call in message.pop("tool_calls"))
+        message["content"] += "".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in calls)
+    elif not writer.takes_text_beside_reasoning:
+        message["content"] = ""
+    prompt, written = written_reply(chat, message)
+    written = chat.markup.opening(prompt) + written
+    reply = make_parser(chat, PARSERS[form])(written, [TYPED_TOOL])
+    assert reply.reasoning == WHY * (WHY in written)
+    assert writer.visible(reply.content) == SAID * (SAID in written)
+    assert reply.calls == [{"name": "tool", "arguments": ARGUMENTS}] * written.count("007") and not reply.bad_calls

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -51,3 +52,14 @@ def test_the_learner_asks_neither_for_the_algorithm_nor_for_its_rank():
             used = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
             assert not used & {"algorithm", "pairwise", "online"}, module
             assert not used & {"get_rank", "get_world_size"} or module == "rayrl.learners.mesh"
+
+
+def test_notices_are_kept_in_one_place_and_each_is_used():
+    sources = {module: path.read_text() for module, path in FILES.items()}
+    speaks = re.compile(r"logger\.(info|warning|error|log)\(|warnings\.warn\(|\bNotice\(")
+    assert {module for module, text in sources.items() if speaks.search(text)} == {
+        "rayrl.notices",
+        "rayrl.monitoring.progress",
+    }
+    used = {name for text in sources.values() for name in re.findall(r"\bnotices\.([A-Z0-9_]+)\b", text)}
+    assert used == set(re.findall(r"^([A-Z0-9_]+) = ", sources["rayrl.notices"], re.MULTILINE))

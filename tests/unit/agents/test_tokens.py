@@ -46,7 +46,7 @@ class Talk:
         marks = 1000 * len(self.calls) + 1 + np.arange(len(ids), dtype=np.float32)  # each sampled token's own
         arrays = np.array(ids, np.int32), marks, np.ones(len(ids), bool)
         completion = Completion(*arrays, self.chat.decode(ids), "stop" if finished else "length")
-        turn = self.dialogue.hear(question, completion, self.tools, len(self.calls))
+        turn = self.dialogue.hear(question, completion, self.tools, len(self.calls)).turn
         self.calls.append(Call(question.token_ids, completion))
         self.messages.append(turn.message)
         return turn

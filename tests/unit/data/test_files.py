@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from rayrl.config.data import DataConfig
 from rayrl.data import files, json_files, read_rows
 from rayrl.errors import UserError
-from rayrl.notices import WarnOnce
+from rayrl.notices import Once
 
 ROWS = [{"prompt": 'Größe, "in" 厘米?\nSay it', "answer": "007"}, {"prompt": "Half; as a decimal", "answer": "0.50"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -136,7 +136,7 @@ def test_json_reads_the_same_wherever_a_chunk_ends(tmp_path_factory, rows, chunk
     path.write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_files, "_CHUNK_CHARS", chunk)
-        found = list(files.read_file(path, DataConfig(), WarnOnce()))
+        found = list(files.read_file(path, DataConfig(), Once()))
     assert found == [(f"{path}, line {2 + 3 * i if indent else 1}", row) for i, row in enumerate(rows)]
 
 

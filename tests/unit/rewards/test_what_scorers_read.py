@@ -1,5 +1,8 @@
 """Reward models and judges read what the policy read, and a reward model is trained on what it will later read."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -15,6 +18,7 @@ from rayrl.rewards.models import ModelJudge, RewardModel
 from rayrl.rewards.questions import for_judge
 from rayrl.rewards.results import Failure
 from rayrl.rewards.tournament import read_winners
+from rayrl.rewards.view import Exchange
 from tests.tiny import TEMPLATE, save_tiny_model, save_tiny_scorer, tiny_tokenizer
 from tests.unit.check.test_models import LONGROPE
 from tests.unit.rewards.scoring import group
@@ -36,6 +40,11 @@ def seen(prompt, *texts):
 def scores(folder, *texts, **options):
     model = RewardModel(RewardConfig(model=str(folder), model_input="completion", **options), "cpu")
     return [getattr(each, "value", each) for each in model.score([seen(group("").prompt, *texts)])[0]]
+
+
+def with_template(folder, template):
+    Path(folder, "chat_template.jinja").write_text(template)
+    return folder
 
 
 def logit(model, text):
@@ -93,9 +102,8 @@ def test_a_completion_cannot_forge_turns(tiny_scorer):
         "{{ raise_exception('no') if messages[0].role == 'system' }}" + TEMPLATE,
     ],
 )
-def test_what_a_template_has_no_place_for_goes_into_the_first_turn(tiny_scorer, template):
-    model = RewardModel(RewardConfig(model=tiny_scorer), "cpu")
-    model.tokenizer.chat_template = template
+def test_what_a_template_has_no_place_for_goes_into_the_first_turn(tmp_path, template):
+    model = RewardModel(RewardConfig(model=with_template(save_tiny_scorer(tmp_path), template)), "cpu")
     read = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
     prompt = group("", messages=read, template_arguments={"tools": TOOLS}).prompt
     assert tiny_tokenizer().decode(model._row(seen(prompt, "So."), 0)) == (
@@ -111,9 +119,9 @@ def test_a_judge_of_ones_own_gets_the_filled_prompt_in_the_rows_form():
     assert [turn["content"] for turn in for_judge(seen(chat, "a"), len).prompt] == ["Be kind.", "Say: Why?"]
 
 
-def test_the_local_judge_is_read_past_a_thought_that_its_prompt_opens(tiny_llama):
-    judge = ModelJudge(RewardConfig(judge_model=tiny_llama), "cpu")
-    judge.tokenizer.chat_template = TEMPLATE.replace("<|assistant|>{% endif", "<|assistant|><think>{% endif")
+def test_the_local_judge_is_read_past_a_thought_that_its_prompt_opens(tmp_path):
+    template = TEMPLATE.replace("<|assistant|>{% endif", "<|assistant|><think>{% endif")
+    judge = ModelJudge(RewardConfig(judge_model=with_template(save_tiny_model(tmp_path), template)), "cpu")
     assert tiny_tokenizer().decode(judge._row([{"role": "user", "content": "A?"}])) == "<s><|user|>A?</s><|assistant|>"
 
 
@@ -173,3 +181,21 @@ def test_completions_with_all_their_verdicts_are_scored_among_themselves(kind, m
     pairs = [(0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3)]
     results = read_winners([Failure(kind, "") if pair in missing else 0 for pair in pairs], "abcd")
     assert [each.kind if isinstance(each, Failure) else each.value for each in results] == expected
+
+
+def test_an_episode_is_read_whole(tiny_scorer):
+    call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+    turns = [
+        {"role": "user", "content": "Sum?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "7"},
+        {"role": "assistant", "content": "It is 7."},
+    ]
+    episode = replace(seen(group("", content="").prompt, "It is 7."), episodes=[Exchange(turns, 1, (), {})])
+    written = '{"name": "add", "arguments": {}}'
+    row = RewardModel(RewardConfig(model=tiny_scorer), "cpu")._row(episode, 0)
+    assert tiny_tokenizer().decode(row) == (
+        f"<s><|user|>Sum?</s><|assistant|>{written}</s><|user|>7</s><|assistant|>It is 7.</s>"
+    )
+    judged = for_judge(episode, ModelJudge)
+    assert (judged.prompt, judged.completions) == ("Sum?", [f"assistant: {written}\ntool: 7\nassistant: It is 7.\n"])
