@@ -58,7 +58,7 @@ class CallForm:
     @classmethod
     def of(cls, chat: Chat) -> "CallForm":
         written = written_call(chat).strip()
-        tags = TAG.findall(written)
+        tags = [re.sub(r"(?<==)tool>$", "", tag) for tag in TAG.findall(written)]  # without the function's name
         start = next((tag for tag in tags if re.search("tool|call|function", tag, re.IGNORECASE)), "")
         if not start and not chat.markup.has_channels and (first := re.match(r"<[^<>=]+[>=]", written)):
             start = first[0]

@@ -109,8 +109,8 @@ class Parser:
             return self._form.start in text
         names = "|".join(re.escape(_function(tool).get("name", "\0")) for tool in tools)
         return not re.search(r'\{\s*"', text) or bool(
-            re.search(rf'"name"\s*:\s*"(?:{names})"|"name"\s*:[^{{}}]*"(?:parameters|arguments)"\s*:\s*\{{', text)
-            or re.search(rf'\b(?:{names})\W{{0,3}}[({{]|"(?:{names})"', text)
+            re.search(rf'"(?:\w*name|tool|function)"\s*:\s*"(?:{names})"|\b(?:{names})\W{{0,3}}[({{]', text)
+            or re.search(r'"name"\s*:[^{}]*"(?:parameters|arguments)"\s*:\s*\{', text)
         )
 
 

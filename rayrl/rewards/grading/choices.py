@@ -9,7 +9,8 @@ _CHOICE = re.compile(
 )
 _ANOTHER = re.compile(
     r"^[ ,;/&]*(?:(?:and|or|maybe|perhaps|possibly|option|choice|或|和) ?)*\(?[A-J]\b(?! [a-z]{3}|')"
-    r"|(?:^| )\([A-Ja-j]\)|(?:^|, | or )[A-J][.)](?: |$)|\bor (?:(?:maybe|perhaps|possibly|option|choice) )*[A-J]\b"
+    r"|(?:^| )\([A-Ja-j]\)|(?:^|, | or )[A-J][.)](?: |$)| [A-J]\) \S"
+    r"|\bor (?:(?:maybe|perhaps|possibly|option|choice) )*[A-J]\b"
 )
 _REJECTED = re.compile(r" ?(?:is (?:not|wrong|incorrect|false)|isn't|cannot|can't)\b")
 _RULED_OUT = re.compile(r",? \(?(?:and |but )?(?:not|rather than) .*")

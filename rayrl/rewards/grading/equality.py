@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from itertools import accumulate
 
 from .choices import read_choice, true_choice
 from .formulas import same_formula
@@ -47,7 +48,7 @@ def equal(truth: str, candidate: str) -> bool:
 
 def is_words(text: str) -> bool:
     """Whether it is a word or a name, which math-verify would read as a product of its letters."""
-    return bool(_WORDS.fullmatch(text)) and not re.match(r"(?i:infinity)$|(?:sin|cos|tan|log|ln) ", text)
+    return bool(_WORDS.fullmatch(text)) and not re.match(r"(?:sin|cos|tan|log|ln) ", text)
 
 
 def _letters(text: str) -> list[str]:
@@ -72,6 +73,8 @@ def _opened(text: str) -> tuple[str, list[str]] | None:
     match = re.fullmatch(r"([(\[]|\\?\{)(.*?)([)\]]|\\?\})", text)
     if not match or re.search(r"\\cup|\\cap|\\mid|\\times ?[(\[]|[|:]", match[2]):
         return None
+    if min(accumulate((char in "([") - (char in ")]") for char in f" {match[2]}")) < 0:  # as in (x, y) = (1, 2)
+        return None
     items = _parts(match[2], has_thousands=", " in match[2])
     return ((match[1] + match[3]).replace("\\", ""), items) if len(items) > 1 else None
 
@@ -79,8 +82,8 @@ def _opened(text: str) -> tuple[str, list[str]] | None:
 def _same_collection(truth: str, candidate: str) -> bool:
     """Compares item by item, since math-verify reads a list as a set and so loses repeats."""
     (brackets, ours), (given_brackets, theirs) = (_opened(text) or ("", _parts(text)) for text in (truth, candidate))
-    if len(ours) == 1 and read_quantity(truth).number is not None:
-        return False
+    if len(ours) == 1 and read_quantity(truth).number is not None:  # "0.5 or 1/2" says one thing twice
+        return " or " in candidate and len(theirs) > 1 and all(equal(truth, each) for each in theirs)
     if _STANDS_FOR_SEVERAL.search(truth + candidate) and len(ours) != len(theirs):
         return same_formula(truth, candidate)
     if _RELATION.search(truth + " " + candidate):
@@ -144,7 +147,8 @@ def _same_quantity(truth: str, candidate: str) -> bool:
         return verdict
     if not ours.unit.agrees_with(theirs.unit):
         return False
-    if _same_value(ours, theirs):
+    is_share = "frac" in ours.latex and not ours.unit.above and abs(ours.number or 1) < 1
+    if _same_value(ours, theirs) and not (is_share and theirs.is_percentage):
         return True
     if ours.is_percentage and not theirs.unit.above:
         return _same_value(_as_share(ours), theirs)
@@ -187,7 +191,7 @@ def _same_value(ours: Quantity, theirs: Quantity) -> bool:
             is_same = ours.number == theirs.number or _rounds_to(ours, theirs) or _rounds_to(theirs, ours)
             return is_same and not is_quotient
         is_sum = _ARITHMETIC.fullmatch(candidate) and not re.fullmatch(rf"\(-?{DECIMAL}\)", candidate)
-        if not re.search(r"\d", candidate) or is_sum:
+        if not re.search(r"\d", candidate) or is_sum or WORD.search(candidate):
             return False
     for feature in (_base, _date):
         if None not in (found := {feature(truth), feature(candidate)}) and len(found) > 1:

@@ -149,6 +149,9 @@ def _after_markers(text: str, kind: Kind) -> list[str]:
                 or (following and re.fullmatch(r"[a-zA-Z, *]*", rest))
             ):
                 continue
+            if answers and (denied := re.match(r"\W*not ", rest)):  # it takes an earlier answer back
+                taken_back = _statement(rest[denied.end() :], kind, plainly)
+                answers = [each for each in answers if each not in taken_back]
             if rest not in read:
                 read[rest] = _statement(rest, kind, plainly)
             if read[rest]:

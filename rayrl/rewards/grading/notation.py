@@ -84,6 +84,7 @@ _REWRITES: list[_Rewrite] = [
     (r" ?([¼-¾⅐-⅞])", lambda match: r" \frac{{{}}}{{{}}}".format(*_compatible(match[1]).split("⁄"))),
     (r"√ ?(\d+(?:\.\d+)?|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
     (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
+    (r"\b[iI]nfinity\b", r"\\infty"),
     (r"(?<![\d)])!=|=/=|\\not ?=|\\ne\b", r"\\neq "),
     (r">=", r"\\ge "),
     (r"<=", r"\\le "),
@@ -91,13 +92,14 @@ _REWRITES: list[_Rewrite] = [
     # Numbers
     (r"(?<=\d) (plus|minus|times|x|divided by|over) (?=\$?\d)", lambda match: f" {_OPERATOR_WORDS[match[1]]} "),
     (r"(?<=\d)x(?=\d)", r" \\times "),
-    (r"\b(?:[nN]egative|[mM]inus) (?=\\?\$?(?:\d|\\frac|\\sqrt))", "-"),
+    (r"\b(?:[nN]egative|[mM]inus) (?=\\?\$?(?:\d|\\frac|\\sqrt|\\pi|\\infty))", "-"),
     (r"(?<![\d.,^_/])[1-9]\d{0,2}(?: \d{3})+(?![\d/])", lambda match: match[0].replace(" ", "")),
     (r"(?<=\d) and a half\b", ".5"),
     (r"(?<=\d) and (?=\d/\d)", " "),
     (r"(?<=\d)(?:st|nd|rd|th|\^\{? ?(?:st|nd|rd|th) ?\}?)(?![a-z])", ""),
     (r"(?<!\d)(\d{0,30})\.(\d{0,30})\\(?:overline|bar)\{(\d{1,30})\}", _repeating_decimal),
     (r"\b([aApP])\.([mM])\b(?:\.(?= [a-z]))?", r"\1\2"),
+    (r" {2,}", " "),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
 

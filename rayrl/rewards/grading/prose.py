@@ -26,7 +26,7 @@ _OPERAND = (
     rf"\\?[$€£¥₹]|\\(?!(?:times|cdot|div|pm|mp|[lg]eq?|neq|approx|in|cup)\b)[a-zA-Z]+|\d+ (?=\d+/\d)|{DECIMAL}"
     rf"|(?<=\d)[a-zA-Z]+|(?<![a-zA-Z])(?:{FUNCTIONS})\b|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z])"
     r"|[(\[][-\d. ]+(?:,[-\d. ]+)+[)\]]"
-    r"|\\?[{}]|[()_%!|]|(?<=\d):(?=\d)|(?<=\b[a-zA-Z])'+(?![a-z])"
+    r"|\\?[{}]|[()_%¢!|]|(?<=\d):(?=\d)|(?<=\b[a-zA-Z])'+(?![a-z])"
 )
 # A formula without delimiters. It goes on across a space only beside an operator or a command.
 _BARE_FORMULA = rf"(?:(?:{_OPERATOR}) ?|{_OPERAND})(?: ?(?:{_OPERATOR}) ?|{_OPERAND}| (?=\\[a-zA-Z]|%))*"
@@ -225,6 +225,7 @@ def _with_alternatives(mentions: list[Mention], chosen: Mention, text: str) -> l
         differ_in_unit = bool(ours.known and theirs.known and ours.known != theirs.known)
         if re.search("or|maybe|perhaps|possibly|或", gap):
             return not differ_in_unit  # "2 hours, or 120 minutes" says one thing twice
+        ours, theirs = (read_quantity(each.text[-100:].replace("$", "")).unit for each in (left, right))
         return not ours.above or ours == theirs or (differ_in_unit and "," not in gap and left.text.count(" ") == 1)
 
     first = last = mentions.index(chosen)
