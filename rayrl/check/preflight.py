@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any
 
 from rayrl import notices
@@ -17,6 +18,7 @@ from rayrl.config.objective import objective_of
 from rayrl.data import Data, open_data
 from rayrl.data.loading import Use
 from rayrl.errors import UserError
+from rayrl.models.identity import fingerprints, pinned
 from rayrl.models.source import load_shape, load_tokenizer
 from rayrl.models.vision import Vision
 from rayrl.rewards import RewardPlan, prepare_rewards
@@ -44,6 +46,7 @@ class Prepared:
     data: Data
     reopen_data: Callable[[], Data]
     given_data: DataConfig = field(default_factory=DataConfig)
+    models: dict[str, str] = field(default_factory=dict)  # the fingerprint of each, by the option that names it
 
     @property
     def first_rows(self) -> list[Any]:
@@ -85,6 +88,8 @@ def prepare(
         notices.SCORES_ONLY_LOGGED(algo=config.algo)
     if not (trains and recorded_options(config)):  # a run that has begun cannot change them
         check_idle_options(config, objective if trains else None, rewards)
+    models = fingerprints(config, _model_options(config, objective if trains else None, rewards))
+    config = pinned(config, models)
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
     lengths = Lengths(config, shape, objective.roles if trains else (), generates, has_episodes=agent is not None)
 
@@ -119,7 +124,15 @@ def prepare(
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
-    return Prepared(config, agent, objective, rewards, data, read, given_data)
+    return Prepared(config, agent, objective, rewards, data, read, given_data, models)
+
+
+def _model_options(config: Config, objective: Objective | None, rewards: RewardPlan | None) -> list[str]:
+    """The options that name the models which the run loads."""
+    options = {role.option for role in objective.roles if role.option} if objective else set()
+    held = [reward for reward in rewards.where(in_episode=False).rewards if reward.source is None] if rewards else []
+    options |= {"reward.judge_model" if reward.style == "judge" else "reward.model" for reward in held}
+    return ["model.name", *(option for option in sorted(options) if attrgetter(option)(config))]
 
 
 def _check_outputs(config: Config) -> None:

@@ -1,13 +1,34 @@
 """Options of the policy and of how it is trained across ranks."""
 
+from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
 
 from rayrl.section import Section
 
 
-class ModelConfig(Section):
+class NamesModels(Section):
+    """A section whose options name models. Beside each, it carries the commits on the Hub that the run is pinned to."""
+
+    _commits: dict[str, dict[str, str]] = PrivateAttr(default_factory=dict)  # by option, then by repository
+
+    def commits(self, field: str) -> dict[str, str]:
+        return self._commits.get(field, {})
+
+    def with_commits(self, field: str, commits: Mapping[str, str]) -> Self:
+        changed = self.model_copy()
+        changed._commits = self._commits | {field: {**self.commits(field), **commits}}
+        return changed
+
+    def named_model(self, field: str, like: "ModelConfig") -> "ModelConfig":
+        """The model that this option names, to be loaded as `like` is."""
+        model = like.model_copy(update={"name": getattr(self, field), "revision": None})
+        model._commits = {"name": self.commits(field)}
+        return model
+
+
+class ModelConfig(NamesModels):
     name: str = ""
     """Hub id or folder of the starting model. Another run's `final/` works, full or adapter."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -19,11 +40,15 @@ class ModelConfig(Section):
     vision_tower: Literal["auto", "trained", "frozen", "off"] = "auto"
     """For models that read images. `auto`: `off` if the data has none, `frozen` under LoRA, else `trained`."""
 
+    def revision_of(self, repo: str, asked: str | None) -> str | None:
+        """`repo` is this model or its base."""
+        return self.commits("name").get(repo, asked)
+
     def trains_tower(self, lora: "LoraConfig") -> bool:
         return self.vision_tower == "trained" or (self.vision_tower == "auto" and not lora.rank)
 
 
-class TeacherConfig(Section):
+class TeacherConfig(NamesModels):
     name: str | None = None
     """Hub id or folder of the model to distil from, with the policy's tokenizer. Another run's `final/` works."""
     num_actors: NonNegativeInt = 0
@@ -34,7 +59,7 @@ class TeacherConfig(Section):
     """Share of each of those GPUs that vLLM takes."""
 
 
-class CriticConfig(Section):
+class CriticConfig(NamesModels):
     name: str | None = None
     """Hub id or folder of the model that `ppo`'s critic starts from, such as a reward model. Default: `model.name`."""
     lr: NonNegativeFloat | None = None

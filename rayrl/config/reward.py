@@ -13,10 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from rayrl.section import Section
+from .model import NamesModels
 
 
-class RewardConfig(Section):
+class RewardConfig(NamesModels):
     functions: tuple[str, ...] = ("math_answer",)
     """`file.py:name`, `module:name`, or built in: `math_answer`, `exact_match`, `regex_format`, `length`, `base_rl`,
     `reward_model`, `http`."""

@@ -91,8 +91,11 @@ class Config(Section):
         return name in getattr(self, section).model_fields_set
 
     def model_of(self, role: Role) -> ModelConfig:
-        name = role.option and attrgetter(role.option)(self)
-        return self.model.model_copy(update={"name": name, "revision": None}) if name else self.model
+        return self.model_named_by(role.option) if role.option and attrgetter(role.option)(self) else self.model
+
+    def model_named_by(self, option: str) -> ModelConfig:
+        section, field = option.split(".")
+        return self.model if section == "model" else getattr(self, section).named_model(field, self.model)
 
     @model_validator(mode="before")
     @classmethod

@@ -69,14 +69,16 @@ def resolve_model(model: ModelConfig) -> ModelSource:
 
 def locate_model(model: ModelConfig, option: str = "model.name") -> ModelSource:
     """The same for an adapter of any kind. Errors name `option`."""
-    name, is_adapter = _locate(model.name, model.revision, option)
+    revision = model.revision_of(model.name, model.revision)
+    name, is_adapter = _locate(model.name, revision, option)
     if not is_adapter:
-        return ModelSource(name, None, {"revision": model.revision, "trust_remote_code": model.trust_remote_code})
+        return ModelSource(name, None, {"revision": revision, "trust_remote_code": model.trust_remote_code})
 
     settings = json.loads(Path(name, ADAPTER_CONFIG).read_text())
-    revision = settings.get("revision")
+    base = settings.get("base_model_name_or_path") or ""
+    revision = model.revision_of(base, settings.get("revision"))
     origin = f"base_model_name_or_path in {Path(name, ADAPTER_CONFIG)}"
-    base, is_adapter = _locate(settings.get("base_model_name_or_path") or "", revision, origin)
+    base, is_adapter = _locate(base, revision, origin)
     if is_adapter:
         raise UserError(f"{origin}: {base} is itself an adapter. It must hold full weights.")
     return ModelSource(base, name, {"revision": revision, "trust_remote_code": model.trust_remote_code})
@@ -132,6 +134,13 @@ def model_file(source: ModelSource, name: str) -> str | None:
     location, hub_kwargs = source.holding(name)
     quietly: Any = {f"_raise_exceptions_for_{cause}": False for cause in ("missing_entries", "connection_errors")}
     return cached_file(location, name, revision=hub_kwargs["revision"], **quietly)
+
+
+def hub_commit(repo: str, revision: str | None, file: str) -> str:
+    """The commit that `revision` is now, or was when `file` was cached if the Hub is out of reach."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repo, file, revision=revision)).parent.name
 
 
 def pad_id_of(tokenizer: Any) -> int | None:

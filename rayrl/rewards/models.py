@@ -17,7 +17,7 @@ from rayrl.models.scored_text import MARK, ScoredText
 from rayrl.records import Messages
 
 from .model_files import load_scorer
-from .questions import as_text, for_judge, in_both_orders, prompt_as_read, replies_of
+from .questions import as_text, for_judge, in_both_orders, prompt_as_read, replies_of, tools_as_text
 from .results import Failure, Result, read_score
 from .tournament import pairs_to_judge, read_winners
 from .view import Group
@@ -26,12 +26,13 @@ GOOD_CLASS = re.compile(
     r"pos(itive)?|good|helpful|harmless|safe|correct|chosen|preferred|accept(ed|able)|(non|not?)[ _-]?(toxic|hate)",
     re.IGNORECASE,
 )
+LESSER_CLASS = re.compile(r"neg(ative)?|neu(tral)?|mixed", re.IGNORECASE)
 
 
 class LocalModel:
     def __init__(self, auto_class: Any, key: str, config: RewardConfig, device: str) -> None:
         self.option, self.name, self.config = f"reward.{key}", getattr(config, key), config
-        model = ModelConfig(name=self.name, trust_remote_code=config.trust_remote_code)
+        model = config.named_model(key, ModelConfig(trust_remote_code=config.trust_remote_code))
         self.model, self.tokenizer = load_scorer(auto_class, model, self.option, device)
         self.chat = Chat(self.tokenizer, DataConfig())
         positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or 1 << 20
@@ -102,7 +103,8 @@ class RewardModel(LocalModel):
                 raise UserError(f"reward.model_label is {named}, and the model has: {', '.join(labels)}.")
             return labels.index(named)
         good = [index for index, label in enumerate(labels) if len(labels) == 1 or GOOD_CLASS.fullmatch(label)]
-        if len(good) != 1:
+        unknown = [label for label in labels if not (GOOD_CLASS.fullmatch(label) or LESSER_CLASS.fullmatch(label))]
+        if len(good) != 1 or (len(labels) > 2 and unknown):  # as `very positive` is, another may be better still
             raise UserError(
                 f"reward.model: {self.name} has {len(labels)} classes, and none is plainly the good one. Name the "
                 f"class to maximise as reward.model_label: {', '.join(labels)}."
@@ -116,7 +118,7 @@ class RewardModel(LocalModel):
         if self.chat.has_template:
             return self.encode(self._text.of(prompt, replies, group.template_arguments or {}), templated=True)
         gap = "" if isinstance(prompt, str) else "\n"  # a model with no template continues its prompt
-        return self.encode(as_text(prompt) + gap + as_text(replies), templated=False)
+        return self.encode(tools_as_text(group) + as_text(prompt) + gap + as_text(replies), templated=False)
 
 
 class ModelJudge(LocalModel):
