@@ -12,6 +12,7 @@ from rayrl.agents.plan import AgentPlan
 from rayrl.cluster import progress
 from rayrl.cluster.actor_process import ActorProcess, Report
 from rayrl.cluster.gpus import check_gpus, local_gpus
+from rayrl.cluster.sync_state import SyncRecord, SyncState
 from rayrl.errors import RunError
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
@@ -28,6 +29,7 @@ class RolloutActor(ActorProcess):
         self._episodes: Episodes | None = None
         self._version = 0
         self._paused = False
+        self._sync = SyncRecord()
         self._weight_checksums: list[dict[str, int]] = [{}]  # by worker
         self._adapter_checksums: dict[str, int] = {}
         self._adapter_dir = tempfile.TemporaryDirectory(prefix="rayrl-adapter-")
@@ -83,17 +85,21 @@ class RolloutActor(ActorProcess):
         return await self._engine.token_logprobs(canary) if canary else []
 
     async def join_broadcast(self, info: dict[str, Any]) -> None:
-        await self._engine.join_broadcast(info)
+        with self._sync.step():
+            await self._engine.join_broadcast(info)
 
     async def start_update(self) -> None:
         self._show("receiving weights")
-        await self._engine.start_update()
+        with self._sync.step(leaves_mixed=True):
+            await self._engine.start_update()
 
     async def receive(self, info: dict[str, Any]) -> None:
-        await self._engine.receive(info)
+        with self._sync.step(leaves_mixed=True):
+            await self._engine.receive(info)
 
     async def finish_update(self) -> None:
-        update = await self._engine.finish_update()
+        with self._sync.step():
+            update = await self._engine.finish_update()
         self._weight_checksums = update.checksums
         if missing := update.missing:
             raise RunError(
@@ -105,11 +111,15 @@ class RolloutActor(ActorProcess):
         from rayrl.cluster.checksums import file_checksums
 
         folder = Path(self._adapter_dir.name)
-        for name, content in files.items():
-            (folder / name).unlink(missing_ok=True)  # the old adapter's tensors may be mapped from this file
-            (folder / name).write_bytes(content)
-        await self._engine.load_adapter(folder)
+        with self._sync.step():
+            for name, content in files.items():
+                (folder / name).unlink(missing_ok=True)  # the old adapter's tensors may be mapped from this file
+                (folder / name).write_bytes(content)
+            await self._engine.load_adapter(folder)
         self._adapter_checksums = file_checksums(files)
+
+    async def sync_state(self, patience: float, timeout: float) -> tuple[SyncState, str]:
+        return await self._sync.state(self._engine.ping, patience, timeout)
 
     async def differing(self, checksums: dict[str, int]) -> list[str]:
         """The tensors and adapter files that some worker has not loaded with these checksums."""

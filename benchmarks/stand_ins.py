@@ -20,7 +20,8 @@ class _Idle:
     async def nothing(self, *_: Any) -> dict[str, Any]:
         return {}
 
-    start = pause = locate = open_rendezvous = connect = send_weights = export = load = checksums = differing = nothing
+    start = pause = locate = open_rendezvous = fetch = export = load = nothing
+    connect = send_weights = checksums = differing = nothing
 
 
 class InstantEngine(_Idle):

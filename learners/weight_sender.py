@@ -11,7 +11,6 @@ from typing import Any
 
 import ray
 import torch
-import torch.distributed as dist
 
 from rayrl.cluster.broadcast import GlooChannel, Rendezvous, Weights, buckets, describe
 
@@ -26,6 +25,7 @@ class EngineClient:
 
     def __init__(self, engines: Sequence[Any], workers_per_engine: int, timeout: float) -> None:
         self._engines, self._workers_per_engine, self.timeout = engines, workers_per_engine, timeout
+        self._failures: dict[Any, Exception] = {}  # by engine
         self.world_size = 1 + len(engines) * workers_per_engine
 
     def begin_join(self, info: dict[str, Any]) -> list[Any]:
@@ -43,7 +43,18 @@ class EngineClient:
         ray.get(calls, timeout=self.timeout)
 
     def call(self, method: str, *args: Any) -> None:
-        self.wait(self.begin(method, *args))
+        """For a call that is no collective. An engine that fails it is left out from then on, and the others go on."""
+        calls = {one: getattr(one, method).remote(*args) for one in self._engines if one not in self._failures}
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=self.timeout)
+        for engine, call in calls.items():
+            try:
+                ray.get(call, timeout=0)
+            except ray.exceptions.RayError as error:
+                self._failures[engine] = error
+
+    def raise_if_any_failed(self) -> None:
+        for error in self._failures.values():
+            raise error
 
 
 class BroadcastSender:
@@ -151,13 +162,5 @@ class IpcSender:
 
 
 def _on_first_rank(call: Callable[..., None], *args: Any) -> None:
-    """The other ranks wait for the call, and raise if it does."""
-    failed = [True]
-    try:
-        if mesh.rank() == 0:
-            call(*args)
-        failed = [False]
-    finally:
-        dist.broadcast_object_list(failed)
-    if failed[0]:
-        raise RuntimeError("the engines did not take the weights")
+    """The other ranks wait for the call."""
+    mesh.on_first_rank(lambda: call(*args))

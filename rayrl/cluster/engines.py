@@ -10,10 +10,13 @@ from rayrl import notices
 from rayrl.errors import Refused, RunError
 from rayrl.records import RolloutRequest
 
-from .learners import LearnerGroup
+from .learners import LearnerGroup, LearnersLost
 from .placement import Placement
 from .pool import ActorPool
 from .supervision import ActorLost, Handle, Ref, Replaceable, Supervisor
+from .sync_state import SyncState
+
+SETTLE_SECONDS = 10  # for an engine's part in a sync to end, once the learners' part has
 
 
 class EngineFleet(ActorPool):
@@ -81,21 +84,15 @@ class EngineFleet(ActorPool):
                 return gap
 
     async def _try_sync(self, actors: list[Replaceable]) -> float | None:
-        """None if every engine was lost on the way."""
+        """None if it is to be tried again."""
         actors = list(await self._each(actors, lambda handle: handle.pause.remote()))
         canary = None
         if self._learners and actors:
-            handles = [actor.handle for actor in actors]
+            handles = {actor: actor.handle for actor in actors}
             try:
-                await self._learners.send_weights(handles)
-            except BaseException as error:
-                # An engine that was cut off in mid-update holds a mixture of two versions, and refuses another.
-                for actor, handle in zip(actors, handles, strict=True):
-                    actor.fail(handle, f"a weight sync failed: {error}")
-                if not isinstance(error, ActorLost):
-                    raise
-                if not self._has_synced:
-                    raise RunError(f"The engines could not take the learners' weights: {error}") from None
+                await self._learners.send_weights(list(handles.values()))
+            except (ActorLost, LearnersLost) as error:
+                await self._mend(handles, error)
                 return None
             actors = await self._check_checksums(actors, await self._learners.checksums())
             canary = await self._learners.canary()
@@ -106,6 +103,30 @@ class EngineFleet(ActorPool):
         self.available.update(map(self._actors.index, results))
         self.on_change()
         return max(gaps, default=0.0) if results else None
+
+    async def _mend(self, handles: dict[Replaceable, Handle], error: ActorLost | LearnersLost) -> None:
+        """After a sync has failed, restarts the engines that it left unusable, and blames only what caused it."""
+        states = await asyncio.gather(*(self._sync_state(actor, handle) for actor, handle in handles.items()))
+        worst = SyncState.DEAD if isinstance(error, LearnersLost) else max(state for state, _ in states)
+        if worst < SyncState.DEAD and not self._has_synced:
+            raise RunError(f"The engines could not take the learners' weights: {error}") from None
+        for (actor, handle), (state, reason) in zip(handles.items(), states, strict=True):
+            if state == worst > SyncState.CUT_OFF:
+                actor.fail(handle, f"it failed in a weight sync: {reason}")
+            elif state > SyncState.WHOLE:
+                actor.fail(handle, "a weight sync broke off, through no fault of its own", at_fault=False)
+        if isinstance(error, LearnersLost):
+            raise error
+        if worst <= SyncState.CUT_OFF:
+            self._supervisor.count_restart("the weight sync", error)
+
+    async def _sync_state(self, actor: Replaceable, handle: Handle) -> tuple[SyncState, str]:
+        timeout = self._supervisor.config.health_timeout
+        try:
+            call = actor.require(handle).sync_state.remote(min(SETTLE_SECONDS, timeout / 2), self._timeout)
+            return await actor.wait(call, timeout)
+        except ActorLost as error:
+            return SyncState.DEAD, str(error)
 
     async def _check_checksums(self, actors: list[Replaceable], expected: dict[str, int]) -> list[Replaceable]:
         """Returns the survivors. This sees a lost update, which in bfloat16 moves log-probs less than rounding does."""

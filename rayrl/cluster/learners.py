@@ -52,10 +52,18 @@ class LearnerGroup:
             ray.kill(handle)
 
     async def train(self, settings: StepSettings, shares: list[Share], parts: list[list[Any]]) -> Metrics | None:
-        """`parts` has each share's tokens, or references to them. None if the step was abandoned."""
+        """`parts` has each share's tokens, or references to them. None if the step was abandoned. Raises ActorLost,
+        with the weights untouched, if the tokens are gone."""
         own = self._by_rank(shares, parts)
+        if self.size > 1 and isinstance(parts[0][0], ray.ObjectRef):
+            await self._call("fetch", own=[tokens for _, *tokens in own])  # no rank begins unless all can
         self.in_mid_step = True
-        result = (await self._call("train", settings, own=own, label=f"train step {settings.version + 1}"))[0]
+        try:
+            result = (await self._call("train", settings, own=own))[0]
+        except ActorLost as error:
+            if self.size > 1:  # the others wait in a collective
+                raise LearnersLost(str(error)) from None
+            result = error
         self.in_mid_step = False
         if isinstance(result, Exception):
             raise result
@@ -100,22 +108,20 @@ class LearnerGroup:
         return [(share, *tokens) for share, tokens in pairs for _ in range(self._sequence_parallel)]
 
     async def _call(
-        self, method: str, *args: Any, own: Sequence[tuple] = (), ranks: Sequence[Handle] = (), label: str = ""
+        self, method: str, *args: Any, own: Sequence[Sequence] = (), ranks: Sequence[Handle] = ()
     ) -> list[Any]:
-        """`own` has each rank's further arguments."""
+        """`own` has each rank's further arguments. Tasks keep their method's name: Ray never forgets a name."""
         calls = []
         for number, rank in enumerate(ranks or self._ranks):
-            calls.append(
-                getattr(rank, method).options(name=label or method).remote(*args, *(own[number] if own else ()))
-            )
+            calls.append(getattr(rank, method).remote(*args, *(own[number] if own else ())))
             await asyncio.sleep(0)
         try:
             return await self._gather(calls, self._config.timeout)
         except ActorRaised as error:
             if isinstance(error.cause, OSError) and method in ("save", "export"):
                 raise error.cause from None
-            if isinstance(error.cause, ray.exceptions.RayError):  # the step's groups were lost with their node
-                raise LearnersLost(f"their batch was lost ({error})") from None
+            if isinstance(error.cause, ray.exceptions.RayError) and method in ("fetch", "train"):
+                raise ActorLost(f"the learners' batch was lost ({error})") from None
             raise RunError(f"The learners failed in `{method}`:\n{error.traceback}") from None
 
     async def _gather(self, calls: list[Ref], timeout: float) -> list[Any]:

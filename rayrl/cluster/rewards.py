@@ -1,7 +1,8 @@
 """The reward actors as one fleet, and the scored groups that they leave in Ray's store."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import ray
@@ -39,7 +40,7 @@ class RewardFleet(ActorPool):
         return [list(parts) for parts in zip(*(refs for _, refs in await asyncio.gather(*calls)), strict=True)]
 
     async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
-        """Brings the tokens to the controller, to be written down."""
+        """Brings the tokens to the controller, to be written down. Raises ActorLost if any are gone."""
         return await asyncio.gather(*(answer(group.ref, self._supervisor.config.timeout) for group in groups))
 
     def read(self, group: StoredGroup) -> ScoredGroup:
@@ -48,3 +49,9 @@ class RewardFleet(ActorPool):
             return ray.get(group.ref, timeout=self._supervisor.config.timeout)
         except ray.exceptions.RayError as error:
             raise ActorLost(f"a scored group was lost with its node ({type(error).__name__})") from None
+
+    def read_those_left(self, groups: Mapping[int, StoredGroup]) -> Iterator[tuple[int, ScoredGroup]]:
+        """One at a time, each with its key, and without those that are lost."""
+        for key, group in groups.items():
+            with suppress(ActorLost):
+                yield key, self.read(group)

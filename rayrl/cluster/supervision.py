@@ -19,6 +19,7 @@ T = TypeVar("T")
 Handle = Any  # of a Ray actor
 Ref = Any  # of a Ray object
 PING_SECONDS = 2
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 60, 3600  # an actor that was given up waits twice as long each time
 
 
 class ActorLost(Exception):
@@ -109,8 +110,15 @@ class Supervisor:
                 f"(cluster.max_restarts is {self.config.max_restarts}). The last time, {reason}. "
                 "The run's logs/, or Ray's, has its output. Run the same command again to resume."
             )
+        self.note_restart(name, reason)
+
+    def note_restart(self, name: str, reason: object) -> None:
+        """One that does not count against the actor."""
         self.num_restarts += 1
         notices.RESTARTING(name=name, reason=reason)
+
+    def use_up_restarts(self, name: str) -> None:
+        self._recent[name] = self.config.max_restarts
 
     def progress_saved(self) -> None:
         self._recent.clear()
@@ -134,12 +142,13 @@ class Replaceable:
     ) -> None:
         self.name = name
         self.handle: Handle = None  # while it is down
-        self.gave_up: Exception | None = None  # why it stays down
+        self.gave_up: Exception | None = None  # why it stays down for now
         self.restarting = asyncio.Lock()  # hold it to put off a restart
         self._create, self._start_arguments, self._supervisor = create, start_arguments, supervisor
         self._on_change = on_change
         self._newest: Handle = None  # up or starting
         self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._at_fault = True  # for the last loss
         self._calls: set[asyncio.Future[Any]] = set()
         self._last_answer = 0.0  # or sign of progress
         self._turn = asyncio.Lock()
@@ -188,10 +197,10 @@ class Replaceable:
             raise ActorLost(f"{self.name} is down")
         return handle
 
-    def fail(self, handle: Handle, reason: object) -> None:
+    def fail(self, handle: Handle, reason: object, *, at_fault: bool = True) -> None:
         """Gives up this incarnation of the actor, unless that has been done."""
         if handle is not None and handle is self.handle:
-            self.handle = None
+            self.handle, self._at_fault = None, at_fault
             self._lost.set_result(str(reason))
             for call in self._calls:
                 call.cancel()
@@ -206,26 +215,44 @@ class Replaceable:
         self._newest = self._create()
         await answer(self._newest.start.remote(*self._start_arguments()), self._supervisor.config.timeout)
         self.handle, self._lost = self._newest, asyncio.get_running_loop().create_future()
+        self.gave_up = None
         self._on_change()
 
     async def _keep_alive(self) -> None:
-        try:
-            while True:
-                await self._replace(await self._watch())
-        except (RunError, UserError) as error:
-            notices.GIVEN_UP(name=self.name)
-            self.gave_up = error
-            self._on_change()
+        pause = FIRST_RETRY_SECONDS
+        while True:
+            try:
+                await (self._try_again() if self.gave_up else self._replace(await self._watch()))
+            except (RunError, UserError) as error:
+                self.stop()
+                self.gave_up = error
+                self._on_change()
+                if not self._supervisor.config.max_restarts:
+                    return notices.GIVEN_UP(name=self.name)
+                notices.GIVEN_UP_FOR_NOW(name=self.name, minutes=pause / 60)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LAST_RETRY_SECONDS)
 
     async def _replace(self, reason: str) -> None:
+        at_fault, supervisor = self._at_fault, self._supervisor
         while self.handle is None:
-            self._supervisor.count_restart(self.name, reason)
+            (supervisor.count_restart if at_fault else supervisor.note_restart)(self.name, reason)
             try:
                 async with self.restarting:
                     await self._launch()
             except ActorLost as error:
-                reason = f"it could not start: {error}"
+                at_fault, reason = True, f"it could not start: {error}"
                 self.stop()
+
+    async def _try_again(self) -> None:
+        """One start. Until the next checkpoint, one failure is enough to give the actor up again."""
+        self._supervisor.note_restart(self.name, "its pause is over")
+        try:
+            async with self.restarting:
+                await self._launch()
+        except ActorLost as error:
+            raise RunError(f"Giving up: {self.name} could not start again: {error}.") from None
+        self._supervisor.use_up_restarts(self.name)
 
     async def _watch(self) -> str:
         """Returns why the actor was given up."""

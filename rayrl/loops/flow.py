@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from rayrl import notices
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.rewards import RewardFleet, StoredGroup
 from rayrl.cluster.supervision import ActorLost, Ref
 from rayrl.cluster.teachers import TeacherFleet
-from rayrl.errors import Refused
+from rayrl.errors import Refused, RunError
 from rayrl.records import Metrics, ScoredGroup
 from rayrl.sampling import Launch, Outcome, SamplingPolicy
 
 from .read_ahead import ReadAhead
+
+MAX_LOST_BATCHES = 5  # of one step
 
 
 class GroupFlow:
@@ -33,6 +36,7 @@ class GroupFlow:
         self._changed = asyncio.Event()
         self._error: Exception | None = None
         self._open = False  # to launches
+        self._num_lost_batches = 0
         self._idle_since: float | None = None
         self._idle_seconds = 0.0
         engines.on_change, prompts.on_ready = self._changed.set, self._go_on
@@ -54,11 +58,28 @@ class GroupFlow:
             await self._changed.wait()
 
     async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
-        return await self._rewards.fetch(groups)
+        """Those that have not been lost."""
+        left = await asyncio.to_thread(dict, self._rewards.read_those_left(dict(enumerate(groups))))
+        return list(left.values())
+
+    def restore(self, groups: dict[int, StoredGroup]) -> None:
+        """Takes a checkpoint's groups. Any that were lost before it could hold them are generated again."""
+        self.kept = groups
+        self._generate_again(set(self.policy.kept) - groups.keys())
+
+    async def replace_lost(self, error: ActorLost) -> None:
+        """A batch was returned, since some of its tokens were gone. So may those of other groups be."""
+        self._num_lost_batches += 1
+        if self._num_lost_batches >= MAX_LOST_BATCHES:
+            raise RunError(f"Giving up: one step's groups were lost {MAX_LOST_BATCHES} times. The last time: {error}.")
+        groups = dict(self.kept)
+        left = await asyncio.to_thread(set, (key for key, _ in self._rewards.read_those_left(groups)))
+        self._generate_again((groups.keys() - left).intersection(self.policy.kept))
 
     def advance(self, version: int) -> list[Outcome]:
         """The engines hold this version. Returns what became of the groups since the last one."""
         self.policy.weights_updated(version)
+        self._num_lost_batches = 0
         self._free()
         return self.policy.drain_outcomes()
 
@@ -114,6 +135,13 @@ class GroupFlow:
             self._probes[key] = parts
         if not policy.is_kept(key):
             del self.kept[key]
+
+    def _generate_again(self, keys: set[int]) -> None:
+        if keys:
+            notices.GROUPS_LOST(count=len(keys))
+        for key in sorted(keys, reverse=True):  # each goes to the front
+            self.policy.lost(key)
+        self._free()
 
     def _free(self) -> None:
         self.kept = {key: self.kept[key] for key in self.policy.kept}

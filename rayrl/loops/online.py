@@ -1,7 +1,11 @@
 """The online loop: the policy gradients, distillation and Online DPO."""
 
 from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.rewards import StoredGroup
+from rayrl.cluster.supervision import ActorLost
 from rayrl.errors import RunError, UserError
+from rayrl.records import Metrics
+from rayrl.storage import off_loop
 
 from .flow import GroupFlow
 from .run import Run
@@ -13,20 +17,15 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
     await engines.sync(run.step)
     await run.begin()
     while run.continues():
-        timer, metrics, failure = StepTimer(), None, None
+        timer, failure = StepTimer(), None
         with timer("wait"):
             batch = await run.stop.unless_requested(flow.next_batch())
         if not batch:
             break
-        try:
-            with timer("train"):
-                await engines.make_room()
-                metrics = await run.train(batch)
-        finally:
-            if metrics is None:  # a signal or an error came first
-                flow.policy.return_batch()
+        with timer("train"):
+            metrics = await _train(run, flow, engines, batch)
         if metrics is None:
-            break
+            continue
         try:
             with timer("sync"):
                 gap = await engines.sync(run.step + 1)
@@ -38,10 +37,26 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
         del batch
         outcomes = flow.advance(run.step + 1)
 
-        run.folder.logs.write_samples(run.step + 1, samples)
-        run.folder.logs.write_groups(outcome_rows(run.step + 1, outcomes))
+        await off_loop(run.folder.logs.write_samples, run.step + 1, samples)
+        await off_loop(run.folder.logs.write_groups, outcome_rows(run.step + 1, outcomes))
         metrics |= timer.metrics() | flow.metrics()
         metrics |= outcome_metrics(outcomes, metrics["time/step"])
         await run.end_step(metrics, num_rows=sum(outcome.final for outcome in outcomes), failure=failure)
     flow.abort()
     await run.end()
+
+
+async def _train(run: Run, flow: GroupFlow, engines: EngineFleet, batch: list[StoredGroup]) -> Metrics | None:
+    """None if a signal came first, or some groups were lost with their node. The batch then goes back to `flow`."""
+    metrics = None
+    try:
+        await engines.make_room()
+        return (metrics := await run.train(batch))
+    except ActorLost as error:
+        loss = error
+    finally:
+        if metrics is None:
+            flow.policy.return_batch()
+    await flow.replace_lost(loss)
+    await run.stop.unless_requested(engines.sync(run.step))  # they may have been paused
+    return None
