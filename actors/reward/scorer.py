@@ -68,6 +68,7 @@ class Scorer:
             max_new_tokens=self._max_new_tokens,
             overlong_buffer=0 if evaluation else self._config.overlong_buffer,
             missing_eos_penalty=0.0 if evaluation else self._config.missing_eos_penalty,
+            evaluation=evaluation,
         )
         if summary.failures.get("limit"):
             self._once(notices.LIMIT_BEFORE_SCORE, row=f"row {prompt.id} of {prompt.source}")

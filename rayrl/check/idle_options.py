@@ -54,7 +54,7 @@ def idle_options(config: Config, objective: Objective | None, rewards: RewardPla
     if objective:
         found += [
             *_of_tuning(config),
-            *_of_roles(objective),
+            *_of_roles(config, objective),
             *_of_loss(config, objective),
             *_of_training(config, objective),
         ]
@@ -91,6 +91,8 @@ def _of_loss(config: Config, objective: Objective) -> Idle:
         yield [f"loss.{name}"], f"under algo {config.algo}{hint if name == 'kl_coeff' else ''}"
     if algorithm.estimator and config.loss.gae_length_alpha:
         yield ["loss.gae_lambda"], "beside loss.gae_length_alpha, which takes its place"
+    if config.loss.kl_in_reward and config.loss.kl_coeff:
+        yield ["loss.kl_estimator"], "with loss.kl_in_reward, which leaves the loss no KL term"
 
 
 def _of_training(config: Config, objective: Objective) -> Idle:
@@ -101,10 +103,12 @@ def _of_training(config: Config, objective: Objective) -> Idle:
         yield ["optim.betas", "optim.eps"], "with optim.name sgd"
 
 
-def _of_roles(objective: Objective) -> Idle:
+def _of_roles(config: Config, objective: Objective) -> Idle:
     for role, remedy in ((TEACHER, "--algo distill or loss.distill_coeff"), (CRITIC, "--algo ppo")):
         if role not in objective.roles:
             yield [key for key in all_options() if key.startswith(f"{role.name}.")], f"without {remedy}"
+    if TEACHER in objective.roles and not config.teacher.num_actors:
+        yield ["teacher.tensor_parallel", "teacher.gpu_memory_utilization"], "without teacher.num_actors"
 
 
 def _of_tuning(config: Config) -> Idle:
@@ -128,3 +132,5 @@ def _of_rewards(config: Config, rewards: RewardPlan | None) -> Idle:
         yield judge, "without reward.judge"
     elif config.reward.judge == "model":
         yield endpoint, "unless reward.judge is `endpoint`"
+    elif config.reward.judge not in (None, "endpoint"):
+        yield judge, "unless reward.judge is `model` or `endpoint`"

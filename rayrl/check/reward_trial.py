@@ -61,6 +61,7 @@ def require_working_rewards(plan: RewardPlan, config: Config, prompts: Sequence[
     if rewards and config.reward.trial and not config.reward.use_gpu:
         bench = _Bench(plan, rewards, config, tokenizer)
         bench.for_each_reward(lambda reward: bench.require_working(reward, prompts))
+        bench.require_a_score_for_each_source()
 
 
 def try_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tokenizer: Any) -> Iterator[str]:
@@ -76,6 +77,7 @@ def try_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tok
         return await bench.best_trial(reward, answered or prompts)
 
     trials = bench.for_each_reward(best_trial) if rewards else {}
+    bench.require_a_score_for_each_source()
     yield f"\nRewards, as means over {len(answered or prompts)} rows:"
     for reward in shown:
         if reward not in trials:
@@ -107,6 +109,9 @@ class _Bench:
 
     def __init__(self, plan: RewardPlan, rewards: Sequence[Reward], config: Config, tokenizer: Any) -> None:
         self._rewards, self._config, self._tokenizer = rewards, config, tokenizer
+        self._scoring = [reward for reward in plan.in_use(evaluation=False) if reward.is_scoring and plan.needs_scores]
+        self._tried: dict[str, list[Prompt]] = {}  # by source
+        self._silent: set[tuple[Reward, str]] = set()  # a reward, and a source for which it gave nothing but None
         one_worker = config.reward.model_copy(update={"num_workers": 1, "max_concurrent": 1})
         self._functions = Functions(replace(plan, rewards=tuple(rewards)), one_worker, once=lambda *_, **__: None)
 
@@ -141,6 +146,7 @@ class _Bench:
         for prompt in prompts:
             by_source[prompt.source].append(prompt)
         sources = [rows for source, rows in by_source.items() if reward.applies_to(source)]
+        self._tried = by_source
         failures = [(rows, await self._failure_on_all(reward, rows[:ROWS_TO_FAIL_ON])) for rows in sources]
         for rows, failure in failures:
             if failure and (len(rows) > 1 or all(each for _, each in failures)):
@@ -150,6 +156,20 @@ class _Bench:
                     "Mend it, or keep it to other rows with reward.sources. If it fails only because these "
                     "completions were made up, set reward.trial to false."
                 )
+
+    def require_a_score_for_each_source(self) -> None:
+        """Functions that give None for every source may only be waiting for a form that was not tried."""
+        passed_over = [
+            rows
+            for source, rows in self._tried.items()
+            if all((reward, source) in self._silent for reward in self._scoring if reward.applies_to(source))
+        ]
+        if len(passed_over) < len(self._tried) and (rows := next((r for r in passed_over if len(r) > 1), None)):
+            raise UserError(
+                f"Every reward gave None for the rows of {rows[0].source} that it was tried on, such as row "
+                f"{rows[0].id}, so they would have no score. Add a function for them to reward.functions, or take them "
+                "out. If that is only because these completions were made up, set reward.trial to false."
+            )
 
     async def best_trial(self, reward: Reward, prompts: Sequence[Prompt]) -> Trial | None:
         """The first form with the fewest misses."""
@@ -165,16 +185,18 @@ class _Bench:
         return min(trials, key=lambda trial: len(trial.misses))
 
     async def _failure_on_all(self, reward: Reward, prompts: Sequence[Prompt]) -> Failure | None:
-        failures: list[Failure] = []
+        results: list[Result] = []
         for form in FORMS:
             for prompt in prompts:
-                for result in await self._score(reward, prompt, form):
-                    if isinstance(result, Score):
-                        return None
-                    failures.append(result)
-            if all(failure.kind in ("timeout", "outage") for failure in failures):  # slow, and no matter of form
-                break
-        return failures[0]
+                results += await self._score(reward, prompt, form)
+                if any(_value(result) is not None for result in results):
+                    return None
+            if all(isinstance(each, Failure) and each.kind in ("timeout", "outage") for each in results):
+                break  # slow, and no matter of form
+        failures = [result for result in results if isinstance(result, Failure)]
+        if not failures:
+            self._silent.add((reward, prompts[0].source))
+        return failures[0] if len(failures) == len(results) else None
 
     async def _score(self, reward: Reward, prompt: Prompt, form: str) -> list[Result]:
         """Of the ground truth and of a wrong answer. In a run of episodes, each is one that answers at once."""

@@ -17,7 +17,7 @@ from rayrl.rewards.questions import as_text
 from rayrl.runs.logs import RunLogs
 from rayrl.seeds import derive_seed
 
-from .scores import answer_metrics, without_scores
+from .scores import answer_metrics, failures_in, limit_reached, without_scores
 from .trainer import Trainer
 from .wiring import Cluster
 
@@ -31,8 +31,8 @@ class AnswerEvaluator:
         self._sets, self._seed, self._logs = ready.data.eval_sets, ready.config.seed, logs
         self._config, self._sampling = ready.config.eval, ready.config.sampling
         self._engines, self._rewards = cluster.engines, cluster.rewards
-        self._functions = {reward.name: not reward.shaping for reward in ready.rewards.in_use(evaluation=True)}
-        self._needs_scores = ready.rewards.needs_scores
+        self._functions = {reward.name: reward.is_scoring for reward in ready.rewards.in_use(evaluation=True)}
+        self._agent = ready.config.agent
         self.sample: tuple[str, str] | None = None  # a prompt and its answer, from the last evaluation
 
     async def __call__(self, step: int) -> Metrics:
@@ -41,26 +41,48 @@ class AnswerEvaluator:
             groups = await self._answer_all(prompts)
             await asyncio.to_thread(self._logs.write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples, self._functions)
-            if cause := self._why_no_accuracy(groups, results[name]):
+            if cause := self._why_no_accuracy(groups):
                 notices.NO_ACCURACY(name=name, step=step, cause=cause)
                 results[name] = without_scores(results[name])
             self.sample = _sample(groups[0])
         return _named(results)
 
-    def _why_no_accuracy(self, groups: Sequence[ScoredGroup], metrics: Metrics) -> str | None:
+    def _why_no_accuracy(self, groups: Sequence[ScoredGroup]) -> str | None:
         """The cause, if the scores say less about the model than about how it was evaluated."""
         completions = [completion for group in groups for completion in group.completions]
-        if metrics["unscored_share"] == 1 and not self._needs_scores:
-            return "no reward scores its answers"
-        if (num_lost := sum(map(_num_lost, groups))) > max(1, MAX_LOST_SHARE * len(completions)):
+        if (num_lost := sum(map(self._num_lost, groups))) > max(1, MAX_LOST_SHARE * len(completions)):
             return f"{num_lost:,} of {len(completions):,} answers were lost to an outage, or refused by an engine"
-        is_default = not (self._config.max_new_tokens or "max_new_tokens" in self._sampling.model_fields_set)
-        if is_default and metrics["truncated_share"] > 0.5:
-            return (
-                f"{metrics['truncated_share']:.0%} of its answers were cut off, at a limit that you did not choose "
-                f"({self._sampling.max_new_tokens} tokens). Set eval.max_new_tokens or sampling.max_new_tokens"
-            )
+        covered = {group.prompt.source for group in groups if self._is_covered(group)}
+        if source := next((group.prompt.source for group in groups if group.prompt.source not in covered), None):
+            return f"no reward scores the answers to the rows of {source}"
+        unchosen = self._unchosen_limits
+        cut = Counter(limit for limit in map(limit_reached, completions) if limit and limit in unchosen)
+        if (share := cut.total() / len(completions)) > 0.5:
+            limit = unchosen[cut.most_common(1)[0][0]]
+            return f"{share:.0%} of its answers were cut off, at a limit that you did not choose {limit}"
         return None
+
+    @property
+    def _unchosen_limits(self) -> dict[str, str]:
+        """Those that are at their defaults, each with its value and its option."""
+        limits: dict[str, str] = {}
+        if not (self._config.max_new_tokens or "max_new_tokens" in self._sampling.model_fields_set):
+            count = self._sampling.max_new_tokens
+            limits["max_new_tokens"] = f"({count} tokens). Set eval.max_new_tokens or sampling.max_new_tokens"
+        if "max_turns" not in self._agent.model_fields_set:
+            limits["max_turns"] = f"({self._agent.max_turns} turns). Set agent.max_turns"
+        return limits
+
+    def _num_lost(self, group: ScoredGroup) -> int:
+        """The answers that have no score through no fault of the model."""
+        if not group.notes:
+            return sum(not len(completion.token_ids) for completion in group.completions)
+        return sum("outage" in failures_in(notes, self._functions).values() for notes in group.notes)
+
+    def _is_covered(self, group: ScoredGroup) -> bool:
+        """Whether a reward applies to its row: one gave a score, or failed to."""
+        has_failed = self._num_lost(group) > 0 or any(failures_in(notes, self._functions) for notes in group.notes)
+        return has_failed or any(score is not None for score in group.scores)
 
     async def _answer_all(self, prompts: Sequence[Prompt]) -> list[ScoredGroup]:
         groups: dict[int, ScoredGroup] = {}
@@ -110,12 +132,6 @@ class LossEvaluator:
                 weights.update(more_weights)
             results[name] = {key: sums[key] / weight for key, weight in weights.items() if weight}
         return _named(results)
-
-
-def _num_lost(group: ScoredGroup) -> int:
-    """The answers that have no score through no fault of the model."""
-    kinds = [{kind for name, kind in notes.items() if name.endswith("/failure")} for notes in group.notes]
-    return sum("outage" in each for each in kinds) if kinds else sum(not len(c.token_ids) for c in group.completions)
 
 
 def _sample(group: ScoredGroup) -> tuple[str, str]:

@@ -5,31 +5,33 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from statistics import fmean
 
-from rayrl.records import Metrics, ScoredGroup, episode_metrics
+from rayrl.records import Completion, Metrics, ScoredGroup, episode_metrics
 
 PASS = 0.5  # the least value of a right answer
+LIMITS = ("max_new_tokens", "max_turns", "max_tokens")
 
 
 def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: Mapping[str, bool]) -> Metrics:
     """`accuracy` is the mean score (avg@k). `functions` says of each reward whether it is part of the score."""
-    scores = [_own_scores(group) for group in groups]
+    scores = [_own_scores(group, functions) for group in groups]
     given = [score for row in scores for score in row if score is not None]
     worst = min([0.0, *given])
     per_row = {"accuracy": [fmean(_filled(row, worst)) for row in scores]}
     parts = [[row for name, row in group.details.items() if functions.get(name)] for group in groups]
     is_sum = any(sum(value is not None for value in values) > 1 for rows in parts for values in zip(*rows, strict=True))
+    unweighted = list(map(_unweighted, scores, parts))
     if not is_sum:  # in a sum, the other functions' values could make up for a wrong answer
-        per_row |= _pass_rates(list(map(_unweighted, scores, parts)), num_samples)
+        per_row |= _pass_rates(unweighted, num_samples)
 
     prompts = [g.prompt.id if g.completions[0].episode else (g.prompt.token_ids, g.prompt.images) for g in groups]
     completions = [completion for group in groups for completion in group.completions]
     metrics = {
         "mean_length": fmean(completion.length for completion in completions),
-        "truncated_share": fmean(completion.finish_reason == "length" for completion in completions),
+        "truncated_share": fmean(limit_reached(completion) is not None for completion in completions),
         "unscored_share": 1 - len(given) / len(completions),
         "num_unscored": len(completions) - len(given),
         "num_prompts": len(set(prompts)),
-        "is_percentage": float(not is_sum and all(0 <= score <= 1 for score in given)),
+        "is_percentage": float(not is_sum and unweighted == scores and all(0 <= score <= 1 for score in given)),
         **episode_metrics(completions),
     }
     for name, values in per_row.items():
@@ -44,6 +46,19 @@ def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: M
                 rates = _pass_rates(rows, num_samples)
                 metrics |= {f"by_function/{name}/{key}": fmean(values) for key, values in rates.items()}
     return metrics
+
+
+def limit_reached(completion: Completion) -> str | None:
+    """Which of LIMITS cut it off. An episode that failed reached none."""
+    if completion.episode:
+        return completion.episode.ending if completion.episode.ending in LIMITS else None
+    return "max_new_tokens" if completion.finish_reason == "length" else None
+
+
+def failures_in(notes: Mapping[str, str], functions: Mapping[str, bool]) -> dict[str, str]:
+    """The kind of each failure in a completion's notes, by function, but for those that are no part of the score."""
+    kinds = {key.removesuffix("/failure"): kind for key, kind in notes.items() if key.endswith("/failure")}
+    return {name: kind for name, kind in kinds.items() if functions.get(name, True)}
 
 
 def without_scores(metrics: Metrics) -> Metrics:
@@ -62,11 +77,11 @@ def _filled(scores: Sequence[float | None], worst: float) -> list[float]:
     return [worst if score is None else score for score in scores]
 
 
-def _own_scores(group: ScoredGroup) -> list[float | None]:
+def _own_scores(group: ScoredGroup, functions: Mapping[str, bool]) -> list[float | None]:
     """None where a completion failed, even if it was given its group's lowest score for that."""
     scores = list(group.scores)
     for index, notes in enumerate(group.notes):
-        names = [key.removesuffix("/failure") for key in notes if key.endswith("/failure")]
+        names = failures_in(notes, functions)
         # A function that gave a value may have a note of its own by that name.
         if any(name not in group.details or group.details[name][index] is None for name in names):
             scores[index] = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rayrl.models.reasoning import without_reasoning
 
-from .questions import for_judge
+from .questions import for_judge, raw_query, rendered_prompt
 from .results import Failure, Logged, Result, failed, read_score, read_scores
 from .signatures import ONE_AT_A_TIME, PASSED, TAKES_COLUMNS, Style, is_async, named_parameters, takes_kwargs  # noqa: F401
 from .tournament import pairs_to_judge, read_winners
@@ -110,7 +110,7 @@ class Caller:
             answers = [_copied(group.answer) for _ in indices]
             lists |= {"answer": answers, "raw_completions": raw, "finish_reasons": reasons}
         elif self._style == "openrlhf":
-            lists["raw_queries"] = [group.prompt_text + text for text in raw]
+            lists["raw_queries"] = [raw_query(group, index) for index in indices]
         state = SimpleNamespace(global_step=group.step, max_steps=group.max_steps, epoch=group.epoch)
         offered = {"trainer_state": state, "log_metric": logged.log_metric, "log_extra": logged.log_extra}
         offered |= {key: values[0] if self._style in ONE_AT_A_TIME else values for key, values in lists.items()}
@@ -146,9 +146,10 @@ class Caller:
         if self._style == "openrlhf":
             openings = [group.openings[index] if group.openings else "" for index in indices]
             replies = map(str.removeprefix, [each.replies for each in episodes] or texts, openings)
+            prompts = [rendered_prompt(group, index) for index in indices]
             return {
-                "queries": [group.prompt_text + reply for reply in replies],
-                "prompts": [group.prompt_text] * len(texts),
+                "queries": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
+                "prompts": prompts,
                 "labels": [_copied(group.answer) for _ in texts],
             }
         if self._style == "base_rl":

@@ -63,6 +63,7 @@ def combine(
     max_new_tokens: int,
     overlong_buffer: int,
     missing_eos_penalty: float,
+    evaluation: bool = False,
 ) -> tuple[GroupSummary, ScoredGroup]:
     lengths = tuple(completion.length for completion in group.completions)
     truncated = [completion.finish_reason == "length" for completion in group.completions]
@@ -100,9 +101,10 @@ def combine(
             score + penalties.get("missing_eos_penalty", 0.0),
             sum(max(reward.weight, 0.0) for reward in scoring),
         )
-        if lost := [each for each in own.values() if isinstance(each, Failure)]:
-            failures[lost[0].kind] += 1
-            if is_policys_fault(completion, lost):
+        lost = {reward: each for reward, each in own.items() if isinstance(each, Failure)}
+        failures.update([each.kind for each in lost.values()][:1])
+        if costly := [each for reward, each in lost.items() if (reward.is_scoring if evaluation else reward.weight)]:
+            if is_policys_fault(completion, costly):
                 at_fault[index] = sums
         elif scoring:
             totals[index] = sums

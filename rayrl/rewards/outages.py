@@ -7,7 +7,9 @@ from collections.abc import Iterator
 OUTAGE_CLASSES = {
     "aiohttp": {"ClientConnectionError", "ClientPayloadError"},
     "anthropic": {"APIConnectionError"},
+    "botocore": {"ConnectionError", "HTTPClientError"},
     "http": {"IncompleteRead"},
+    "httpcore": {"NetworkError", "TimeoutException"},
     "httpx": {"TransportError"},
     "httpx2": {"TransportError"},
     "openai": {"APIConnectionError"},
@@ -52,14 +54,14 @@ def _tells_of_outage(error: BaseException) -> bool:
 
 def _http_status(error: BaseException) -> int | None:
     holders = error, getattr(error, "response", None)
-    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status", "code"))
     return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
 
 
 def _is_socket_timeout(error: OSError) -> bool:
-    """A grader's own time limit raises the same class, but not from within a socket's read."""
+    """A grader's own time limit raises the same class, but not from within a socket's read or aiohttp's."""
     frames = error.__traceback__
     while frames and frames.tb_next:
         frames = frames.tb_next
     module = frames.tb_frame.f_globals.get("__name__") if frames else None
-    return isinstance(error, TimeoutError) and module in ("socket", "ssl")
+    return isinstance(error, TimeoutError) and module in ("socket", "ssl", "aiohttp.helpers")

@@ -23,6 +23,7 @@ from .signatures import (
     is_async,
     needed_columns,
     needs_ground_truth,
+    reads_the_row,
     wants_environments,
 )
 
@@ -49,6 +50,7 @@ class Reward:
     built_in: str | None = None  # its name among BUILT_IN
     columns: tuple[str, ...] = ()  # that it cannot be called without
     needs_ground_truth: bool = False
+    of_form_only: bool = False  # it cannot tell a right answer from a wrong one
 
     @property
     def is_scoring(self) -> bool:
@@ -194,6 +196,7 @@ def _reward(given: Any, name: str, config: RewardConfig, has_environments: bool)
         built_in=built_in,
         columns=needed_columns(function, style),
         needs_ground_truth=built_in != "http" and needs_ground_truth(function, style),
+        of_form_only=built_in == "regex_format" or not reads_the_row(function),
     )
 
 

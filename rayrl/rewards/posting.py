@@ -17,6 +17,11 @@ LONGEST_PAUSE = 120  # the client does not wait for a server that asks for more
 MOST_TURNS = 100  # that a request is allowed to wait for others, at their very slowest
 MAX_REDIRECTS = 5
 QUOTED_CHARS = 300
+REJECTIONS = (400, 413, 422)
+
+
+class Rejected(Exception):
+    """The server is up, and will not take this text: too long, for example. That is no outage."""
 
 
 @dataclass
@@ -57,6 +62,7 @@ class Service:
 
     async def post(self, body: dict[str, Any]) -> Any:
         content = json.dumps(body, default=str).encode()
+        kind: type[Exception] = ConnectionError
         try:
             async with self._turn:
                 response = await self._client.post(self.url, content=content, cast_to=httpx2.Response)
@@ -65,9 +71,10 @@ class Service:
             problem = self.quote(repr(error.__cause__ or error))
         except openai.APIStatusError as error:
             problem = self._describe(error.response)
+            kind = Rejected if error.status_code in REJECTIONS else kind
         except ValueError:
             problem = f"the reply is not JSON: {self.quote(response.text)!r}"
-        raise ConnectionError(f"POST {self.url} failed: {problem}")
+        raise kind(f"POST {self.url} failed: {problem}")
 
     def quote(self, text: str) -> str:
         """The start of what a server said, which may repeat the key."""

@@ -28,6 +28,21 @@ def replies_of(group: Group, index: int) -> Messages:
     return [{"role": "assistant", "content": group.completions[index]}]
 
 
+def rendered_prompt(group: Group, index: int) -> str:
+    """The row's prompt as it was rendered, unless an environment or agent asked something else."""
+    opening = prompt_as_read(group, index)
+    if not group.episodes or isinstance(opening, str) or opening == group.prompt_messages:
+        return group.prompt_text
+    asked = (turn["content"].strip() for turn in opening if turn["role"] != "system")
+    return group.prompt_text if all(text in group.prompt_text for text in asked) else as_text(opening).rstrip() + "\n"
+
+
+def raw_query(group: Group, index: int) -> str:
+    """The prompt and all that followed it. A single reply keeps its special tokens."""
+    replies, raw = replies_of(group, index), (group.raw_completions or group.completions)[index]
+    return rendered_prompt(group, index) + (as_text(replies) if len(replies) > 1 else raw)
+
+
 def for_judge(group: Group, judge: Any) -> Group:
     """The group with the prompt that the policy read. A user's judge gets it as text if the row held text, and the last
     reply of an episode. One that `reads_transcripts` gets the row's tools and whole episodes."""
@@ -36,10 +51,13 @@ def for_judge(group: Group, judge: Any) -> Group:
         if isinstance(group.prompt, str) and not isinstance(prompt, str):
             prompt = "\n\n".join(map(text_of_turn, prompt))
         return replace(group, prompt=prompt)
-    tools = (group.template_arguments or {}).get("tools")
-    preface = f"tools: {json.dumps(tools, ensure_ascii=False, default=str)}\n" if tools else ""
     completions = [as_text(replies_of(group, index)) for index in range(len(group.completions))]
-    return replace(group, prompt=preface + as_text(prompt), completions=completions)
+    return replace(group, prompt=tools_as_text(group) + as_text(prompt), completions=completions)
+
+
+def tools_as_text(group: Group) -> str:
+    tools = (group.template_arguments or {}).get("tools")
+    return f"tools: {json.dumps(tools, ensure_ascii=False, default=str)}\n" if tools else ""
 
 
 def as_text(content: Content) -> str:

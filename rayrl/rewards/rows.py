@@ -1,12 +1,11 @@
 """Finds the rows that a run's rewards cannot score, before anything is generated for them."""
 
+from rayrl.data.vocabulary import MAIN_COLUMNS, plain_name
 from rayrl.records import Prompt
 
 from .answers import ground_truth_problem
-from .plan import RewardPlan
+from .plan import Reward, RewardPlan
 from .rules import is_blank
-
-OF_FORM_ONLY = ("regex_format", "length")  # these cannot tell a right answer from a wrong one
 
 
 def row_problem(plan: RewardPlan, prompt: Prompt, evaluation: bool = False) -> str | None:
@@ -25,6 +24,8 @@ def row_problem(plan: RewardPlan, prompt: Prompt, evaluation: bool = False) -> s
     is_math = any(reward.built_in == "math_answer" and reward.weight for reward in rewards)
     if has_answer and is_math and (problem := ground_truth_problem(prompt.answer)):
         return problem
+    if isinstance(prompt.answer, dict) and any(reward.built_in in ("exact_match", "base_rl") for reward in rewards):
+        return "its ground truth is a dict, which no reply can equal. Set data.answer_column, or other reward.functions"
     if not plan.needs_scores:
         return None
 
@@ -33,10 +34,19 @@ def row_problem(plan: RewardPlan, prompt: Prompt, evaluation: bool = False) -> s
         return "a judge does not evaluate, and no function scores it. Give reward.functions, or no evaluation data"
     if not scoring:
         return f"no reward scores the rows of its source, {prompt.source}. Add that to reward.sources"
-    needy = [reward for reward in scoring if reward.needs_ground_truth]
-    if not has_answer and needy and all(reward in needy or reward.built_in in OF_FORM_ONLY for reward in scoring):
+    needy = [reward for reward in scoring if reward.needs_ground_truth or _takes_blank_gold(reward, prompt)]
+    if not has_answer and needy and all(reward in needy or reward.of_form_only for reward in scoring):
         return (
             f"it has no ground truth, which the reward {needy[0].name} needs. Name its column with data.answer_column, "
-            + ("or choose other reward.functions" if needy[0].built_in else "or give that parameter a default")
+            + (
+                "or keep it to other rows with reward.sources"
+                if needy[0].built_in
+                else "or give that parameter a default"
+            )
         )
     return None
+
+
+def _takes_blank_gold(reward: Reward, prompt: Prompt) -> bool:
+    """Whether it takes the ground truth under its column's name, as TRL's take `solution`, and the cell is empty."""
+    return any(plain_name(name) in MAIN_COLUMNS["answer"] and is_blank(prompt.columns[name]) for name in reward.columns)

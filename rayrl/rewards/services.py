@@ -8,7 +8,7 @@ from typing import Any
 
 from rayrl.models.reasoning import without_reasoning
 
-from .posting import Service
+from .posting import Rejected, Service
 from .questions import Content, in_both_orders
 from .results import Failure, is_one_score, read_scores
 from .tournament import Winners
@@ -34,8 +34,8 @@ class HttpReward(Service):
     async def _score_one(self, body: dict[str, Any]) -> Any:
         try:
             return read_scores(await self.post(body), 1)[0]
-        except ConnectionError as error:
-            return Failure("outage", str(error))
+        except (ConnectionError, Rejected) as error:
+            return _failure(error)
 
 
 @dataclass
@@ -58,8 +58,8 @@ class EndpointJudge(Service):
         """The index of the better response, or why there is none."""
         try:
             response = await self.post({"model": self.model, "messages": messages, "temperature": 0})
-        except ConnectionError as error:
-            return Failure("outage", str(error))
+        except (ConnectionError, Rejected) as error:
+            return _failure(error)
         match response:
             case {"choices": [{"message": {"content": str(content)}}, *_]}:
                 verdict = without_reasoning(content).strip().partition("\n")[0]
@@ -67,3 +67,7 @@ class EndpointJudge(Service):
                     return "AB".index(letters.pop())
                 return Failure("invalid", f"The reply names no single response: {self.quote(verdict or content)!r}")
         return Failure("outage", f"The reply has no text: {self.quote(json.dumps(response))}")
+
+
+def _failure(error: Exception) -> Failure:
+    return Failure("error" if isinstance(error, Rejected) else "outage", str(error))

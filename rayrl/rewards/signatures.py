@@ -39,6 +39,10 @@ OWN_ON_REQUEST: dict[Style, set[str]] = {
 }
 TAKES_COLUMNS = ("simple", "trl")
 ONE_AT_A_TIME = ("simple", "verl")  # the styles that are called for each completion
+OF_THE_COMPLETION = {
+    *("completion", "completion_content", "raw_completion", "token_ids", "truncated", "finish_reason", "solution_str"),
+    *("completions", "completion_ids", "raw_completions", "finish_reasons", "max_new_tokens"),
+}
 GROUND_TRUTH_NAMES = {"simple": "answer", "trl": "answer", "verl": "ground_truth", "openrlhf": "labels"}
 
 
@@ -94,12 +98,23 @@ def needed_columns(function: Callable[..., Any], style: Style) -> tuple[str, ...
 
 def needs_ground_truth(function: Callable[..., Any], style: Style) -> bool:
     """Whether it takes the ground truth without a default, and uses it: some forms must name it even if they do not."""
-    if (name := GROUND_TRUTH_NAMES.get(style)) not in _required(function):
-        return False
+    name = GROUND_TRUTH_NAMES.get(style, "")
+    return name in _required(function) and _uses(function, name) is True
+
+
+def reads_the_row(function: Callable[..., Any]) -> bool:
+    """Whether it uses more than the completion. One that does not cannot tell a right answer from a wrong one."""
+    parameters = inspect.signature(function).parameters.keys() - OF_THE_COMPLETION
+    bound = function.keywords if isinstance(function, partial) else {}
+    return any(_uses(function, name) is not False for name in parameters - bound.keys())
+
+
+def _uses(function: Callable[..., Any], name: str) -> bool | None:
+    """Whether its code reads that parameter; None if it has no code to look at."""
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
     code = getattr(inner, "__code__", None) or getattr(inspect.unwrap(type(inner).__call__), "__code__", None)
     if code is None:
-        return False
+        return None
     loaded = (each.argval for each in dis.get_instructions(code) if each.opname.startswith("LOAD_FAST"))
     return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else [each]) for each in loaded)
 

@@ -13,7 +13,8 @@ import pytest
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
 from rayrl.rewards import prepare_rewards
-from rayrl.rewards.posting import LONGEST_PAUSE, MAX_REDIRECTS, QUOTED_CHARS, Service
+from rayrl.rewards.posting import LONGEST_PAUSE, MAX_REDIRECTS, QUOTED_CHARS, Rejected, Service
+from tests.integration.episodes import one_episode
 from tests.unit.rewards.scoring import group, summaries
 
 
@@ -56,6 +57,38 @@ def test_http_retries_are_bounded_and_give_no_score(server, caplog, status, atte
     [summary] = summaries([group("4")], ["http"], url=server.url, api_key_env="TEST_KEY", retries=1, timeout=2)
     assert (summary.scores, summary.failures, len(server.requests)) == ((None,), {"outage": 1}, attempts)
     assert server.url in caplog.text and "secret" not in caplog.text
+
+
+@pytest.mark.parametrize(("status", "score"), [(400, 0), (413, 0), (503, None)])
+@pytest.mark.parametrize("how", ["groups", "singles", "judge"])
+def test_a_text_that_the_server_rejects_gets_the_lowest_score(server, how, status, score):
+    def respond(body):
+        if "endless" in json.dumps(body) and (how != "singles" or len(body["query"]) == 1):
+            return status, "too long"
+        return (
+            said("A") if how == "judge" else (200, {"rewards": 0.5 if how == "singles" else [0.5] * len(body["query"])})
+        )
+
+    server.respond = respond
+    judge = {"judge": "endpoint", "judge_url": server.url, "judge_model": "m"}
+    options = judge if how == "judge" else {"functions": ["http"], "url": server.url}
+    assert summaries([group("a", "endless", "b")], retries=0, **options)[0].scores == (0.5, score, 0.5)
+
+
+def test_a_server_gets_the_task_that_an_environment_set_and_the_whole_episode(server, tiny_llama):
+    class Riddle:
+        def reset(self):
+            return "Which door?"
+
+        def step(self, action):
+            return "Look again.", 0.0, False
+
+    server.respond = lambda body: (200, {"rewards": [1]})
+    options = {"reward.functions": "http", "reward.url": server.url, "agent.max_turns": 2}
+    one_episode(tiny_llama, lambda request: "Left.", options, environment=Riddle)
+    ((_, _, body),) = server.requests
+    assert body["query"] == ["Which door?\nassistant: Left.\nuser: Look again.\nassistant: Left.\n"]
+    assert (body["prompts"], body["completions"]) == (["Which door?\n"], ["Left.\nLeft."])
 
 
 def test_a_missing_key_shows_at_the_start(server):
@@ -122,7 +155,7 @@ def test_redirects_to_another_origin_or_in_a_circle_are_not(server, host, reques
 
 
 def test_an_error_quotes_the_start_of_the_body_without_the_key(server):
-    with pytest.raises(ConnectionError, match=r"status 400 .*no model for \[key\]") as error:
+    with pytest.raises(Rejected, match=r"status 400 .*no model for \[key\]") as error:
         post(server, (400, {"error": "no model for secret. " + "x" * 9999}))
     assert "secret" not in str(error.value) and len(str(error.value)) < QUOTED_CHARS + 100
 

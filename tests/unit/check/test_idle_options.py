@@ -24,6 +24,14 @@ def idle(config, **own):
     [
         ("teacher.name", "t", {}, {"loss.distill_coeff": 0.5}),
         ("teacher.num_actors", 1, {}, {"algo": "distill"}),
+        ("teacher.tensor_parallel", 2, {"algo": "distill"}, {"algo": "distill", "teacher.num_actors": 1}),
+        (
+            "loss.kl_estimator",
+            "k2",
+            {"algo": "ppo", "loss.kl_coeff": 1, "loss.kl_in_reward": True},
+            {"loss.kl_coeff": 1},
+        ),
+        ("reward.judge_model", "m", {"reward.judge": "operator:add"}, {"reward.judge": "model"}),
         ("critic.name", "c", {"algo": "grpo"}, {"algo": "ppo"}),
         ("loss.kl_coeff", 0.1, {"algo": "dpo"}, {"algo": "dppo"}),
         ("loss.kl_coeff", 0.1, {"algo": "online_dpo"}, {}),

@@ -1,6 +1,7 @@
 """An evaluation gives an accuracy only if that is the model's."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from rayrl import api, load_config
 from rayrl.loops.evaluation import AnswerEvaluator
-from rayrl.records import Completion, Prompt, ScoredGroup
+from rayrl.records import Completion, Episode, Prompt, ScoredGroup
 from rayrl.rewards import prepare_rewards
 from rayrl.runs.logs import RunLogs
 
@@ -48,6 +49,39 @@ def test_answers_cut_at_a_limit_that_nobody_chose_give_no_accuracy(evaluate, num
 def test_an_outage_gives_no_accuracy_and_the_models_own_failures_count_as_wrong(evaluate, num_failed, kind, accuracy):
     metrics = evaluate([answer(i, None, failure=kind) if i < num_failed else answer(i) for i in range(4)])
     assert (metrics.get("eval/accuracy"), metrics["eval/num_unscored"]) == (accuracy, num_failed)
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "option", "truncated_share"),
+    [
+        ("max_turns", {}, "agent.max_turns", 1),
+        ("max_turns", {"sampling.max_new_tokens": 9}, "agent.max_turns", 1),
+        ("max_turns", {"agent.max_turns": 3}, None, 1),
+        ("max_new_tokens", {"agent.max_turns": 3}, "eval.max_new_tokens", 1),
+        ("error", {}, None, 0),
+    ],
+)
+def test_an_episode_is_cut_off_by_the_limit_that_it_reached(evaluate, caplog, ending, options, option, truncated_share):
+    group = answer(0, finish_reason="length")
+    metrics = evaluate([replace(group, completions=(replace(group.completions[0], episode=Episode(ending)),))], options)
+    assert metrics["eval/truncated_share"] == truncated_share
+    assert ("eval/accuracy" not in metrics and f"Set {option}" in caplog.text) if option else metrics["eval/accuracy"]
+
+
+def test_a_source_that_no_reward_scores_gives_no_accuracy(evaluate):
+    unscored = answer(1, None)
+    assert evaluate([answer(0), unscored])["eval/accuracy"] == 0.5
+    assert "eval/accuracy" not in evaluate([unscored])
+    assert "eval/accuracy" not in evaluate([answer(0), replace(unscored, prompt=replace(unscored.prompt, source="b"))])
+    assert evaluate([answer(0, None, failure="timeout")])["eval/accuracy"] == 0
+
+
+@pytest.mark.parametrize("options", [{"reward.weights": [1, 0]}, {"reward.shaping": "length"}])
+def test_a_function_that_is_no_part_of_the_score_changes_no_figure(evaluate, options):
+    logged = replace(answer(0), details={"math_answer": (1.0,), "length": (-0.5,)})
+    lost = [replace(answer(i), details={"math_answer": (1.0,)}, notes=({"length/failure": "outage"},)) for i in (1, 2)]
+    metrics = evaluate([logged, *lost], {"reward.functions": ["math_answer", "length"]} | options)
+    assert metrics["eval/accuracy"] == metrics["eval/is_percentage"] == 1
 
 
 def test_a_result_does_not_take_a_withheld_accuracy_from_an_earlier_evaluation():

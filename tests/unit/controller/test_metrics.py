@@ -106,3 +106,8 @@ def test_a_failure_that_was_given_its_groups_lowest_score_is_still_unscored():
     group = replace(scored(1, 0, right=(1, None)), notes=({}, {"right/failure": "timeout"}))
     metrics = answer_metrics([group, scored(-1, -1, right=(-1, -1))], 2, {"right": True})
     assert (metrics["num_unscored"], metrics["accuracy"]) == (1, -0.5)
+
+
+def test_a_weighted_score_is_no_percentage():
+    assert not answer_metrics([scored(0.5, 0, right=(1, 0))], 2, {"right": True})["is_percentage"]
+    assert answer_metrics([scored(1, 0, right=(1, 0))], 2, {"right": True})["is_percentage"]

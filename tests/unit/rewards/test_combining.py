@@ -15,14 +15,14 @@ def reward(name="main", **options):
     return Reward(name, b"", "simple", 1.0, **options)
 
 
-def summarize(values, lengths=None, buffer=0, eos=0.0):
+def summarize(values, lengths=None, buffer=0, eos=0.0, evaluation=False):
     values = values if isinstance(values, dict) else {reward(): values}
     outcomes = {
         key: [each if isinstance(each, Failure) else Score(each) for each in row] for key, row in values.items()
     }
     texts = [""] * len(next(iter(values.values())))
     options = {"max_new_tokens": MAX_NEW_TOKENS, "overlong_buffer": buffer, "missing_eos_penalty": eos}
-    return combine(group(*texts, lengths=lengths), outcomes, **options)[0]
+    return combine(group(*texts, lengths=lengths), outcomes, **options, evaluation=evaluation)[0]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,14 @@ def test_a_failure_that_the_policy_caused_gets_the_lowest_score_and_at_most_0(re
     summary = summarize(results)
     assert (summary.scores, summary.rewards, summary.verdict) == (scores, scores, verdict)
     assert summary.failures["timeout"] == results.count(FAULT)
+
+
+@pytest.mark.parametrize("failure", [FAULT, LOST])
+def test_a_function_that_does_not_count_costs_no_score_when_it_fails(failure):
+    logged = summarize({reward(): [1, 0], reward("logged", weight=0): [failure, 1]})
+    assert (logged.scores, logged.failures) == ((1, 0), {failure.kind: 1})
+    shaped = {reward(): [1, 0], reward("tidy", shaping=True): [failure, 1]}
+    assert summarize(shaped, evaluation=True).scores == (1, 0) and not summarize(shaped).scores[0]
 
 
 def test_failing_escapes_no_penalty_and_no_other_reward():

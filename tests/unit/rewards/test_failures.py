@@ -9,6 +9,7 @@ import time
 import urllib.error
 from collections import Counter
 
+import aiohttp
 import httpx
 import pytest
 import requests
@@ -108,3 +109,20 @@ def test_which_exceptions_are_outages():
     faults = [*status_errors(400), KeyError(), TimeoutError(), BrokenPipeError(), subprocess.TimeoutExpired("", 1)]
     assert [error for error in outages if failed(error).kind != "outage"] == []
     assert [error for error in faults if failed(error).kind != "error"] == []
+
+
+def test_a_silent_server_is_an_outage_under_aiohttps_own_time_limit():
+    async def ask(port):
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=0.05)) as session:
+            await session.get(f"http://127.0.0.1:{port}/")
+
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(TimeoutError) as silence:
+        asyncio.run(ask(server.getsockname()[1]))
+    assert failed(silence.value).kind == "outage"
+
+
+def test_evaluation_keeps_the_score_of_an_answer_that_breaks_a_shaping_function():
+    def tidy(completion):
+        return 1 / 0
+
+    assert summaries([group("4")], ["exact_match", tidy], evaluation=True, shaping=["tidy"])[0].scores == (1,)

@@ -36,6 +36,8 @@ def problem(functions=None, options=None, evaluation=False, needs_scores=True, j
     [
         None,
         ["exact_match", "length"],
+        ["math_answer", lambda completion: "boxed" in completion],
+        ["math_answer", lambda prompts, completions, **kwargs: ["boxed" in text for text in completions]],
         "base_rl",
         lambda completion, answer: completion == answer,
         lambda completions, answer, **_: [text in answer for text in completions],
@@ -50,7 +52,8 @@ def test_a_row_without_the_ground_truth_that_its_rewards_need(functions, answer)
     "functions",
     [
         "length",
-        ["math_answer", lambda completion: 1],
+        ["math_answer", lambda completion, prompt: prompt in completion],
+        ["math_answer", lambda completions, **kwargs: [kwargs["tests"] in text for text in completions]],
         lambda completion, answer=None: completion == answer,
         lambda queries, prompts, labels: list(map(len, queries)),
     ],
@@ -59,13 +62,23 @@ def test_a_row_needs_no_ground_truth_if_a_reward_does_without(functions):
     assert problem(functions, answer=None) is None
 
 
+@pytest.mark.parametrize("blank", [None, ""])
+def test_a_ground_truth_that_is_taken_by_its_columns_name_must_be_there(blank):
+    def same(completions, solution):
+        return [text == gold for text, gold in zip(completions, solution, strict=True)]
+
+    assert "no ground truth" in problem(same, answer=None, columns={"solution": blank})
+    assert problem(same, answer=None, columns={"solution": "4"}) is None
+    assert problem(lambda completion, hint: hint in completion, answer=None, columns={"hint": blank}) is None
+
+
 def test_sources_columns_and_ground_truths_that_cannot_be_graded():
     only = {"sources": {"math_answer": "math"}}
     assert "reward.sources" in problem(options=only, source="code") and problem(options=only, source="math") is None
     assert "`tests`" in problem(lambda completion, tests: 1)
     assert problem(lambda completion, tests: 1, columns={"tests": []}) is None
     assert problem(answer=PROSE) and problem(math_answer, answer=PROSE) and problem(answer=[2, 3])
-    assert problem("exact_match", answer=PROSE) is None
+    assert problem("exact_match", answer=PROSE) is None and "a dict" in problem("exact_match", answer={"text": ["a"]})
     assert problem(["math_answer", "exact_match"], only, answer=PROSE, source="prose") is None
 
 
@@ -97,6 +110,18 @@ def test_a_reward_that_fails_on_a_whole_source_is_refused_but_not_for_one_row():
     assert trial(compute_score, rows[:2]) == []
     with pytest.raises(UserError, match="of code"):
         trial(compute_score, rows)
+
+
+@pytest.mark.parametrize("run", [require_working_rewards, try_rewards])
+def test_a_source_that_every_function_passes_over_is_refused(run):
+    def only(wanted):
+        return lambda completion, source: 1 if source == wanted else None
+
+    rows = [row(source=source) for source in ("math", "code", "code")]
+    with pytest.raises(UserError, match="None for the rows of code"):
+        trial(only("math"), rows, run)
+    trial([only("math"), only("code")], rows, run)
+    trial(only("neither"), rows, run)
 
 
 def test_the_trial_finds_the_form_has_no_side_effects_and_runs_inside_an_event_loop():

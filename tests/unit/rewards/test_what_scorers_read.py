@@ -183,6 +183,31 @@ def test_completions_with_all_their_verdicts_are_scored_among_themselves(kind, m
     assert [each.kind if isinstance(each, Failure) else each.value for each in results] == expected
 
 
+@pytest.mark.parametrize(
+    ("labels", "index"),
+    [
+        (["safe", "unsafe"], 0),
+        (["negative", "neutral", "POSITIVE"], 2),
+        (["LABEL_0", "LABEL_1"], None),
+        (["Negative", "Neutral", "Positive", "Very Positive"], None),
+        (["bad", "good", "excellent"], None),
+    ],
+)
+def test_a_class_is_chosen_only_if_it_is_plainly_the_good_one(tmp_path, labels, index):
+    folder = save_tiny_scorer(tmp_path, num_labels=len(labels), id2label=dict(enumerate(labels)))
+    if index is None:
+        with pytest.raises(UserError, match=r"reward\.model_label"):
+            RewardModel(RewardConfig(model=folder), "meta")
+    named = {"model_label": labels[-1]} if index is None else {}
+    assert RewardModel(RewardConfig(model=folder, **named), "meta")._label == (len(labels) - 1 if named else index)
+
+
+def test_a_reward_model_without_a_template_reads_the_tools(tmp_path):
+    Path(save_tiny_scorer(tmp_path), "chat_template.jinja").unlink()
+    asked = replace(seen(group("").prompt, "So."), template_arguments={"tools": TOOLS})
+    assert '"add"' in tiny_tokenizer().decode(RewardModel(RewardConfig(model=str(tmp_path)), "meta")._row(asked, 0))
+
+
 def test_an_episode_is_read_whole(tiny_scorer):
     call = {"type": "function", "function": {"name": "add", "arguments": {}}}
     turns = [
