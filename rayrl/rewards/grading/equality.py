@@ -15,7 +15,9 @@ MAX_ANSWER_CHARS = 1000  # a longer answer is compared only as text
 _SEPARATOR = r",? ?\b(?:and|or)\b|[;或和]|,"
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
 _RELATION = re.compile(r"[<>]|\\(?:[lg]eq?(?:slant)?|[lg]t|neq|in|notin)(?![a-zA-Z])")
-_STANDS_FOR_SEVERAL = re.compile(r"\\(?:pm|mp|cup)")
+_IMPLIES = re.compile(r"\\(?:implies|Rightarrow|therefore)")
+_PROBABILITY = re.compile(r"^P\([^()]*\) ?= ?")  # the relation in P(X > 3) is no part of the answer
+_STANDS_FOR_SEVERAL = re.compile(r"\\(?:pm|mp|cup|mathbb)")
 _ARITHMETIC = re.compile(r"(?:[-+*/()\d.,\s]|\\times|\\cdot|\\div)+")
 _VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z])")
 _WORDS = re.compile(
@@ -38,7 +40,10 @@ def equal(truth: str, candidate: str) -> bool:
             return equal(choice[1], candidate)
     if is_words(truth) and not re.search(r"[=\\]", candidate) and len(_parts(truth)) == 1:
         return _letters(truth) == _letters(candidate)
-    candidate = re.split(r"\\(?:implies|Rightarrow|therefore)", candidate)[-1].strip()
+    if not _IMPLIES.search(truth):
+        candidate = _IMPLIES.split(candidate)[-1].strip()
+    if "=" not in truth:
+        candidate = _PROBABILITY.sub("", candidate)
     if len(_parts(truth)) > 1 or len(_parts(candidate)) > 1 or _opened(truth) or _opened(candidate):
         return _same_collection(truth, candidate)
     if _RELATION.search(truth + " " + candidate):
@@ -84,6 +89,8 @@ def _same_collection(truth: str, candidate: str) -> bool:
     (brackets, ours), (given_brackets, theirs) = (_opened(text) or ("", _parts(text)) for text in (truth, candidate))
     if len(ours) == 1 and read_quantity(truth).number is not None:  # "0.5 or 1/2" says one thing twice
         return " or " in candidate and len(theirs) > 1 and all(equal(truth, each) for each in theirs)
+    if len(theirs) == 1:  # 120,240 is two numbers where two are asked for
+        theirs = _parts(candidate, has_thousands=len(ours) == 1)
     if _STANDS_FOR_SEVERAL.search(truth + candidate) and len(ours) != len(theirs):
         return same_formula(truth, candidate)
     if _RELATION.search(truth + " " + candidate):
@@ -100,7 +107,7 @@ def _same_collection(truth: str, candidate: str) -> bool:
     if brackets in ("(]", "[)", "[]") and not given_brackets:
         return False
     names, given_names = ({item.partition("=")[0].strip() for item in items if "=" in item} for items in (ours, theirs))
-    if brackets not in ("", "{}") or (len(names) > 1 and not given_names):
+    if {brackets, given_brackets} - {"", "{}"} or (len(names) > 1 and not given_names):
         if len(given_names) > 1:
             theirs.sort(key=lambda item: item.partition("=")[0])
         return all(map(equal, ours, theirs))

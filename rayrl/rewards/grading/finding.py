@@ -12,15 +12,13 @@ from .prose import DENIAL, MAYBE, Kind, first_sentence, last_stated, opening_ans
 
 _CONTEXT_CHARS = 100
 _IS = r"(?: to (?:the|this|your) \w+)? (?:is|(?:would|should|must|will) be)\b\**:?"
-_ANSWER_IS = rf"\b(?:answer|(?:correct|right|best) (?:option|choice)){_IS}|\banswer ?=|答案[是为][:：]?"
+_ANSWER_IS = rf"\b(?:answer|(?:correct|right|best) (?:option|choice)){_IS}|\banswer ?=|(?:答案[是为]|故选)[:：]?"
 _ANSWER = r"(?:\banswer|答案)\**\s?[:：]"
+_HEADING = r"#| *\**\d+[.)]\** +\w[^.!?\n]{0,200}(?:\n|$)| *\**[^\W\d]{2}"  # what follows #### in Markdown
 # The first marker that gives an answer decides. With True, the answer has to be stated plainly.
 _MARKERS = [
     (re.compile(r"final[_ ]answer\**\s?[:：]", re.IGNORECASE), False),
-    (
-        re.compile(r"####(?<!#####)(?!#| *\**\d+[.)]\** +\w[^.!?\n]{0,200}(?:\n|$)| *\**[^\W\d]{2})"),
-        False,
-    ),  # no heading
+    (re.compile(f"####(?<!#####)(?!{_HEADING})"), False),
     (re.compile(rf"final answer(?:{_IS}|\**(?=\n))", re.IGNORECASE), True),
     (re.compile(f"{_ANSWER}|{_ANSWER_IS}", re.IGNORECASE), True),
     (re.compile(_ANSWER, re.IGNORECASE), False),
@@ -28,6 +26,8 @@ _MARKERS = [
 ]
 _SUPPOSING = re.compile(r"\b(?:if|whether|suppose|assume|assuming|unless)(?: that)?(?: the| my| our)? $", re.IGNORECASE)
 _RETRACTION = re.compile(r"\b(?:wait|actually|mistake|oops|wrong|correction|but)\b", re.IGNORECASE)
+_BOLD_NUMBER = re.compile(r"[a-z] \*\*[-\\$( ]{0,5}\d")
+_CIRCUMSTANCE = re.compile(r"\b(in|after|over|for|the|with|from) \d+(?= [a-z]{3})(?! and| but| because)")
 _AFTERTHOUGHT = re.compile(
     r"(?:[\s$.,;(]|\\[)\]])*(?:(?:but|however),? )?"
     r"(?:(?:or|alternatively|maybe|perhaps|no|wait|actually|it (?:could|might|may) (?:also )?be),? |或者?)+"
@@ -56,7 +56,7 @@ def unmarked_answers(text: str, kind: Kind) -> list[str]:
     if len(text) > MAX_ANSWER_CHARS:
         ending = text.rstrip()[-MAX_ANSWER_CHARS:]
         text = ending.partition("\n\n")[2] if re.search(r"\n\n(?s:.*)\d", ending) else ending
-    return last_stated(plain(text), kind)
+    return last_stated(plain(_without_circumstances(text)), kind)
 
 
 def marked_ground_truth(text: str) -> str:
@@ -68,6 +68,12 @@ def marked_ground_truth(text: str) -> str:
         if rest := (marker.split(text)[1:] or [""])[-1].lstrip("*: \t\r\n"):
             return bare(first_sentence(plain(rest[:MAX_ANSWER_CHARS])))
     return bare(plain(text))
+
+
+def _without_circumstances(text: str) -> str:
+    """Drops the 3 of "she has **18** after 3 days": in a line with a bold number, it is not the answer."""
+    lines = text.split("\n")
+    return "\n".join(_CIRCUMSTANCE.sub(r"\1", line) if _BOLD_NUMBER.search(line) else line for line in lines)
 
 
 def _tagged(text: str, kind: Kind) -> list[str]:
@@ -96,6 +102,8 @@ def _boxes(text: str) -> Iterator[tuple[int, int]]:
 
 def _boxed_answers(text: str, kind: Kind) -> list[str]:
     boxes = list(_boxes(text))
+    if len(boxes) > 1 and (final := re.search("final answer", text, re.IGNORECASE)):  # earlier boxes hold steps
+        boxes = [box for box in boxes if box[0] > final.start()] or boxes
     asserted = [
         (start, end) for start, end in boxes if not DENIAL.search(text[max(start - 50, 0) : start].rpartition("\\")[0])
     ]
@@ -118,11 +126,8 @@ def _enclosed(content: str, kind: Kind) -> list[str]:
         return (unmarked_answers(text, kind) if WORD.search(text) else []) or [bare(text)]
     whole, first = bare(text), first_sentence(text)
     is_one_formula = not WORD.search(whole) and not re.search(r"\. ", whole)
-    if (
-        is_one_formula
-        or (kind == "choice" and len(first) < 4)
-        or (kind == "words" and "\n" not in text and len(first) < 4)
-    ):
+    opens_with_a_label = len(first) < 4 and (kind == "choice" or (kind == "words" and "\n" not in text))  # B. or Mr.
+    if is_one_formula or opens_with_a_label:
         return [whole]
     if bare(first) == whole:
         has_only_a_unit = kind == "formula" and not MATH_SPAN.search(text) and not re.search(r"\b(?:is|are)\b", text)
@@ -143,11 +148,8 @@ def _after_markers(text: str, kind: Kind) -> list[str]:
         for match, following in zip(matches, [*matches[1:], None], strict=False):
             before = text[max(match.start() - 50, 0) : match.start()]
             rest = text[match.end() : following.start() if following else None]
-            if (
-                _SUPPOSING.search(before)
-                or DENIAL.search(before)
-                or (following and re.fullmatch(r"[a-zA-Z, *]*", rest))
-            ):
+            leads_to_the_next = following and re.fullmatch(r"[a-zA-Z, *]*", rest)  # "Answer: So the answer is"
+            if _SUPPOSING.search(before) or DENIAL.search(before) or leads_to_the_next:
                 continue
             if answers and (denied := re.match(r"\W*not ", rest)):  # it takes an earlier answer back
                 taken_back = _statement(rest[denied.end() :], kind, plainly)
@@ -169,10 +171,8 @@ def _statement(rest: str, kind: Kind, plainly: bool) -> list[str]:
     """The answers in the sentence after a marker, and any that the next sentence adds."""
     text = plain(re.sub(r"^\**\s*(?:(?<=\n)[-*>] )?", "", rest)[:MAX_ANSWER_CHARS]).strip()
     sentence = first_sentence(text)
-    if kind == "choice" and len(sentence) == 1:  # the full stop of "B. Paris"
-        sentence += (
-            "." + first_sentence(text[2:]) if text[1:2] == "." and re.match(r".{1,40}\b[A-J][.)] ", text[2:]) else ""
-        )
+    if kind == "choice" and len(sentence) == 1 and re.match(r".\..{1,40}\b[A-J][.)] ", text):  # "B. Paris C. Rome"
+        sentence += "." + first_sentence(text[2:])
     answers = stated(sentence, kind, plainly=plainly)
     return answers and answers + _afterthoughts(text[len(sentence) :][:_CONTEXT_CHARS], kind)
 

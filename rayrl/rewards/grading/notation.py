@@ -25,7 +25,7 @@ GREEK = dict(
 
 _COMMANDS = {
     **{"×": "times", "·": "cdot", "⋅": "cdot", "÷": "div", "±": "pm", "∓": "mp", "∞": "infty", "∪": "cup", "∈": "in"},
-    **{"≤": "le", "≥": "ge", "≠": "neq", "≈": "approx"},
+    **{"≤": "le", "≥": "ge", "≠": "neq", "≈": "approx", "∅": "emptyset"},
     **GREEK,
     **{letter.upper(): name.title() for letter, name in GREEK.items()},
 }
@@ -35,12 +35,18 @@ _CHARACTERS = str.maketrans(
         **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212\ufe63", "-"),
         **dict.fromkeys("\t\r\u00a0\u2009\u202f\u3000~", " "),
         **{character: f"\\{command} " for character, command in _COMMANDS.items()},
-        **{"’": "'", "′": "'", "″": "''", "⁄": "/", "、": ",", "。": ". ", "`": "", "\u200b": ""},
+        **{"’": "'", "′": "'", "″": "''", "⁄": "/", "、": ",", "。": ". "},
+        **dict.fromkeys("`\u200b\ufe0f✅✔✓👉🎉", ""),
         **{"°": r"^\circ ", "℃": r"^\circ C", "℉": r"^\circ F", "µ": r"\mu "},
     }
 )
 _TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf)|mbox|boldsymbol|bm|emph|underline)"
-_OPERATOR_WORDS = {"plus": "+", "minus": "-", "times": r"\times", "x": r"\times", "divided by": "/", "over": "/"}
+_NESTED = r"(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*"  # text with braces up to two deep
+_LAYOUT = (
+    r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf|[lL]arge)(?![a-zA-Z])"
+    r"|\\(?:begin|end)\{align(?:ed|\*)?\}|&(?= ?=)|(?<=\\\\)\[\d+(?:pt|mm|e[mx])\]"
+)
+_OPERATOR_WORDS = {"plus": "+", "minus": "-", "times": r"\times", "divided by": "/", "over": "/"}
 
 
 def _compatible(characters: str) -> str:
@@ -67,15 +73,16 @@ _REWRITES: list[_Rewrite] = [
     (r"(?:(?<=[\d)])|(?<=\b[a-z]))\*\*(?=[\d(]|-\d)", "^"),
     (r"\*{2,}|__", ""),
     (r"(?<![\w*)}^\\])([*_])(?![\s{])([^*_\n]{1,80})(?<!\s)\1(?![\w*{(\\])", r"\2"),
-    # LaTeX that only sets fonts and spaces. The inner of two fonts goes first.
-    *[(rf"{_TEXT_COMMAND} ?\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}", r" \1 ")] * 2,
-    (r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|rm|bf)(?![a-zA-Z])|\\(?:begin|end)\{align(?:ed|\*)?\}|&(?= ?=)", ""),
-    (r"\\[dtc]frac", r"\\frac"),
+    # LaTeX that only sets colours, fonts and spaces. The inner of two fonts goes first.
+    (r"\\(?:text)?color\{\w+\}(\{)?", lambda match: r"\text{" if match[1] else ""),
+    *[(rf"{_TEXT_COMMAND} ?\{{({_NESTED})\}}", r" \1 ")] * 2,
+    (_LAYOUT, ""),
+    (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
     (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
-    (r"\{,\}|,\\! ?", ","),
+    (r"\{([,.:])\}|(,)\\! ?", r"\1\2"),
     (r"(?<!\\)\\! ?", ""),
     (r"(?<!\\)\\(?:[ ,;:]|q?quad\b)", " "),
-    (r"\\%", "%"),
+    (r"\\([%&])", r"\1"),
     (r"\^ ?(?:\{\\circ ?\}|\\circ)|\\degree", r"^\\circ "),
     (r" {2,}", " "),
     # Symbols
@@ -83,15 +90,18 @@ _REWRITES: list[_Rewrite] = [
     (r"[₀-₉]+", lambda match: f"_{{{_compatible(match[0])}}}"),
     (r" ?([¼-¾⅐-⅞])", lambda match: r" \frac{{{}}}{{{}}}".format(*_compatible(match[1]).split("⁄"))),
     (r"√ ?(\d+(?:\.\d+)?|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
-    (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
+    (r"(?<![\\a-zA-Z])(pi\b|(?:sin|cos|tan|ln|log)(?=\())", r"\\\1"),
+    (r"\\varnothing", r"\\emptyset"),
     (r"\b[iI]nfinity\b", r"\\infty"),
     (r"(?<![\d)])!=|=/=|\\not ?=|\\ne\b", r"\\neq "),
+    (r"(?<!<)[=-]>|[→⇒]", r" \\implies "),
     (r">=", r"\\ge "),
     (r"<=", r"\\le "),
     (r"(?<![a-zA-Z\d])—(?=\d)|负", "-"),
     # Numbers
-    (r"(?<=\d) (plus|minus|times|x|divided by|over) (?=\$?\d)", lambda match: f" {_OPERATOR_WORDS[match[1]]} "),
-    (r"(?<=\d)x(?=\d)", r" \\times "),
+    (r"(?<=\d) (plus|minus|times|divided by|over) (?=\$?\d)", lambda match: f" {_OPERATOR_WORDS[match[1]]} "),
+    (r"(?<=\d)x(?=\d)|(?<=[\w)%]) x (?=\$?\d)", r" \\times "),
+    (r"(?<= \$) (?=\d)", ""),
     (r"\b(?:[nN]egative|[mM]inus) (?=\\?\$?(?:\d|\\frac|\\sqrt|\\pi|\\infty))", "-"),
     (r"(?<![\d.,^_/])[1-9]\d{0,2}(?: \d{3})+(?![\d/])", lambda match: match[0].replace(" ", "")),
     (r"(?<=\d) and a half\b", ".5"),
@@ -116,6 +126,6 @@ def bare(text: str) -> str:
     """One answer without its math delimiters, quotes and full stop. A `$` that is left is a currency."""
     text = MATH_SPAN.sub(r"\1", text).replace("\\$", "$")
     text = " ".join(text.split()).strip('"“” ').rstrip(",;: ")
-    if grouped := re.fullmatch(r"\{([^{},]*|\(.*\))\}", text):
-        text = grouped[1].strip()
+    if grouped := re.fullmatch(r"\{([^{},]*|\(.*\))\}|<([^<>,]*)>", text):
+        text = grouped[grouped.lastindex or 0].strip()
     return text if text.endswith("..") else text.removesuffix(".").rstrip()

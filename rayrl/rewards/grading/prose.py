@@ -1,6 +1,7 @@
 """Reads the answers out of a sentence or two of prose, minding what denies a value and what offers another."""
 
 import re
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from .choices import read_choice
@@ -21,25 +22,25 @@ DENIAL = re.compile(
     re.IGNORECASE,
 )
 
-_OPERATOR = r"[-+*/^=<>]|\\(?:times|cdot|div|pm|mp|[lg]eq?|neq|approx|in|cup)(?![a-zA-Z])"
+_OPERATOR_COMMANDS = "times|cdot|div|pm|mp|[lg]eq?|neq|approx|in|cup|implies"
+_OPERATOR = rf"[-+*/^=<>]|\\(?:{_OPERATOR_COMMANDS})(?![a-zA-Z])"
 _OPERAND = (
-    rf"\\?[$€£¥₹]|\\(?!(?:times|cdot|div|pm|mp|[lg]eq?|neq|approx|in|cup)\b)[a-zA-Z]+|\d+ (?=\d+/\d)|{DECIMAL}"
+    rf"\\?[$€£¥₹]|\\(?!(?:{_OPERATOR_COMMANDS})\b)[a-zA-Z]+|\d+ (?=\d+/\d)|{DECIMAL}"
     rf"|(?<=\d)[a-zA-Z]+|(?<![a-zA-Z])(?:{FUNCTIONS})\b|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z])"
     r"|[(\[][-\d. ]+(?:,[-\d. ]+)+[)\]]"
     r"|\\?[{}]|[()_%¢!|]|(?<=\d):(?=\d)|(?<=\b[a-zA-Z])'+(?![a-z])"
 )
 # A formula without delimiters. It goes on across a space only beside an operator or a command.
-_BARE_FORMULA = rf"(?:(?:{_OPERATOR}) ?|{_OPERAND})(?: ?(?:{_OPERATOR}) ?|{_OPERAND}| (?=\\[a-zA-Z]|%))*"
-_FORMULA = re.compile(_BARE_FORMULA)
+_FORMULA = re.compile(rf"(?:(?:{_OPERATOR}) ?|{_OPERAND})(?: ?(?:{_OPERATOR}) ?|{_OPERAND}| (?=\\[a-zA-Z]|%))*")
 _JOINS = re.compile(rf" ?(?:{_OPERATOR}|x )")
 _LABEL = re.compile(
     r"(?: ?(?!(?:or|and|but|so|to|is|are|was|not|which|that|because|since|as|if|when|with|for|after|than|from)\b"
     r"|(?:in|of|on|at|by|the|x|equals|maybe|perhaps|possibly) )"
-    r"(?:(?<= )[a-zA-Z]+(?:/[a-zA-Z]+)?(?: ?\^\{?-?\d\}?)?(?![a-zA-Z']| ?[=(]\d)|/[a-zA-Z]{3,}|[万亿千百元])){0,4}"
+    r"(?:(?<= )[a-zA-Z]+(?:[/&-][a-zA-Z]+)?(?: ?\^\{?-?\d\}?)?(?![a-zA-Z']| ?[=(]\d)|/[a-zA-Z]{3,}|[万亿千百元])){0,4}"
 )
 _INEXACT = re.compile(
     r"\b(?:(?:more|less|greater|fewer|larger|smaller|bigger|higher|lower) than(?: or equal to)?"
-    r"|(?:root|half|third|square|reciprocal|multiple) of|(?:is|be) (?:over|under|above|below|twice)) $",
+    r"|(?:root|half|third|square|reciprocal|multiple) of|(?:is|be|one) (?:over|under|above|below|twice)) $",
     re.IGNORECASE,
 )
 _BOUND = re.compile(r"(?:at (?:least|most)|up to|over|under|above|below|twice|almost|nearly)\b")
@@ -47,15 +48,18 @@ _DISOWNED = re.compile(
     r" (?:or (?:more|less|fewer|higher|lower|above|below)\b|is (?:not the|wrong|incorrect)|isn't the)"
 )
 _REFERENCE = re.compile(r"\b(?:step|equation|eq\.|line|part|problem|question|case|figure|page) #?$", re.IGNORECASE)
-_ASIDE = re.compile(r"(?<![^\s])\((?!or\b|maybe|perhaps|possibly)(?=[^()]*[a-zA-Z]{3})[^()\\\n]{3,200}\)")
+_SETTING = re.compile(r"(?:\b(?:[iI]n|[aA]fter|[oO]ver|[tT]he)|^For) $")  # leads to a number of the question
+_ASIDE = re.compile(r"(?:^| |(?<=\n))\((?!or\b|maybe|perhaps|possibly)(?=[^()]*[a-zA-Z]{3})[^()\\\n]{3,200}\)")
 _OFFERS_ANOTHER = re.compile(
     r"[ $]*(?:[,;]|,? *and|和)?[ $]*|[^.\n]{0,20}(?:\b(?:or|maybe|perhaps|possibly)\b|或)[^.\n]{0,20}"
 )
+_METRES_OR_GRAMS = re.compile(r"(?<![$\d.,])([\d.,]+)([mg])\b")  # in prose, the m of 18m is no variable
 _ROUNDED = re.compile(r"approx|about|roughly|around")
 _LINK = re.compile(r"(?:\b(?:is|are|equals|be)|:|是|等于|为) ?$")
 _NEXT_CLAUSE = re.compile(
     r"[,;]? \(?(?:which|because|since|where|when|given|as|i\.e|that is)\b| [—-] (?=[a-zA-Z]{3})|—"
 )
+_YES_OR_NO = re.compile(r"^(yes|no|true|false), (?!or\b|yes|no\b|true|false).*", re.IGNORECASE)
 _OPENING = r"(?:(?:about|approximately|roughly|around|exactly|just|simply|indeed|then|thus|therefore|equal to),? )*"
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _NUMBER_WORDS = {word: value for value, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())} | {
@@ -99,18 +103,17 @@ def stated(sentence: str, kind: Kind, *, plainly: bool = False) -> list[str]:
         return _with_alternatives(mentions, linked[-1], sentence)
     if not asserted or (plainly and not opens):
         return []
-    unlike_a_setting = (
-        each for each in asserted if not re.search(r"(?i:\b(?:in|after|over)) $", sentence[: each.start])
-    )
-    chosen = next(unlike_a_setting, asserted[0])
-    if re.match(r" to \$?\d", sentence[chosen.end :]):
+    chosen = next((each for each in asserted if not _SETTING.search(sentence[: each.start])), asserted[0])
+    if re.match(r" to (?:\$?\d|the power)", sentence[chosen.end :]):
         return [sentence]
     return _with_alternatives(mentions, chosen, sentence)
 
 
 def last_stated(text: str, kind: Kind) -> list[str]:
     """The last answer of a text that marks none."""
-    last_line = text.strip().rpartition("\n")[2]
+    *_, line_before, last_line = f"\n{text.strip()}".split("\n")
+    if kind == "choice" and all(re.match(r"\(?[A-J][.)] ", line) for line in (line_before, last_line)):
+        return []  # a list of the options
     if kind in ("words", "choice"):
         sentences = [each for each in SENTENCE_END.split(last_line) if each.strip()]
         ending = last_line if not sentences or read_choice(bare(last_line)) else sentences[-1]
@@ -153,11 +156,10 @@ def _is_only_math(text: str) -> bool:
 def _stated_in_words(sentence: str, kind: Kind, plainly: bool) -> list[str]:
     sentence = bare(sentence)
     clause = bare(_NEXT_CLAUSE.split(sentence)[0]).removesuffix("!")
-    after_link = re.sub(r"^.*(?:\b(?:is|are|choose|pick)\b:?|^(?:So|Thus|Therefore|Hence),?) ", "", clause)
+    clause = _YES_OR_NO.sub(r"\1", re.sub(r"^(?:So|Thus|Therefore|Hence),? ", "", clause))
+    after_link = re.sub(r"^.*\b(?:is|are|choose|pick|matches|corresponds to)\b:? ", "", clause)
     if kind == "words":
-        return (
-            [re.sub(r"(?i)^(yes|no|true|false), (?!or\b|yes|no\b|true|false).*", r"\1", after_link)] if clause else []
-        )
+        return [_YES_OR_NO.sub(r"\1", after_link)] if clause else []
     for text in (clause, after_link):
         if read_choice(text):
             return [text]
@@ -170,24 +172,31 @@ def _without_asides(text: str) -> str:
     return shorter if re.search(r"\d", shorter) else text
 
 
+def _formulas(text: str) -> Iterator[re.Match[str]]:
+    """Each formula in delimiters, and each bare one between them."""
+    position = 0
+    for delimited in MATH_SPAN.finditer(text):
+        yield from _FORMULA.finditer(text, position, delimited.start())
+        yield delimited
+        position = delimited.end()
+    yield from _FORMULA.finditer(text, position)
+
+
 def _mentions(text: str, kind: Kind) -> list[Mention]:
-    spans, position = [], 0
-    for math in [*MATH_SPAN.finditer(text), None]:
-        spans += [run.span() for run in _FORMULA.finditer(text, position, math.start() if math else len(text))]
-        if math:
-            spans.append(math.span())
-            position = math.end()
+    telling = re.compile(r"\d" if kind == "number" else r"\d|\\[a-z]|\w ?[-+*/^=] ?\w")
     mentions: list[Mention] = []
-    for start, end in spans:
-        formula = _trimmed(text[start:end], is_bullet=text[start - 1 : start] in ("", "\n"))
-        telling = r"\d" if kind == "number" else r"\d|\\[a-z]|\w ?[-+*/^=] ?\w"
-        is_delimited = kind == "formula" and MATH_SPAN.fullmatch(text, start, end)
+    for found in _formulas(text):
+        start, end = found.span()
+        if not (telling.search(found[0]) or (kind == "formula" and found.re is MATH_SPAN)):
+            continue
         before = text[max(start - 60, 0) : start]
-        if not (is_delimited or re.search(telling, formula)) or _REFERENCE.search(before):
+        formula = _trimmed(found[0], is_bullet=before.endswith(("\n", "Answer ", "Total ")) or not before)
+        is_in_a_label = mentions and start < mentions[-1].end  # the 2 of "5 cm^2"
+        if "=" not in formula and (is_in_a_label or _REFERENCE.search(before)):
             continue
-        if mentions and start < mentions[-1].end:  # the 2 of "5 cm^2"
-            continue
-        label = _LABEL.match(text, end - text[start:end].endswith(" "))
+        if kind == "number" and found.re is _FORMULA:
+            formula = _METRES_OR_GRAMS.sub(r"\1 \2", formula)
+        label = _LABEL.match(text, end - found[0].endswith((" ", "/")))
         assert label
         if before.endswith("-") and not re.search(r"\w-$", before):
             formula = f"-{formula}"

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from .notation import DECIMAL, FUNCTIONS
 
+_PARTS = "halve third fourth fifth sixth seventh eighth ninth tenth"
 _SCALES: dict[str, int | Fraction] = {
     **{"dozen": 12, "hundred": 10**2, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7},
     **{"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "bn": 10**9, "mn": 10**6, "grand": 10**3},
     **{"百": 10**2, "千": 10**3, "万": 10**4, "亿": 10**8},
-    **{"tenth": Fraction(1, 10), "hundredth": Fraction(1, 100), "thousandth": Fraction(1, 1000)},
-    **{"halve": Fraction(1, 2), "third": Fraction(1, 3), "fourth": Fraction(1, 4), "fifth": Fraction(1, 5)},
+    **{"hundredth": Fraction(1, 100), "thousandth": Fraction(1, 1000)},
+    **{name: Fraction(1, parts) for parts, name in enumerate(_PARTS.split(), 2)},
 }
 _SCALE_LETTERS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
 _SCALE = re.compile(rf" ?({'|'.join(_SCALES)})s?(?![a-z-]| grade| place)", re.IGNORECASE)
@@ -53,33 +54,13 @@ _SYMBOLS = [
         (r"(?:kph|kmph|kmh)$", "km/h"),
     ]
 ]
-_UNIT_WORD = re.compile(r"([a-zA-Z][a-zA-Z'-]*|[\u4e00-\u9fff]+|/)(?: ?\^ ?\{?(-?\d)\}?)?")
+_UNIT_WORD = re.compile(r"([a-zA-Z][a-zA-Z'&-]*|[\u4e00-\u9fff]+|/)(?: ?\^ ?\{?(-?\d)\}?)?")
 _UNIT_START = re.compile(r"(?<=[\d})\]]) ?(?=[a-zA-Z\u4e00-\u9fff]|/ ?[a-z]{3})|(?<=\\pi) (?=[a-zA-Z])")
 _CHANGES_THE_VALUE = re.compile(
     rf"(?:{FUNCTIONS}|squared|cubed|factorial|plus|minus|below zero|divided|multiplied|to the power|mod|or|not)\b",
     re.IGNORECASE,
 )
-_ENDS_THE_UNIT = {
-    *[
-        "in",
-        "of",
-        "on",
-        "at",
-        "to",
-        "for",
-        "from",
-        "by",
-        "with",
-        "and",
-        "each",
-        "total",
-        "altogether",
-        "left",
-        "remaining",
-        "exactly",
-        "only",
-    ]
-}
+_ENDS_THE_UNIT = re.compile("in|of|on|at|to|for|from|by|with|and|each|total|altogether|left|remaining|exactly|only")
 
 
 class Unit(NamedTuple):
@@ -155,6 +136,7 @@ def _split(text: str, other: str) -> tuple[str, Fraction, Unit]:
         value, rest, scale = text[: start.start()], text[start.end() :], Fraction(1)
         while match := _SCALE.match(rest):
             scale, rest = scale * _SCALES[match[1].lower()], rest[match.end() :]
+        rest = rest.replace("\\cdot", " ")  # as in J \cdot s
         words = _UNIT_WORD.findall(rest)
         if _UNIT_WORD.sub("", rest).strip() or _CHANGES_THE_VALUE.match(rest.strip()):
             continue
@@ -169,14 +151,14 @@ def _split(text: str, other: str) -> tuple[str, Fraction, Unit]:
 
 def _are_variables(words: list[str], value: str, is_spaced: bool, other: str) -> bool:
     """Whether the letters after a value multiply it, as in 4t, 2ab and x + 2 m, and are no unit, as in 4 m and 4cm."""
-    first = words[0]
+    first = words[1] if words[0] == "/" else words[0]
     if not first.isascii() or len(first) > 3 or (len(first) == 3 and (is_spaced or _unit_name(first) in _UNITS)):
         return False
     if any(len(word) > 3 for word in words) and is_spaced:
         return False
     if re.search(r"(?<![\\a-zA-Z])[a-df-zA-Z]", value):
         return True
-    if _has_unit(other, first):
+    if _has_unit(other, first) or first in _POWERS:
         return False
     if len(first) > 1:
         return first not in _UNITS and not (is_spaced and not first.islower())
@@ -193,9 +175,10 @@ def _unit(words: list[tuple[str, str]]) -> Unit:
     below: list[str] = []
     side, next_power = above, 1
     for index, (word, exponent) in enumerate(words):
+        is_inch = word == "in" and (len(words) == 1 or exponent or next_power > 1)
         if word in ("/", "per", "a", "an", "every"):
             side = below
-        elif word in _ENDS_THE_UNIT and not (word == "in" and (len(words) == 1 or exponent or next_power > 1)):
+        elif _ENDS_THE_UNIT.fullmatch(word) and not is_inch:
             break
         elif word in ("squared", "cubed") and side:
             side[-1] += f"^{_POWERS[word]}"
