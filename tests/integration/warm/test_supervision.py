@@ -8,6 +8,7 @@ import ray
 from rayrl.cluster.learners import LearnerGroup, LearnersLost
 from rayrl.cluster.supervision import ActorLost, Replaceable, Supervisor
 from rayrl.config.cluster import ClusterConfig
+from rayrl.records import StepSettings
 
 TIMEOUT, LONG = 3, 7
 
@@ -21,7 +22,13 @@ class Slow:
     async def nothing(self, *_):
         return []
 
-    start = locate = open_rendezvous = nothing
+    locate = open_rendezvous = nothing
+
+    async def start(self, *_):
+        return 1
+
+    async def train(self, *_):
+        return ray.get_runtime_context().get_task_name()
 
     async def load(self, advances):
         for _ in range(10 * LONG):
@@ -59,3 +66,12 @@ def test_long_work_is_given_up_only_if_it_does_not_advance():
     for error, kind in ((hung_engine, ActorLost), (hung_learner, LearnersLost)):
         with pytest.raises(kind, match=f"no progress in {TIMEOUT} s"):
             raise error
+
+
+def test_steps_share_one_task_name_since_ray_never_forgets_one():
+    async def main():
+        learners = LearnerGroup(lambda *_: ray.remote(num_cpus=0)(Slow).remote(), 1, Supervisor(ClusterConfig()))
+        await learners.start()
+        return {await learners.train(StepSettings(version, 0.0, 0.0), [None], [[]]) for version in range(2)}
+
+    assert len(asyncio.run(main())) == 1
