@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 SHARING = {
     "test_gradients": "ranks",
     "test_backends": "ranks",
+    "test_exports": "ranks",
     "test_episode_gradients": "ranks",
     "test_roles": "ranks",
     "test_sequence_parallel": "ranks",

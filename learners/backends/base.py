@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -17,16 +18,19 @@ from rayrl.algorithms.roles import Head
 from rayrl.config import Config
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.device import Device
-from rayrl.models.source import load_tokenizer, pad_id_of
+from rayrl.models.notes import ADAPTER_FOLDER
+from rayrl.models.source import load_shape, load_tokenizer, pad_id_of
 
 from .. import mesh
-from ..model.export import stored_weights, write_companions, write_weights
+from ..model.export import rounding_of_merge, stored_weights, write_companions, write_weights
 from ..model.loading import LoadedModel
 from ..model.lora import Adapter, Factors, adapter_files, join, switched_off
+from ..model.rounding import Rounding
 from .optimizer import MOMENTS, local, start_state
 from .tensor_files import Piece, load_state, save_state
 
 T = TypeVar("T")
+SAMPLE_SIZE = 1 << 20  # of the starting weights, kept to measure how far they have moved
 
 
 class Root(nn.Module):
@@ -82,6 +86,9 @@ class Backend(ABC):
         for master in {id(span.master): span.master for span in self._spans().values()}.values():
             start_state(self._optimizer, master, config.optim)
         self.policy = Model(self.model, self._root, head)
+        self._unloaded = self._policy.unloaded_tensors() if head == "tokens" else {}
+        self._start_unrounded()
+        self._start_sample = self._sample_masters()[0]
 
     @property
     def base_differs(self) -> bool:
@@ -142,14 +149,71 @@ class Backend(ABC):
             adapter = join(policy.earlier, adapter)
         if policy.head == "number":
             policy.stored_config.get_text_config().pad_token_id = pad_id_of(load_tokenizer(self._config.model))
-        elif adapter and lora.export == "adapter":
-            write_companions(folder, adapter_files(adapter, policy.source, torch.float32), policy, self._config)
-            return
+        elif adapter and (lora.export == "adapter" or lora.quantize):
+            files = adapter_files(adapter, policy.source, torch.float32)
+            place = folder if lora.export == "adapter" else folder / ADAPTER_FOLDER
+            write_companions(place, files, policy, self._config, four_bit_base=lora.quantize)
+            if place == folder:
+                return
         if adapter and mesh.rank() == 0:
             base = "dequantised 4-bit weights" if lora.quantize else "weights"
             notices.MERGING(weights=base, model=policy.source.base)
-        write_weights(folder, stored_weights(policy, self._parameters, self._gather, adapter, policy.dtype), policy)
-        write_companions(folder, {}, policy, self._config)
+        self._export_whole(folder, adapter)
+
+    def _export_whole(self, folder: Path, adapter: Adapter) -> None:
+        policy, asked = self._policy, self._config.model.save_dtype
+        sample, stride = self._sample_masters()
+        of_masters = mesh.from_all_ranks(Rounding.of(self._start_sample, sample, stride))
+        is_lossy = Rounding.total([*of_masters, rounding_of_merge(policy, self._gather, adapter)]).loses_too_much
+        dtype = getattr(torch, asked) if asked != "auto" else torch.float32 if is_lossy else policy.dtype
+        if asked == "auto" and dtype != policy.dtype and mesh.rank() == 0:
+            notices.SAVING_FLOAT32()
+        gather = self._gather if dtype == policy.dtype else partial(self._gather_master, self._pieces())
+        weights = stored_weights(policy, self._parameters, gather, adapter, dtype)
+        write_weights(folder, chain(weights, self._unloaded.items()), policy, dtype)
+        ran_unrounded = bool(adapter) or policy.dtype == torch.float32
+        write_companions(
+            folder,
+            {},
+            policy,
+            self._config,
+            needs_float32=is_lossy and ran_unrounded and dtype == torch.float32,
+            four_bit_base=self._config.lora.quantize and policy.head == "tokens",
+        )
+
+    def _start_unrounded(self) -> None:
+        """Libraries make the masters from the weights in the compute type, which would lose what an earlier run saved
+        in float32 or in an adapter."""
+        policy, model = self._policy, self._config.model
+        has_more = policy.earlier or load_shape(model).dtype != policy.dtype
+        if policy.adapted or policy.dtype == torch.float32 or not has_more:
+            return
+        exact = self._load(model.model_copy(update={"dtype": "float32"}), LoraConfig(), head=policy.head, sharded=True)
+        pieces = self._pieces()
+        for (name, _), parameter in zip(exact.model.named_parameters(), exact.materialize(exact.model), strict=True):
+            if piece := pieces.get(name):
+                piece.tensors["weight"].copy_(parameter.data.view(-1)[piece.start : piece.stop])
+            parameter.data = parameter.new_empty(0)
+        self._publish_masters()
+
+    def _sample_masters(self) -> tuple[Tensor, int]:
+        """This rank's part of every nth element of each trained weight outside the adapter, and n."""
+        names = [name for name in self._shapes if ".lora_" not in name]
+        stride = sum(math.prod(self._shapes[name]) for name in names) // SAMPLE_SIZE | 1
+        pieces = self._pieces()
+        own = (pieces[name] for name in names if name in pieces)
+        parts = (piece.tensors["weight"][-piece.start % stride :: stride].cpu() for piece in own)
+        return torch.cat([torch.empty(0), *parts]), stride
+
+    def _gather_master(self, pieces: dict[str, Piece], name: str) -> Tensor:
+        """A whole parameter: in float32 if it is trained."""
+        if name not in self._shapes:
+            return self._gather(name)
+        whole = torch.zeros(self._shapes[name], device=self.torch_device)
+        if piece := pieces.get(name):
+            whole.view(-1)[piece.start : piece.stop] = piece.tensors["weight"]
+        dist.all_reduce(whole)
+        return whole
 
     def _pieces(self) -> dict[str, Piece]:
         pieces = {}

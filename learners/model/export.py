@@ -19,13 +19,14 @@ from transformers.dynamic_module_utils import custom_object_save
 from rayrl.cluster import progress
 from rayrl.config import Config
 from rayrl.models.chat import Chat
-from rayrl.models.source import ADAPTER_CONFIG, ModelSource, model_file, pad_id_of
+from rayrl.models.notes import Notes
+from rayrl.models.source import ModelSource, model_file, pad_id_of
 from rayrl.models.vision import has_tower
-from rayrl.storage import files_in, reaching, upload
 
 from .. import mesh
 from .loading import LoadedModel
-from .lora import Adapter, is_transposed
+from .lora import Adapter, Factors, is_transposed
+from .rounding import Rounding
 
 FILE_BYTES = 2 << 30  # also the most that rank 0 holds while it exports
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -45,20 +46,7 @@ def stored_weights(
     buffers = {name: buffer for name, buffer in model.named_buffers() if name not in transient}
 
     def value(name: str) -> Tensor:
-        if name in buffers:
-            return buffers[name]
-        owner, _, kind = name.rpartition(".")
-        layer = model.get_submodule(owner)
-        if quant_state := getattr(parameters[name], "quant_state", None):
-            from bitsandbytes.functional import dequantize_4bit
-
-            weight = dequantize_4bit(parameters[name].data, quant_state)
-            weight = weight.T if is_transposed(layer) else weight
-        else:
-            weight = gather(name)
-        if kind == "weight" and (factors := merged.get(owner.removesuffix(".base_layer"))):
-            weight = factors.added_to(weight, layer)
-        return weight.to(dtype)
+        return buffers[name] if name in buffers else _merge(model, name, gather, merged)[1].to(dtype)
 
     # A stored tensor can be made of several live ones, but never of two layers'.
     names = sorted((name for name in parameters | buffers if ".lora_" not in name), key=_layer_of)
@@ -68,7 +56,17 @@ def stored_weights(
             yield name, tensor.contiguous()
 
 
-def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: LoadedModel) -> None:
+def rounding_of_merge(loaded: LoadedModel, gather: Callable[[str], Tensor], merged: Adapter) -> Rounding:
+    """Collective, and the same on all ranks."""
+    parts = []
+    for name, _ in loaded.model.named_parameters():
+        if _factors_of(name, merged):
+            parts.append(Rounding.of(*_merge(loaded.model, name, gather, merged)))
+            progress.advance()
+    return mesh.from_all_ranks(Rounding.total(parts))[0]
+
+
+def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: LoadedModel, dtype: torch.dtype) -> None:
     """Collective. Rank 0 writes a full model's weights and config."""
     files: dict[str, str] = {}  # by tensor name
     held: dict[str, Tensor] = {}
@@ -97,6 +95,7 @@ def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: L
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         config = copy.deepcopy(loaded.stored_config)
         vars(config).pop("quantization_config", None)
+        _set_dtype(config, dtype)
         config.architectures = [type(loaded.model).__name__]
         if loaded.model.is_remote_code():
             custom_object_save(loaded.model, folder, config=config)
@@ -105,11 +104,15 @@ def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: L
     mesh.on_first_rank(describe)
 
 
-def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel, config: Config) -> None:
-    """Collective. Rank 0 writes `files`, and the run's stop tokens, tokenizer and chat template."""
+def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel, config: Config, **facts: bool) -> None:
+    """Collective. Rank 0 writes `files`, and the run's stop tokens, tokenizer, chat template and notes, of which
+    `facts` are fields."""
+    asked = {"system_prompt": config.data.system_prompt, "prompt_template": config.data.prompt_template}
+    notes = Notes.model_validate({**asked, "stop": config.sampling.stop, **facts})
 
     def write() -> None:
-        for name, content in files.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in (files | notes.as_file()).items():
             (folder / name).write_bytes(content)
         chat = Chat.of(config.model, config.data)
         if loaded.head == "number":
@@ -121,6 +124,30 @@ def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel,
         chat.save_tokenizer(folder)
 
     mesh.on_first_rank(write)
+
+
+def _merge(model: nn.Module, name: str, gather: Callable[[str], Tensor], merged: Adapter) -> tuple[Tensor, Tensor]:
+    """A whole parameter, before and after `merged` is added to it in float32."""
+    parameter, layer = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+    if quant_state := getattr(parameter, "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        weight = dequantize_4bit(parameter.data, quant_state)
+        weight = weight.T if is_transposed(layer) else weight
+    else:
+        weight = gather(name)
+    return weight, factors.added_to(weight, layer) if (factors := _factors_of(name, merged)) else weight
+
+
+def _factors_of(name: str, adapter: Adapter) -> Factors | None:
+    owner, _, kind = name.rpartition(".")
+    return adapter.get(owner.removesuffix(".base_layer")) if kind == "weight" else None
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for part in filter(None, (getattr(config, name) for name in config.sub_configs)):
+        _set_dtype(part, dtype)
 
 
 def _copy_processor(folder: Path, source: ModelSource) -> None:
@@ -135,16 +162,6 @@ def _write_stop_ids(folder: Path, generation: Any, stop_ids: list[int]) -> None:
     generation._from_model_config = False  # or transformers may take the model's config in its place
     # `save_pretrained` refuses settings that many published models have, such as a temperature without sampling.
     generation.to_json_file(folder / "generation_config.json")
-
-
-def upload_model(folder: Path, target: Path) -> None:
-    """A model loads only with its config, so that goes first from the old one and comes last with the new."""
-    configs = ("config.json", ADAPTER_CONFIG)
-    with reaching(target):
-        for old in sorted(files_in(target).values(), key=lambda file: file.name not in configs):
-            old.unlink()
-        for name, file in sorted(files_in(folder).items(), key=lambda pair: pair[0] in configs):
-            upload(file, target / name, progress.advance)
 
 
 def _layer_of(name: str) -> str:

@@ -12,12 +12,14 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
 
 from rayrl.algorithms.roles import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
 from rayrl.models.layers import blank_model, class_of, tower_parameters
-from rayrl.models.source import OWN_KERNELS, ModelSource, load_shape, resolve_model, use_plain_outputs
+from rayrl.models.source import OWN_KERNELS, ModelSource, load_shape, resolve_model, use_plain_outputs, weight_files
 from rayrl.models.vision import has_tower
 from rayrl.seeds import derive_seed
 
@@ -50,6 +52,7 @@ class LoadedModel:
         if is_new:  # small, so that the first values are near 0 and yet pass a gradient down
             weight, generator = self.model.score.weight, torch.Generator().manual_seed(derive_seed(seed, "head"))
             weight.data = torch.randn(weight.shape, generator=generator) / (weight.shape[1] + 1)
+        self._loaded_names = dict.fromkeys(self.model.state_dict(), True)
         self.stored_config = copy.deepcopy(self.model.config)
         self.model.config.use_cache = False
         use_plain_outputs(self.model)
@@ -91,6 +94,21 @@ class LoadedModel:
 
     def materialize_all(self) -> None:
         list(self.materialize(self.model))
+
+    def unloaded_tensors(self) -> dict[str, Tensor]:
+        """Those in its files that transformers passes over, such as layers for multi-token prediction. They are views
+        of the mapped files."""
+        conversions = getattr(self.model, "_weight_conversions", None) or []
+        renamings, converters = (
+            [c for c in conversions if isinstance(c, k)] for k in (WeightRenaming, WeightConverter)
+        )
+
+        def is_loaded(name: str) -> bool:
+            own, _ = rename_source_key(name, renamings, converters, self.model.base_model_prefix, self._loaded_names)
+            return own in self._loaded_names or name in self._loaded_names
+
+        files = map(load_state_dict, weight_files(self.source))
+        return {name: tensor for tensors in files for name, tensor in tensors.items() if not is_loaded(name)}
 
     def _keep_share(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         """transformers stacks a layer's experts into a new tensor, which no file backs. Each rank keeps a part."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr, model_validator
 
 from rayrl.section import Section
 
@@ -33,6 +33,8 @@ class ModelConfig(NamesModels):
     """Hub id or folder of the starting model. Another run's `final/` works, full or adapter."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The learner's compute type; master weights are float32. `auto` is bfloat16 where the hardware has it."""
+    save_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of a saved model. `auto` is `dtype`, or float32 where bfloat16 would lose over a tenth of what was learned."""
     revision: str | None = None
     """Branch, tag or commit on the hub."""
     trust_remote_code: bool = False
@@ -81,7 +83,13 @@ class LoraConfig(Section):
     target_modules: tuple[str, ...] = ()
     """Layers that get an adapter. Default, and `all-linear`: all attention and MLP projections."""
     export: Literal["adapter", "merged"] = "adapter"
-    """What `final/` holds."""
+    """What `final/` holds. With `quantize` the default is `merged`, since the adapter fits only a 4-bit base."""
+
+    @model_validator(mode="after")
+    def _merge_under_qlora(self) -> Self:
+        if self.quantize and "export" not in self.model_fields_set:
+            vars(self)["export"] = "merged"  # the model is frozen
+        return self
 
 
 class LearnerConfig(Section):

@@ -50,6 +50,10 @@ class ModelSource:
     adapter: str | None  # absolute folder
     hub_kwargs: dict[str, Any]  # `revision` and `trust_remote_code`, for loading `base`
 
+    @property
+    def without_adapter(self) -> "ModelSource":
+        return ModelSource(self.base, None, self.hub_kwargs)
+
     def holding(self, file: str) -> tuple[str, dict[str, Any]]:
         """Where to load that from, and with what arguments: an adapter's own comes before its base's."""
         if self.adapter and Path(self.adapter, file).is_file():
@@ -134,6 +138,18 @@ def model_file(source: ModelSource, name: str) -> str | None:
     location, hub_kwargs = source.holding(name)
     quietly: Any = {f"_raise_exceptions_for_{cause}": False for cause in ("missing_entries", "connection_errors")}
     return cached_file(location, name, revision=hub_kwargs["revision"], **quietly)
+
+
+def weight_files(source: ModelSource) -> list[str]:
+    """The paths of the files that transformers loads the full weights from."""
+    base = source.without_adapter
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if file := model_file(base, name):
+            return [file]
+        if index := model_file(base, f"{name}.index.json"):
+            shards = set(json.loads(Path(index).read_text())["weight_map"].values())
+            return [str(Path(index).parent / shard) for shard in sorted(shards)]
+    return []
 
 
 def hub_commit(repo: str, revision: str | None, file: str) -> str:

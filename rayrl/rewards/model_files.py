@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from rayrl.config.model import ModelConfig
 from rayrl.errors import UserError
+from rayrl.models.notes import read_notes
 from rayrl.models.source import ADAPTER_PREFIX, OWN_KERNELS, ModelSource, locate_model, use_plain_outputs
 
 HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")  # their rows are the classes
@@ -18,7 +19,8 @@ def load_scorer(auto_class: Any, model: ModelConfig, option: str, device: str) -
     `option`."""
     source = locate_model(model, option)
     has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    options = {"dtype": torch.bfloat16 if has_bfloat16 else torch.float32, **OWN_KERNELS, **source.hub_kwargs}
+    may_round = has_bfloat16 and not read_notes(source.without_adapter).needs_float32
+    options = {"dtype": torch.bfloat16 if may_round else torch.float32, **OWN_KERNELS, **source.hub_kwargs}
     if device == "meta":
         options["device_map"] = "meta"
     try:

@@ -11,6 +11,7 @@ PUBLIC_KEYS = [
     "deterministic",
     "model.name",
     "model.dtype",
+    "model.save_dtype",
     "model.revision",
     "model.trust_remote_code",
     "teacher.name",
