@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rayrl import notices
+from rayrl.check.inputs import inputs_of
 from rayrl.check.preflight import Prepared, prepare
 from rayrl.check.resolve import resolve_hardware, resolve_paths
 from rayrl.check.reward_trial import require_working_rewards
@@ -26,12 +27,11 @@ from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
 from rayrl.records import Metrics
-from rayrl.rewards.code import code_of
+from rayrl.redaction import masking_secrets
 from rayrl.runs import RunFolder, hub
-from rayrl.runs.folder import as_begun
 from rayrl.runs.mirror import Mirror
-from rayrl.runs.redaction import masking_secrets
-from rayrl.storage import is_url, path_of
+from rayrl.runs.resuming import as_begun
+from rayrl.storage import is_url, make_folder, path_of
 
 Function = Callable[..., Any]
 Rewards = Function | str | Sequence[Function | str]
@@ -83,11 +83,9 @@ def train(
         if ready.data.train is None:
             hint = ", or max_steps if the environment or agent makes up its own tasks" if ready.agent else ""
             raise UserError(f"There is nothing to train on: set data.path{hint}.")
-        code = {f"the custom {name}": code_of(function) for name, function in functions.items() if function is not None}
-        code |= (ready.rewards.code if ready.rewards else {}) | (ready.agent.code if ready.agent else {})
         repo = hub.create_repo(config.hub) if config.hub.repo else None
 
-        with RunFolder(path_of(config.output_dir), ready.recorded, code) as folder:
+        with RunFolder(path_of(config.output_dir), ready.recorded, inputs_of(ready, functions)) as folder:
             if folder.finished:
                 notices.ALREADY_FINISHED(folder=folder.home)
                 result = _result(folder, None)
@@ -122,9 +120,9 @@ def evaluate(
             / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         )
         folder = stack.enter_context(Mirror(home)).local if is_url(home) else home
-        folder.mkdir(parents=True, exist_ok=True)
-        with connect(config.cluster.dashboard), masking_secrets(options, folder):
-            metrics = StopRequest().run(evaluate_model(*_place(ready, train=False), folder))
+        make_folder(logs_dir := folder / "logs" if is_url(home) else folder)
+        with connect(config.cluster.dashboard):
+            metrics = StopRequest().run(evaluate_model(*_place(ready, train=False), folder, logs_dir))
         notices.ANSWERS_WRITTEN(folder=home / "eval")
         return metrics
 
@@ -138,7 +136,7 @@ def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], st
             sample = stop.run(training.run())
         except OSError as error:
             raise RunError(f"{error}. Once that is mended, run the same command again to resume.") from error
-    write_report([folder.path])
+    write_report([folder.local_files()])
     return sample
 
 

@@ -1,20 +1,20 @@
 """The tensor files of a checkpoint. A rank writes the pieces it owns, by parameter name, and reads those it needs."""
 
-import hashlib
 import json
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import torch
 from torch import Tensor
 
+from rayrl import storage
 from rayrl.cluster import progress
 from rayrl.errors import UserError
 from rayrl.models.layers import unwrapped_name
-from rayrl.storage import open_for_seeking, reaching, writing
 
 from .. import mesh
 
@@ -50,22 +50,17 @@ def save_state(
     starts = json.dumps({name: piece.start for name, piece in pieces.items()})
     files = [f"learner-{i:05}.safetensors" for i in range(mesh.size())]
 
-    digest = hashlib.sha256()
+    checksums = {}
 
     def write() -> None:
-        with writing(folder / files[rank]) as file:  # on a network file system, only the writer can sync it
-            for part in _as_safetensors(tensors, {"starts": starts}):
-                file.write(part)
-                digest.update(part)
-                progress.advance()
+        content = partial(_as_safetensors, tensors, {"starts": starts})
+        checksums[files[rank]] = storage.write(folder / files[rank], content, progress.advance)
         if rank == 0:
-            with writing(folder / INDEX) as file:
-                file.write(
-                    json.dumps({"optimizer": optimizer, "step": step, "files": files, "shapes": shapes}).encode()
-                )
+            index = {"optimizer": optimizer, "step": step, "files": files, "shapes": shapes}
+            storage.write(folder / INDEX, json.dumps(index).encode())
 
     mesh.on_all_ranks(write)
-    return {files[rank]: digest.hexdigest()}
+    return checksums
 
 
 def _as_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
@@ -96,9 +91,8 @@ def load_state(
     """
     index = {}
 
-    @reaching(folder)
     def read() -> None:
-        index.update(json.loads((folder / INDEX).read_text()))
+        index.update(json.loads(storage.read(folder / INDEX)))
         if index["optimizer"] != optimizer:
             raise UserError(f"{folder} was trained with optim.name {index['optimizer']}, not {optimizer}.")
         own_names = {unwrapped_name(name): name for name in shapes}
@@ -112,7 +106,10 @@ def load_state(
                     f"{name} is {saved or 'not trained'} there and {ours or 'not trained'} here."
                 )
         with ExitStack() as stack:
-            files = [_TensorFile(stack.enter_context(open_for_seeking(folder / name))) for name in index["files"]]
+            files = [
+                _TensorFile(stack.enter_context(storage.reading(folder / name, read_ahead=1)))
+                for name in index["files"]
+            ]
             for name, piece in pieces.items():
                 size = piece.stop - piece.start
                 if name in stored and sum(file.copy_overlap(stored[name], piece) for file in files) != size:

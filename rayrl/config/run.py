@@ -26,8 +26,8 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
-    """Save every this many steps; 0 saves only when the run is stopped."""
-    every_minutes: NonNegativeFloat = 0
+    """Save every this many steps; 0 turns it off. A run also saves when it stops or finishes."""
+    every_minutes: NonNegativeFloat = 60
     """Also save after a step that ends this long after the last save; 0 turns it off."""
     keep: PositiveInt = 2
     """Checkpoints to keep."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from rayrl.check.preflight import Prepared
 from rayrl.cluster.learners import LearnersLost
 from rayrl.cluster.placement import Placement
-from rayrl.cluster.supervision import ActorLost, Supervisor
+from rayrl.cluster.supervision import Supervisor
 from rayrl.errors import RunError
 from rayrl.monitoring import Monitor
 from rayrl.monitoring.monitor import Callback
@@ -17,7 +17,7 @@ from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 from rayrl.runs.logs import RunLogs
 from rayrl.sampling import SamplingPolicy
-from rayrl.storage import is_url
+from rayrl.storage import off_loop
 
 from .evaluation import AnswerEvaluator, LossEvaluator
 from .flow import GroupFlow
@@ -45,8 +45,7 @@ class Training:
         return await supervisor.run(self._run_with_restarts(supervisor))
 
     async def _run_with_restarts(self, supervisor: Supervisor) -> tuple[str, str] | None:
-        logs_dir = None if is_url(self.folder.home) else self.folder.logs_dir
-        async with start_cluster(self.ready, self.placement, supervisor, logs_dir) as cluster:
+        async with start_cluster(self.ready, self.placement, supervisor, self.folder.logs_dir) as cluster:
             restart = False
             while True:
                 try:
@@ -54,7 +53,7 @@ class Training:
                         await cluster.engines.make_room()
                         await cluster.learners.start()
                     return await self._run_from_checkpoint(cluster, supervisor)
-                except (LearnersLost, ActorLost) as error:  # the second: scored groups were lost with their node
+                except LearnersLost as error:
                     self.stop.can_save = False
                     cluster.learners.stop()
                     if self.stop.requested.is_set():
@@ -88,24 +87,23 @@ class Training:
             monitor = Monitor(config, self.folder, self.callbacks)
             run = Run(config, self.folder, monitor, self.stop, supervisor, trainer, rows, flow, evaluate, self.started)
             await run.restore()
-            with monitor:
+            with ExitStack() as shown:
+                shown.push(await off_loop(monitor.__enter__))  # it reads the logs
                 try:
                     if flow:
                         await train_online(run, flow, cluster.engines)
                     else:
                         await train_offline(run, rows, sampling.prompts_per_step)
-                except (LearnersLost, ActorLost):
+                except LearnersLost:
                     raise
                 except Exception:
-                    with suppress(LearnersLost, ActorLost):  # the first error is the one to show
+                    with suppress(LearnersLost):  # the first error is the one to show
                         await run.save_after_error()
                     raise
         return evaluate.sample
 
 
-async def evaluate_model(ready: Prepared, placement: Placement, folder: Path) -> Metrics:
-    logs_dir = None if is_url(ready.config.output_dir) else folder
-
+async def evaluate_model(ready: Prepared, placement: Placement, folder: Path, logs_dir: Path) -> Metrics:
     async def run() -> Metrics:
         async with start_cluster(ready, placement, supervisor, logs_dir) as cluster:
             return await AnswerEvaluator(ready, cluster, RunLogs(folder))(0)

@@ -1,26 +1,24 @@
 """The `checkpoints/` folder. docs/checkpoints.md describes the format."""
 
-import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from rayrl import notices
+from rayrl import notices, storage
 from rayrl.data import json_codec
 from rayrl.errors import RunError, UserError
 from rayrl.records import ScoredGroup
-from rayrl.storage import files_in, reaching
 
 from .atomic import remove_folder, writing_folder
-from .group_file import read_groups, write_groups
+from .group_file import packed_groups, read_groups
 
 FORMAT_VERSION = 2
-GROUPS = "groups.msgpack"
+GROUPS, MANIFEST = "groups.msgpack", "manifest.json"
 
 Groups = Iterable[tuple[int, ScoredGroup]]  # each with its key
 
@@ -34,41 +32,47 @@ class Checkpoint:
     log_sizes: dict[str, int]  # bytes in each log at that moment, by path in the run's folder
 
 
-class Draft(NamedTuple):
+@dataclass(frozen=True)
+class Draft:
     learner_dir: Path
-    checksums: dict[str, str]  # add those that the writers took of their files there, which are then not read again
+    checksums: dict[str, str]  # add those of the files there that their writers have read back
+    folder: Path  # the checkpoint's, once it is whole
 
 
 class CheckpointStore:
+    """On a disk, where a checkpoint is written under a hidden name."""
+
     def __init__(self, path: Path, keep: int) -> None:
-        self.path = path
-        self._keep = keep
+        self.path, self._keep = path, keep
+        self.require_owner: Callable[[], None] = lambda: None
 
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, newest first."""
         return sorted(self._folders(), reverse=True)
 
     @contextmanager
-    def saving(self, step: int, state: dict[str, Any], groups: Groups, log_sizes: dict[str, int]) -> Iterator[Draft]:
-        """`state` and `groups` are read as the block ends."""
-        with self._writing(step) as folder:
-            yield (draft := Draft(folder / "learner", {}))
-            with reaching(folder):
-                write_groups(folder / GROUPS, groups)
-                (folder / "state.json").write_text(json.dumps(json_codec.encode(state)))
-                (folder / "logs.json").write_text(json.dumps(log_sizes))
-                known = {f"learner/{name}": checksum for name, checksum in draft.checksums.items()}
-                checksums = dict(sorted((known | _checksums(folder, files_in(folder).keys() - known.keys())).items()))
-                manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
-                (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+    def saving(
+        self, step: int, state: dict[str, Any], groups: Callable[[], Groups], log_sizes: dict[str, int]
+    ) -> Iterator[Draft]:
+        """`state` and `groups` are read as the block ends. Older checkpoints go once this one is read back."""
+        self.require_owner()
+        with self._writing(step) as (folder, final):
+            yield (draft := Draft(folder / "learner", {}, final))
+            known = {f"learner/{name}": checksum for name, checksum in draft.checksums.items()}
+            found = storage.files_in(folder)
+            if missing := sorted(known.keys() - found.keys()):
+                raise OSError(f"{folder} lacks {missing[0]}, which a learner wrote. Do all nodes share that folder?")
+            known |= _checksums(folder, found.keys() - known.keys())
+            known[GROUPS] = storage.write(folder / GROUPS, lambda: packed_groups(groups()))
+            for name, content in {"state.json": json_codec.encode(state), "logs.json": log_sizes}.items():
+                known[name] = storage.write(folder / name, json.dumps(content).encode())
+            self.require_owner()
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": dict(sorted(known.items()))}
+            storage.write(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
         try:
-            with reaching(self.path):
-                self._prune(step)
+            self._prune(step)
         except OSError as error:
             notices.PRUNE_FAILED(step=step, error=error)
-
-    def folder_of(self, step: int) -> Path:
-        return self._folders()[step]
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint. Damaged ones after it are reported and set aside."""
@@ -89,15 +93,20 @@ class CheckpointStore:
             )
         return None
 
+    def clear(self) -> None:
+        while folders := self._folders():
+            self._remove(folders[min(folders)])
+
     def _folders(self) -> dict[int, Path]:
-        matches = ((re.fullmatch(r"step-(0|[1-9][0-9]*)", folder.name), folder) for folder in self.path.glob("step-*"))
-        return {int(match[1]): folder for match, folder in matches if match}
+        matches = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in storage.listing(self.path))
+        return {int(match[1]): self.path / match[0] for match in matches if match}
 
     @contextmanager
-    def _writing(self, step: int) -> Iterator[Path]:
-        with writing_folder(self.path / f"step-{step}") as folder:
-            (folder / "learner").mkdir()
-            yield folder
+    def _writing(self, step: int) -> Iterator[tuple[Path, Path]]:
+        """Where to write, and where that will be."""
+        with writing_folder(final := self.path / f"step-{step}") as folder:
+            storage.make_folder(folder / "learner")
+            yield folder, final
 
     def _prune(self, step: int) -> None:
         folders = self._folders()
@@ -109,9 +118,9 @@ class CheckpointStore:
 
     def _set_aside(self, folder: Path) -> str:
         aside = folder.with_name(f"{folder.name}.damaged")
-        if aside.exists():
+        if storage.exists(aside):
             remove_folder(aside)
-        folder.rename(aside)
+        storage.rename(folder, aside)
         return f"It is now {aside.name}"
 
 
@@ -121,46 +130,46 @@ class ObjectCheckpointStore(CheckpointStore):
 
     def _all(self) -> list[tuple[int, int, Path]]:
         """Each folder, whole or not, with its step and its serial number."""
-        folders = self.path.iterdir() if self.path.exists() else ()
-        matches = ((re.fullmatch(r"step-([0-9]+)(?:\.([0-9]+))?", folder.name), folder) for folder in folders)
-        return sorted((int(match[1]), int(match[2] or 1), folder) for match, folder in matches if match)
+        matches = (re.fullmatch(r"step-([0-9]+)(?:\.([0-9]+))?", name) for name in storage.listing(self.path))
+        return sorted((int(match[1]), int(match[2] or 1), self.path / match[0]) for match in matches if match)
 
     def _folders(self) -> dict[int, Path]:
-        return {step: folder for step, _, folder in self._all() if (folder / "manifest.json").exists()}
+        return {step: folder for step, _, folder in self._all() if MANIFEST in storage.listing(folder)}
 
     @contextmanager
-    def _writing(self, step: int) -> Iterator[Path]:
-        with reaching(self.path):
-            last = max((serial for other, serial, _ in self._all() if other == step), default=0)
-        yield self.path / (f"step-{step}.{last + 1}" if last else f"step-{step}")
+    def _writing(self, step: int) -> Iterator[tuple[Path, Path]]:
+        last = max((serial for other, serial, _ in self._all() if other == step), default=0)
+        folder = self.path / (f"step-{step}.{last + 1}" if last else f"step-{step}")
+        yield folder, folder
 
     def _prune(self, step: int) -> None:
-        super()._prune(step)
-        whole = list(self._folders().values())
+        whole = self._folders()
+        kept = [whole[other] for other in sorted((other for other in whole if other <= step), reverse=True)]
         for other, _, folder in self._all():
-            if other <= step and folder not in whole:
+            if other <= step and folder not in kept[: self._keep]:
                 self._remove(folder)
 
     def _remove(self, folder: Path) -> None:
-        (folder / "manifest.json").unlink(missing_ok=True)
-        remove_folder(folder)
+        storage.remove(folder / MANIFEST)
+        storage.remove_tree(folder)
 
     def _set_aside(self, folder: Path) -> str:
-        (folder / "manifest.json").unlink()
+        storage.rename(folder / MANIFEST, folder / f"{MANIFEST}.damaged")
         return "It no longer counts"
 
 
 def _open(folder: Path, step: int) -> Checkpoint:
-    state = json_codec.decode(json.loads((folder / "state.json").read_bytes()))
+    state = json_codec.decode(json.loads(storage.read(folder / "state.json")))
     groups: Groups = read_groups(folder / GROUPS)
     if flow := state.pop("flow", None):  # format 1
         state["policy"], groups = flow["policy"] | {"held": []}, flow["groups"].items()
-    return Checkpoint(step, folder / "learner", state, groups, json.loads((folder / "logs.json").read_bytes()))
+    return Checkpoint(step, folder / "learner", state, groups, json.loads(storage.read(folder / "logs.json")))
 
 
 def _find_damage(folder: Path, step: int) -> str | None:
+    """An error in reading is raised: it says nothing of the checkpoint."""
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
+        manifest = json.loads(storage.read(folder / MANIFEST))
         is_newer = manifest["format_version"] > FORMAT_VERSION
         expected = {} if is_newer else dict(manifest["sha256"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -172,7 +181,7 @@ def _find_damage(folder: Path, step: int) -> str | None:
         )
     if manifest.get("step") != step or not {"state.json", "logs.json"} <= expected.keys():
         return "manifest.json does not describe it"
-    if missing := [name for name in expected if not (folder / name).is_file()]:
+    if missing := sorted(expected.keys() - storage.files_in(folder).keys()):
         return f"{missing[0]} is missing"
     if changed := [name for name, checksum in _checksums(folder, expected).items() if checksum != expected[name]]:
         return f"{changed[0]} does not match its checksum"
@@ -180,9 +189,5 @@ def _find_damage(folder: Path, step: int) -> str | None:
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    def checksum(name: str) -> tuple[str, str]:
-        with (folder / name).open("rb") as file:
-            return name, hashlib.file_digest(file, "sha256").hexdigest()
-
     with ThreadPoolExecutor() as pool:  # hashing releases the GIL
-        return dict(pool.map(checksum, names))
+        return dict(pool.map(lambda name: (name, storage.checksum(folder / name)), names))

@@ -1,28 +1,61 @@
 """code.json: the user's functions with which each stretch of a run was trained."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from rayrl import notices
-
-from .atomic import write_file
+from rayrl import notices, storage
+from rayrl.redaction import LEFT_OUT, differ, mask_source
 
 CODE_FILE = "code.json"
 
 Codes = Mapping[str, Mapping[str, str]]  # by what it is, such as "the loss": the text of each of its parts
 
 
-def record_code(folder: Path, codes: Codes, redact: Callable[[str], str], step: int | None) -> None:
+def record_code(folder: Path, codes: Codes, step: int | None) -> None:
     """`step` is the one that the run resumes from, if it does. What has changed since is then named."""
-    path, codes = folder / CODE_FILE, {what: {k: redact(v) for k, v in parts.items()} for what, parts in codes.items()}
-    stretches = json.loads(path.read_bytes()) if step is not None and path.exists() else []
+    path, codes = folder / CODE_FILE, masked_code(codes)
+    saved = _stretches(folder) if step is not None else []
+    stretches = [
+        each | {"code": masked_code(each["code"])} for each in saved
+    ]  # an earlier version may have saved a key
     before = stretches[-1]["code"] if stretches else codes
     for what in sorted(before.keys() | codes.keys()):
         old, new = before.get(what), codes.get(what)
         if old is None or new is None:
             notices.CODE_ADDED_OR_REMOVED(step=step, with_or_without="without" if old is None else "with", what=what)
-        elif changed := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
+        elif changed := sorted(name for name in old.keys() | new.keys() if _differs(old.get(name), new.get(name))):
             notices.CODE_CHANGED(what=what, step=step, parts=", ".join(changed), file=CODE_FILE)
     if not stretches or before != codes:
-        write_file(path, json.dumps([*stretches, {"from_step": step or 0, "code": codes}], indent=2).encode())
+        stretches.append({"from_step": step or 0, "code": codes})
+    if stretches != saved:
+        storage.write(path, json.dumps(stretches, indent=2).encode())
+
+
+def changed_code(folder: Path, codes: Codes) -> list[str]:
+    """What differs from the code that the run last used. Format 1 did not record that."""
+    if not (stretches := _stretches(folder)):
+        return []
+    before, codes = masked_code(stretches[-1]["code"]), masked_code(codes)
+    pairs = {what: (before.get(what, {}), codes.get(what, {})) for what in sorted(before.keys() | codes.keys())}
+    return [
+        f"the code of {what}"
+        for what, (old, new) in pairs.items()
+        if any(_differs(old.get(name), new.get(name)) for name in old.keys() | new.keys())
+    ]
+
+
+def _stretches(folder: Path) -> list[dict[str, Any]]:
+    return json.loads(storage.read(folder / CODE_FILE)) if storage.exists(folder / CODE_FILE) else []
+
+
+def masked_code(codes: Codes) -> Codes:
+    return {what: {name: mask_source(text) for name, text in parts.items()} for what, parts in codes.items()}
+
+
+def _differs(old: str | None, new: str | None) -> bool:
+    """A constant that holds a secret is marked. An earlier version's digest of it, secret and all, says nothing."""
+    if old and new and new.startswith(LEFT_OUT) and not old.startswith(LEFT_OUT):
+        return False
+    return differ(old, new)

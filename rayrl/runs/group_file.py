@@ -9,21 +9,21 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from rayrl import storage
 from rayrl.data import json_codec
 from rayrl.records import Completion, Image, ScoredGroup
 
 ARRAYS = {"token_ids": "<i4", "logprobs": "<f4", "mask": "?"}
 
 
-def write_groups(path: Path, groups: Iterable[tuple[int, ScoredGroup]]) -> None:
-    with path.open("wb") as file:
-        for key, group in groups:
-            rest = json.dumps(json_codec.encode(replace(group, completions=())))
-            msgpack.pack([key, rest, list(map(_fields, group.completions))], file, unicode_errors="surrogatepass")
+def packed_groups(groups: Iterable[tuple[int, ScoredGroup]]) -> Iterator[bytes]:
+    for key, group in groups:
+        rest = json.dumps(json_codec.encode(replace(group, completions=())))
+        yield msgpack.packb([key, rest, list(map(_fields, group.completions))], unicode_errors="surrogatepass")
 
 
 def read_groups(path: Path) -> Iterator[tuple[int, ScoredGroup]]:
-    with path.open("rb") as file:
+    with storage.reading(path) as file:
         for key, rest, rows in msgpack.Unpacker(file, max_buffer_size=0, unicode_errors="surrogatepass"):
             yield key, replace(json_codec.decode(json.loads(rest)), completions=tuple(map(_completion, rows)))
 

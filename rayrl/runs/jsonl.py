@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rayrl import storage
 from rayrl.errors import UserError
 
 Row = dict[str, Any]
@@ -20,9 +21,9 @@ def encode_rows(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 def read_rows(path: Path) -> Iterator[Row]:
     """The file's rows, without a last one that is only half written. A missing file has none."""
-    if not path.exists():
+    if not storage.exists(path):
         return
-    with path.open("rb") as file:
+    with storage.reading(path) as file:
         for number, line in enumerate(file, 1):
             if line.endswith(b"\n"):
                 yield _parse(line, path, number)
@@ -30,9 +31,9 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 def spread_rows(path: Path, limit: int) -> list[Row]:
     """Evenly spaced rows, the first and last among them, from a file that may be larger than memory."""
-    if not path.exists():
+    if not storage.exists(path):
         return []
-    with path.open("rb") as file:
+    with storage.reading(path, read_ahead=1 << 20) as file:
         ends = np.cumsum([0, *(len(line) for line in file if line.endswith(b"\n"))])
         count = len(ends) - 1
         rows = []

@@ -1,21 +1,23 @@
 """The logs of a run, which only grow, except when they are wound back to a checkpoint."""
 
+import functools
 import json
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from rayrl import notices
+from rayrl import notices, storage
 from rayrl.images import thumbnail
 from rayrl.records import Metrics, ScoredGroup
+from rayrl.redaction import mask_data
 
-from .atomic import fsync, write_file
 from .jsonl import Row, encode_rows
 
 if TYPE_CHECKING:
+    from .mirror import Mirror
     from .tensorboard import EventFile
 
 
@@ -24,19 +26,38 @@ MAX_THUMBNAILS = 8  # of a prompt or an episode
 _OF_EPISODES = ("ending", "messages", "num_opening", "turn_rewards")
 
 
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def _on_disk(method: Callable[Concatenate["RunLogs", P], T]) -> Callable[Concatenate["RunLogs", P], T]:
+    """Makes a method one call of storage, with its deadline."""
+
+    @functools.wraps(method)
+    def call(self: "RunLogs", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._mirror and self._mirror.mend():
+            self.close()  # its event file has been deleted
+        return storage.call(self._path, lambda: method(self, *args, **kwargs))
+
+    return call
+
+
 class RunLogs:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """`mirror` is given if `path` is the working copy of a folder in a store."""
+
+    def __init__(self, path: Path, mirror: "Mirror | None" = None) -> None:
+        self._path, self._mirror = path, mirror
         self._events: EventFile | None = None
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self._path / name).open("ab") as file:
             file.write(encode_rows(rows))
 
+    @_on_disk
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         self._append("metrics.jsonl", [{"step": step, **metrics}])
         self._event_file(step).write_metrics(step, metrics)
 
+    @_on_disk
     def amend_metrics(self, step: int, metrics: Metrics) -> None:
         """Only the last row is written again: callbacks may amend every step of a long run."""
         with (self._path / "metrics.jsonl").open("r+b", buffering=0) as file:
@@ -49,46 +70,57 @@ class RunLogs:
             file.truncate()
         self._event_file(step + 1).write_metrics(step, metrics)
 
+    @_on_disk
     def write_groups(self, rows: Iterable[Row]) -> None:
         self._append("groups.jsonl", rows)
 
+    @_on_disk
     def write_advice(self, step: int, name: str, text: str) -> None:
         self._append("advice.jsonl", [{"step": step, "name": name, "text": text}])
 
+    @_on_disk
     def write_samples(self, step: int, groups: Iterable[ScoredGroup]) -> None:
         if rows := [_with_thumbnails(_group_row(step, group), group) for group in groups]:
             self._append("samples.jsonl", rows)
             self._event_file(step).write_sample(step, rows[0])
 
+    @_on_disk
     def write_answers(self, step: int, set_name: str, groups: Iterable[ScoredGroup]) -> None:
         folder, name = self._path / "eval", re.sub(r"[^\w.-]", "_", set_name)
         folder.mkdir(exist_ok=True)
-        write_file(folder / f"{name}-step-{step}.jsonl", encode_rows(_group_row(step, group) for group in groups))
+        storage.write(folder / f"{name}-step-{step}.jsonl", encode_rows(_group_row(step, group) for group in groups))
 
+    @_on_disk
     def sync(self) -> dict[str, int]:
         """Put the logs on disk, and return their sizes for `rewind`."""
         files = self._files()
         for path in files.values():
-            fsync(path)
+            storage.sync(path)
         return {name: path.stat().st_size for name, path in files.items()}
 
     def rewind(self, step: int, sizes: Mapping[str, int]) -> None:
         """Forget all that was written after `sync` returned these sizes, at this step."""
+        for name in self._truncate(step, sizes):
+            if self._mirror:
+                self._mirror.delete(name)
+            else:
+                storage.remove(self._path / name)
+
+    @_on_disk
+    def _truncate(self, step: int, sizes: Mapping[str, int]) -> list[str]:
+        """Returns the files that are later as a whole."""
         self.close()
         files = self._files()
         for name, size in sizes.items():
             if name not in files or files[name].stat().st_size < size:
                 notices.LOG_HAS_GAP(path=self._path / name, step=step)
-        for name, path in files.items():
-            if name not in sizes:
-                path.unlink()
-            elif name in LOG_FILES:
-                os.truncate(path, _end_of_row(path, sizes[name]))
-            else:
-                os.truncate(path, min(sizes[name], path.stat().st_size))
-        for path in list(self._path.glob("eval/*.jsonl")):
-            if (match := re.search(r"-step-([0-9]+)$", path.stem)) and int(match[1]) > step:
-                path.unlink()
+        for name in files.keys() & sizes.keys():
+            path, size = files[name], files[name].stat().st_size
+            if (kept := _end_of_row(path, sizes[name]) if name in LOG_FILES else sizes[name]) < size:
+                os.truncate(path, kept)
+        answers = (re.fullmatch(r".*-step-([0-9]+)\.jsonl", name) for name in storage.listing(self._path / "eval"))
+        later = [f"eval/{match[0]}" for match in answers if match and int(match[1]) > step]
+        return [*sorted(files.keys() - sizes.keys()), *later]
 
     def close(self) -> None:
         events, self._events = self._events, None
@@ -96,8 +128,11 @@ class RunLogs:
             events.close()
 
     def _files(self) -> dict[str, Path]:
-        paths = [*(self._path / name for name in LOG_FILES), *self._path.glob("tb/events.out.tfevents.*")]
-        return {path.relative_to(self._path).as_posix(): path for path in paths if path.exists()}
+        found = storage.listing(self._path)
+        events = [
+            f"tb/{name}" for name in storage.listing(self._path / "tb") if name.startswith("events.out.tfevents.")
+        ]
+        return {name: self._path / name for name in (*(name for name in LOG_FILES if name in found), *events)}
 
     def _event_file(self, step: int) -> "EventFile":
         if self._events is None:
@@ -139,7 +174,7 @@ def _group_row(step: int, group: ScoredGroup) -> Row:
         }
         for index, completion in enumerate(group.completions)
     ]
-    return {
+    row = {
         "step": step,
         "prompt_id": prompt.id,
         "epoch": prompt.epoch,
@@ -149,3 +184,4 @@ def _group_row(step: int, group: ScoredGroup) -> Row:
         "answer": prompt.answer,
         "completions": completions,
     }
+    return mask_data(row)

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rayrl.redaction import differ, without_secrets
+
 # The rest is fixed: the weights, the position in the data or the groups waiting in a checkpoint depend on it.
 MAY_CHANGE = {
-    "": "max_steps max_epochs",
-    "agent": "timeout episode_timeout max_concurrent",
+    "": "max_steps max_epochs from_python",
+    "agent": "pass_env mask_secrets timeout episode_timeout max_memory_gb max_concurrent",
     "checkpoint": "*",
     "cluster": "*",
     "critic": "lr warmup_steps",
@@ -21,11 +23,11 @@ MAY_CHANGE = {
     "lora": "export",
     "loss": "clip_low clip_high dual_clip cispo_cap importance_cap mask_truncated entropy_coeff kl_coeff kl_target "
     "importance_band dppo_threshold gae_lambda value_clip",
-    "model": "trust_remote_code",
+    "model": "trust_remote_code save_dtype",
     "optim": "lr schedule min_lr_ratio warmup_ratio max_grad_norm",
     "reward": "timeout max_memory_gb max_failures num_actors num_workers use_gpu batch_size trust_remote_code retries "
     "request_timeout max_concurrent max_requests spread url api_key_env judge_url judge_api_key_env "
-    "model_label without_images trial",
+    "pass_env model_label without_images trial",
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
     "max_rounds max_groups_per_engine",
@@ -39,6 +41,9 @@ KEPT_UNLESS_GIVEN = (
     "data.max_skipped_share",
     "agent.max_tokens",
     "optim.lr",
+    "checkpoint.every_minutes",
+    "from_python",
+    "lora.export",
 )
 BEFORE_THE_OPTION = {"data.max_skipped_share": 1.0}  # what applied to a run whose record lacks it
 
@@ -69,7 +74,7 @@ def by_dotted_name(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    """Compare two dumps of a config. An option that only one version of rayrl knows is not a change."""
-    old, new = by_dotted_name(old), by_dotted_name(new)
+    """Compare two dumps of a config. An option that only one version of rayrl knows is not a change, nor a secret."""
+    old, new = by_dotted_name(without_secrets(old)), by_dotted_name(without_secrets(new))
     shared = (name for name in new if name in old and name != "output_dir")
-    return [Change(name, old[name], new[name]) for name in shared if old[name] != new[name]]
+    return [Change(name, old[name], new[name]) for name in shared if differ(old[name], new[name])]

@@ -8,7 +8,7 @@ import yaml
 from rayrl import UserError, load_config
 from rayrl.config.retuned import RETUNED
 from rayrl.runs import RunFolder
-from rayrl.runs.folder import as_begun, check_folder
+from rayrl.runs.resuming import Inputs, as_begun, check_folder
 from rayrl.runs.options import KEPT_UNLESS_GIVEN, find_changes
 
 RELEASED = """
@@ -56,7 +56,7 @@ def test_a_run_goes_on_with_the_settings_that_it_began_with(tmp_path, algo, stat
     options = {"algo": algo, "output_dir": str(tmp_path)}
     begin(released(**options, **release), tmp_path, state)
     config = as_begun(load_config("quickstart", options))
-    assert config == released(**options, **release) and check_folder(tmp_path, config) == []
+    assert config == released(**options, **release) and check_folder(tmp_path, config, Inputs()) == []
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path):
@@ -80,7 +80,7 @@ def test_what_the_user_sets_wins_over_the_runs_record(tmp_path):
     edited = loaded.model_copy(update={"sampling": loaded.sampling.model_copy(update={"max_staleness": 3})})
     assert as_begun(edited).sampling.max_staleness == 3
     with pytest.raises(UserError, match=r"cannot resume .* sampling\.mode"):
-        check_folder(tmp_path, as_begun(load_config("quickstart", options | {"sampling.mode": "off"})))
+        check_folder(tmp_path, as_begun(load_config("quickstart", options | {"sampling.mode": "off"})), Inputs())
 
 
 def test_a_run_that_saved_nothing_starts_again_with_todays_recipe(tmp_path):
@@ -120,4 +120,4 @@ def test_a_released_run_of_the_flagship_takes_none_of_its_new_values(tmp_path, s
         del status["options"][section][name]  # the release had no such option
     (tmp_path / "run.json").write_text(json.dumps(status))
     config = as_begun(load_config("dapo_32b", options))
-    assert config == old and check_folder(tmp_path, config) == []
+    assert config == old and check_folder(tmp_path, config, Inputs()) == []

@@ -1,19 +1,19 @@
 import hashlib
 import json
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rayrl.errors import RunError, UserError
 from rayrl.runs import RunFolder
+from rayrl.runs.atomic import recover
 from tests.unit.runs.samples import make_config, make_group
 
 
 def save(run, step, state=None):
-    with run.saving(step, state or {"at": step}) as (folder, _):
+    with run.saving(step, state or {"at": step}) as draft:
+        folder = draft.learner_dir
         assert list(folder.iterdir()) == []
         (folder / "rank-0").mkdir()
         (folder / "rank-0/weights").write_text(f"weights {step}")
@@ -41,7 +41,7 @@ def test_the_newest_is_restored_and_the_oldest_pruned(run):
 
 def test_state_and_groups_come_back_exactly(run):
     groups = {7: make_group("a", "é \ud83d"), 3: make_group("b")}
-    with run.saving(1, {"position": (3, float("inf"))}, groups.items()):
+    with run.saving(1, {"position": (3, float("inf"))}, groups.items):
         pass
     checkpoint = run.restore()
     assert checkpoint.state == {"position": (3, float("inf"))}
@@ -81,39 +81,26 @@ def test_with_keep_1_a_failed_second_save_leaves_the_first(tmp_path):
     config = make_config(checkpoint={"keep": 1})
     with RunFolder(tmp_path, config) as run:
         save(run, 1)
-        with pytest.raises(OSError, match="No space"), run.saving(2, {}) as (folder, _):
-            (folder / "half").write_text("x")
+        with pytest.raises(OSError, match="No space"), run.saving(2, {}) as draft:
+            (draft.learner_dir / "half").write_text("x")
             raise OSError(28, "No space left on device")
         assert names(tmp_path / "checkpoints") == ["step-1"]
     with RunFolder(tmp_path, config) as run:
         assert run.restore().state == {"at": 1}
 
 
-def test_a_crash_at_any_rename_leaves_a_whole_checkpoint_and_model(tmp_path, monkeypatch):
-    """A copy of the folder, made just before or after a rename, is what a SIGKILL there would leave."""
-    config, crashes, rename = make_config(checkpoint={"keep": 1}), [], Path.rename
+def test_a_learners_file_that_the_controller_cannot_see_fails_the_save(run):
+    save(run, 1)
+    with pytest.raises(OSError, match=r"lacks learner/weights.*share"), run.saving(2, {}) as draft:
+        draft.checksums["weights"] = "written to another node's disk"
+    assert names(run.path / "checkpoints") == ["step-1"]
 
-    def publish(run, text):
-        with run.publishing("best") as folder:
-            (folder / "model").write_text(text)
 
-    def copy():
-        crashes.append(shutil.copytree(tmp_path / "run", tmp_path / f"crash-{len(crashes)}"))
-
-    with RunFolder(tmp_path / "run", config) as run, monkeypatch.context() as patch:
-        save(run, 1)
-        publish(run, "old")
-        patch.setattr(Path, "rename", lambda self, target: (copy(), rename(self, target), copy())[1])
-        save(run, 2)
-        save(run, 2, {"at": "again"})
-        publish(run, "new")
-
-    seen = []
-    for path in crashes:
-        with RunFolder(path, config) as run:
-            seen.append((run.restore().state["at"], (path / "best/model").read_text()))
-            assert [hidden.name for hidden in path.rglob(".*")] == [".lock"]
-    assert list(dict.fromkeys(seen)) == [(1, "old"), (2, "old"), ("again", "old"), ("again", "new")]
+def test_a_death_while_a_step_is_saved_again_leaves_the_old_or_the_new(run):
+    save(run, 2)
+    (run.path / "checkpoints/step-2").rename(run.path / "checkpoints/.step-2.old")
+    recover(run.path / "checkpoints")
+    assert run.restore().state == {"at": 2}
 
 
 def test_a_failed_export_leaves_the_old_model(run):

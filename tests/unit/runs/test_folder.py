@@ -7,11 +7,9 @@ import pytest
 import yaml
 
 from rayrl.config.schema import Config
-from rayrl.errors import RunError, UserError
-from rayrl.monitoring.report import write_report
+from rayrl.errors import UserError
 from rayrl.runs import RunFolder
 from rayrl.runs.options import MAY_CHANGE
-from rayrl.runs.redaction import without_secrets
 from tests.unit.runs.samples import make_config
 
 
@@ -134,35 +132,3 @@ def test_a_finished_run_is_never_written_to(tmp_path):
     with pytest.raises(UserError, match=r"max_steps 1 -> 2.*another output_dir.*final"):
         start(tmp_path, max_steps=2)
     assert snapshot(tmp_path) == before
-
-
-def test_secrets_reach_no_file_message_or_error(tmp_path, caplog, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "SECRET-of-ray")
-    url = "https://me:SECRET-password@example.org/a.jsonl?v=2&token=SECRET-query"
-    kwargs = {"hf_token": "SECRET-hub", "extra": {"api_key": "SECRET-nested"}, "max_num_batched_tokens": 64}
-    chatter = f"{url} {kwargs} SECRET-of-ray"
-    config = make_config(data={"path": [url]}, rollout={"engine_kwargs": kwargs})
-    with pytest.raises(RunError) as error, RunFolder(tmp_path, config) as run:
-        with run.saving(1, {}):
-            logging.getLogger("rayrl").warning("failed: %s", chatter)
-        (run.logs_dir / "rollout-0.log").write_text(chatter)
-        raise RunError(chatter)
-    files = [path.read_text() for path in [write_report([tmp_path]), *tmp_path.rglob("*")] if path.is_file()]
-    assert "failed: https://example.org/a.jsonl?v=2 " in caplog.text
-    assert "SECRET" not in "".join([caplog.text, str(error.value), *files])
-    saved = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    assert saved["rollout"]["engine_kwargs"] == {"extra": {}, "max_num_batched_tokens": 64}
-    start(tmp_path, data={"path": [url.replace("SECRET", "renewed")]})
-
-
-def test_what_only_looks_like_a_secret_is_kept():
-    options = {
-        "max_new_tokens": 8,
-        "eos_token": "</s>",
-        "api_key_env": "MY_KEY",
-        "hf_token": True,
-        "path": ["hf://datasets/org/name@main/a.jsonl?split=train", "abfs://box@account/a.jsonl", "a@b?key=c"],
-        "template": "Is it on https://example.org?",
-    }
-    assert without_secrets(options) == options
-    assert without_secrets("zip://a.jsonl::https://me:p@ss@host/a.zip?sig=1") == "zip://a.jsonl::https://host/a.zip"

@@ -1,0 +1,89 @@
+"""Runs a call to a disk or a store on a thread of its own, so that one that never returns can be given up."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, asynccontextmanager
+from typing import Any, TypeVar
+
+from .paths import is_url
+
+T = TypeVar("T")
+
+TIMEOUT_VARIABLE = "RAYRL_STORAGE_TIMEOUT"
+TIMEOUT_SECONDS = 60.0  # for one call, which moves at most some tens of megabytes
+RETRY_WAITS: tuple[float, ...] = (0.5, 1, 2, 4, 8)
+
+
+class NoAnswer(OSError):
+    """The call may still be under way, so it is not made again."""
+
+
+_FINAL = (NoAnswer, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
+
+
+def call(path: object, function: Callable[..., T], *arguments: Any) -> T:
+    """`function` works on `path`, and is safe to repeat."""
+    return retrying(path, lambda: call_once(path, function, *arguments))
+
+
+def call_once(path: object, function: Callable[..., T], *arguments: Any) -> T:
+    """Each store's library has errors of its own, as for a missing login. Here they become OSError."""
+    seconds = float(os.environ.get(TIMEOUT_VARIABLE, TIMEOUT_SECONDS))
+    future = in_thread(function, *arguments)
+    if not wait([future], seconds).done:
+        raise NoAnswer(f"{path} gave no answer for {seconds:g} s ({TIMEOUT_VARIABLE})")
+    try:
+        return future.result()
+    except Exception as error:
+        if isinstance(error, OSError) or not is_url(path):
+            raise
+        kind = PermissionError if "Credential" in type(error).__name__ else OSError
+        raise kind(f"{type(error).__name__}: {error}") from error
+
+
+def retrying(path: object, attempt: Callable[[], T]) -> T:
+    """A store's errors mostly pass within seconds. A disk's do not."""
+    for seconds in RETRY_WAITS if is_url(path) else ():
+        try:
+            return attempt()
+        except _FINAL:
+            raise
+        except OSError:
+            time.sleep(seconds)
+    return attempt()
+
+
+def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Unlike an executor's thread, this one does not keep the process from ending."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="rayrl-storage", daemon=True).start()
+    return future
+
+
+async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
+    """For work that makes such calls: the event loop goes on meanwhile, and a cancelled task does not wait for it."""
+    return await asyncio.wrap_future(in_thread(function, *arguments))
+
+
+@asynccontextmanager
+async def off_loop_context(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+    """Enters and leaves a context by `off_loop`. A cancelled task leaves it as a crash would."""
+    value = await off_loop(manager.__enter__)
+    try:
+        yield value
+    except Exception as error:
+        await off_loop(manager.__exit__, type(error), error, error.__traceback__)
+        raise
+    await off_loop(manager.__exit__, None, None, None)

@@ -1,0 +1,79 @@
+import asyncio
+import errno
+import glob
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rayrl import storage
+from rayrl.storage import calls, files
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*", "*.jsonl", "**/*.jsonl", "**", "*/b?.jsonl", "[ab]*/**/*", ".*", "d/c.csv", "x/*"]
+)
+def test_a_glob_matches_as_pythons_does(tmp_path, pattern):
+    for name in ("a.jsonl", ".hidden.jsonl", "a/b1.jsonl", "a/b/b2.jsonl", "d/c.csv", ".git/e.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    expected = {Path(name) for name in glob.glob(f"{tmp_path}/{pattern}", recursive=True) if os.path.isfile(name)}
+    assert sorted(storage.matching(tmp_path, pattern)) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    "look", [storage.exists, storage.is_file, storage.listing, lambda path: storage.matching(path, "*")]
+)
+def test_an_error_is_not_absent(tmp_path, look):
+    assert not look(tmp_path / "none")
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    with pytest.raises(OSError) as error:
+        look(tmp_path / "loop")
+    assert error.value.errno == errno.ELOOP
+
+
+@given(st.lists(st.binary(max_size=20)))
+def test_parts_are_the_content(pieces):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "PART_BYTES", 8)
+        *whole, last = files._in_parts(pieces)
+    assert b"".join([*whole, last]) == b"".join(pieces) and {len(part) for part in whole} <= {8} and len(last) < 8
+
+
+def test_a_file_that_does_not_read_back_replaces_nothing(tmp_path, monkeypatch):
+    storage.write(file := tmp_path / "file", b"old")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: os.ftruncate(descriptor, 1))
+    with pytest.raises(OSError, match="does not read back"):
+        storage.write(file, b"new")
+    assert os.listdir(tmp_path) == ["file"] and file.read_bytes() == b"old"
+
+
+def test_a_call_that_hangs_is_given_up_while_the_loop_goes_on(monkeypatch):
+    async def main():
+        task = asyncio.create_task(storage.off_loop(storage.call, "s3://bucket", hang))
+        await asyncio.sleep(0)
+        assert not task.done()
+        await task
+
+    def hang():
+        tries.append(1)
+        released.wait()
+
+    tries, released = [], threading.Event()
+    monkeypatch.setenv(calls.TIMEOUT_VARIABLE, "0.05")
+    with pytest.raises(OSError, match="s3://bucket gave no answer"):
+        asyncio.run(main())
+    released.set()
+    assert tries == [1]
+
+
+def test_deleting_a_folder_follows_no_link(tmp_path):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/file").touch()
+    (tmp_path / "gone").mkdir()
+    (tmp_path / "gone/link").symlink_to(tmp_path / "kept")
+    storage.remove_tree(tmp_path / "gone")
+    assert list(storage.files_in(tmp_path)) == ["kept/file"]
