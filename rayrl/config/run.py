@@ -48,4 +48,4 @@ class HubConfig(Section):
     repo: str | None = Field(None, pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
     """Push `final/` to this repository on the Hugging Face Hub, such as `owner/name`, with your login or HF_TOKEN."""
     private: bool = True
-    """Whether a repository that does not exist yet is made private."""
+    """Refuse a public repository, and make a new one private."""

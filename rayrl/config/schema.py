@@ -39,6 +39,8 @@ class Config(Section):
     """Stop after this many passes over the data. Default: 1, or no limit when `max_steps` is set."""
     deterministic: bool = False
     """Give the same run for the same seed and actor counts. Needs `sampling.max_staleness` 0, or `resample`."""
+    from_python: tuple[str, ...] = ()
+    """Filled in by a run: the arguments of `rayrl.train` that took the place of options. They must be given again."""
 
     model: ModelConfig = ModelConfig()
     teacher: TeacherConfig = TeacherConfig()
@@ -87,8 +89,8 @@ class Config(Section):
 
     def is_given(self, key: str) -> bool:
         """Whether an option such as `optim.lr` was set by the user, a recipe or the algorithm."""
-        section, name = key.split(".")
-        return name in getattr(self, section).model_fields_set
+        section, _, name = key.rpartition(".")
+        return name in (getattr(self, section) if section else self).model_fields_set
 
     def model_of(self, role: Role) -> ModelConfig:
         return self.model_named_by(role.option) if role.option and attrgetter(role.option)(self) else self.model
