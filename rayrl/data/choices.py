@@ -1,7 +1,7 @@
 """The choices of a multiple-choice row, as lines of its prompt."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from string import ascii_uppercase
 from typing import Any
 
@@ -26,10 +26,11 @@ def with_choices(row: Row, asked: str, answer: Any) -> tuple[str, Any]:
     has_texts = all(is_within(text, asked) for text in choices.values())
     has_labels = has_texts and all(is_within(label, asked) for label in choices)
     lines = "" if has_labels else "\n".join(f"{label}. {text}" for label, text in choices.items())
-    number = int(match[1]) if (match := re.fullmatch(r"(\d{1,3})(\.0)?", said)) else None
+    number = _number(answer)
+    first = row.layout.first_choice if first is None and said not in choices else first
     if number is not None and first is not None:
         if not 0 <= number - first < len(choices):
-            raise row.refusal(columns[0], f"has no choice {number}, counting from data.first_choice ({first})")
+            raise row.refusal(columns[0], f"has no choice {number}, counting from {first}", "Set data.first_choice")
         return lines, list(choices)[number - first]
     if said in choices:
         return lines, answer
@@ -43,6 +44,34 @@ def with_choices(row: Row, asked: str, answer: Any) -> tuple[str, Any]:
             "Set data.first_choice",
         )
     return ("" if has_texts and said.upper() not in choices else lines), answer
+
+
+def answers_by_number(row: Row) -> bool:
+    """Whether the row's answer is a number, and its question lacks the choices that stand beside it."""
+    return _numbered(row) is not None
+
+
+def first_choice_of(rows: Iterable[Row]) -> int | None:
+    """0 or 1, if the rows' answers are numbers of their choices when counted from that one alone."""
+    found = list(filter(None, map(_numbered, rows)))
+    if all(str(number) in texts for number, texts in found):  # they may be the choices themselves
+        return None
+    firsts = [first for first in (0, 1) if all(0 <= number - first < len(texts) for number, texts in found)]
+    return firsts[0] if len(firsts) == 1 else None
+
+
+def _numbered(row: Row) -> tuple[int, list[str]] | None:
+    if not row.side("choices", "choice"):
+        return None
+    answer, asked = (row.value(row.find(role) or "") for role in ("answer", "prompt"))
+    if (number := _number(answer)) is None or isinstance(choices := _choices_of(row, answer)[1], str):
+        return None
+    texts = list(choices.values())
+    return None if str(number) in choices or is_within(texts, str(asked)) else (number, texts)
+
+
+def _number(answer: Any) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"(\d{1,3})(\.0)?", str(answer).strip())) else None
 
 
 def _choices_of(row: Row, answer: Any) -> tuple[list[str], dict[str, str] | str]:

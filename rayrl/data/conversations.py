@@ -51,7 +51,7 @@ def _checked(item: Any, where: str, own_roles: Mapping[str, str], own_keys: set[
     turn = {plain_name(key): value for key, value in item.items() if value is not None}
     if not isinstance(speaker := turn.get("role") or turn.get("from"), str):
         return item  # `read_messages` says what it lacks
-    turn["role"] = own_roles.get(plain_name(speaker), speaker)
+    turn["role"] = own_roles.get(plain_name(speaker), speaker.rstrip(".:"))
     role = meaning_in(ROLES, turn["role"])
     if role is None and plain_name(speaker) not in own_roles:
         raise UserError(

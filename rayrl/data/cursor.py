@@ -11,6 +11,7 @@ from typing import Any
 from rayrl import notices
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
+from rayrl.records import Prompt
 from rayrl.seeds import derive_fraction, derive_seed
 
 from .shapes import Example
@@ -27,13 +28,17 @@ class Cursor:
         self.source, self._config, self._seed = source, config, seed
         self._table = source.table = None if source.is_stream else list(source.examples())
         self.num_source_rows = None if self._table is None else len(self._table)
-        self._cutoff, self._holdout_draw = config.holdout, _draw_by_prompt
+        self._cutoff, self._holdout_draw = config.holdout, _draw_by_question
         if self._table and config.holdout:
-            draws = sorted(map(_draw_by_prompt, self._table))
-            if draws[0] == draws[-1]:  # the rows differ in what an environment or data.prompt_template reads
-                self._holdout_draw, draws = _draw_by_row, sorted(map(_draw_by_row, self._table))
-            self._cutoff = draws[min(max(1, round(config.holdout * len(draws))), len(draws) - 1)]
-        self.size = None if self._table is None else sum(1 for _ in self.examples())
+            # Where too many rows share a question, they differ in their context, or in what an environment reads.
+            for self._holdout_draw in (_draw_by_question, _draw_by_prompt, _draw_by_row):
+                draws = sorted(map(self._holdout_draw, self._table))
+                self._cutoff = draws[min(max(1, round(config.holdout * len(draws))), len(draws) - 1)]
+                if draws[0] < self._cutoff:
+                    break
+        numbers = [] if self._table is None else [example.number for example in self.examples()]
+        self.size = None if self._table is None else len(numbers)
+        self._split = zlib.crc32(str(numbers).encode())
         self.wanted: dict[int, Example | None] = {}  # by number: rows to keep when they are next read
         # The number and checksum of the first rows, which must not change: a table's all, a stream's once drawn.
         self._fixed = [len(self._table or ()), functools.reduce(_checksum, self._table or [], 0)]
@@ -82,6 +87,7 @@ class Cursor:
             "num_drawn": self.num_drawn,
             "num_bytes": self.source.num_bytes,
             "fixed": list(self._fixed),
+            "split": self._split,
             "drawn": self._drawn_checksum,
             "ends": [list(pair) for pair in self._ends.items()],
         }
@@ -115,6 +121,7 @@ class Cursor:
             if fixed[0] and not source.is_user_code:  # an earlier pass drew them all
                 fixed = [fixed[0], functools.reduce(_checksum, itertools.islice(source.examples(), fixed[0]), 0)]
         is_same = fixed == state["fixed"] and self._drawn_checksum == state["drawn"]
+        is_same &= self._split == state.get("split", self._split)
         if is_same and source.is_stream and source.num_bytes != state["num_bytes"]:
             notices.STREAM_CHANGED_AHEAD(source=source.label)
         return is_same
@@ -145,13 +152,17 @@ class Cursor:
                 raise UserError(f"{self.source.label} has too few different prompts to split by data.holdout.")
 
 
-def row_text(example: Example) -> str:
+def row_text(example: Example | Prompt) -> str:
     """All of a row's columns, as text that is the same in every process."""
     return json.dumps(example.columns, default=_stable, skipkeys=True)
 
 
+def _draw_by_question(example: Example) -> float:
+    """In [0, 1). A repeated question falls on one side, for every seed and algorithm."""
+    return _draw_by_prompt(example) if example.holdout_draw is None else example.holdout_draw
+
+
 def _draw_by_prompt(example: Example) -> float:
-    """In [0, 1). A repeated prompt falls on one side, for every seed and algorithm."""
     if example.is_raw and not (example.prompt or example.responses):  # a task for an environment
         return _draw_by_row(example)
     return derive_fraction("holdout", str(example.prompt or example.responses))

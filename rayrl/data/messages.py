@@ -37,10 +37,15 @@ def is_within(value: Any, text: str) -> bool:
         return is_within(list(value.values()) if said is None else said, text)
     if isinstance(value, list | tuple):
         return all(is_within(item, text) for item in (*value[:20], *value[20:][-1:]))
-    piece, whole = (" ".join(str(each).casefold().split()) for each in (value, text))
-    if len(piece) > 40 or not piece:
-        return piece in whole
-    return bool(re.search(rf"(?<![a-z0-9]){re.escape(piece)}(?![a-z0-9])", whole))
+    words, whole = re.findall(r"\w+|\S", str(value).casefold()), text.casefold()
+    if len(piece := "".join(words)) > 40 or not piece:
+        return piece in "".join(whole.split())
+    return bool(re.search(r"(?<![a-z0-9])" + r"\s*".join(map(re.escape, words)) + "(?![a-z0-9])", whole))
+
+
+def is_turns(items: Any) -> bool:
+    """Whether a cell holds a list of messages."""
+    return isinstance(items, list) and all(isinstance(each, Mapping) and {"role", "from"} & set(each) for each in items)
 
 
 def looks_like_messages(text: str) -> bool:

@@ -1,5 +1,6 @@
 """A row's columns by what they mean, and the choice among them that holds for a whole file."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from rayrl.errors import UserError
 from rayrl.records import Messages
 
 from .conversations import read_conversation
-from .messages import is_blank, is_empty, looks_like_messages, parsed
+from .messages import is_blank, is_empty, looks_like_messages, parsed, read_messages, without_nulls
 from .prompt_template import fields_of
 from .vocabulary import CONVERSATIONS, MAIN_COLUMNS, plain_name, side_meaning
 
@@ -35,6 +36,7 @@ class Layout:
     """The columns that a file's rows fill. A gap in one of those is a gap: no other column stands in for it."""
 
     def __init__(self) -> None:
+        self.first_choice: int | None = None  # as the file's own answers show it
         self._present: set[str] = set()
         self._filled: set[str] = set()
         self._filled_beside: defaultdict[str, set[str]] = defaultdict(set)
@@ -74,19 +76,25 @@ class Row:
             raise UserError(f'{where}: a row must have named columns, as in {{"prompt": ...}}, not {columns!r:.60}.')
         self.columns = dict(columns)  # a copy, since a generator may go on to change the row that it yielded
         self.where, self.config, self.sees_images = where, config, sees_images
-        self.from_arrow, self._layout = isinstance(columns, ArrowRow), layout
+        self.from_arrow, self.layout, self.is_stored = isinstance(columns, ArrowRow), layout, False
         self.taken: dict[str, str] = {}  # role: column
         self.shown: list[str] = []  # the other columns that the model reads or writes
         self._keys = {plain_name(key): key for key in self.columns}
         ignored = set(map(plain_name, config.ignore_columns))
         self._heeded = {name: key for name, key in self._keys.items() if name not in ignored}
         self.main_values = {
-            name: self.value(self._spelt(name))
+            name: self.value(self.spelt(name))
             for names in MAIN_COLUMNS.values()
             for name in names
             if name.partition(".")[0] in self._heeded
         }
         layout.see(self)
+
+    def as_stored(self) -> "Row":
+        """A copy with nothing taken yet, whose turns keep the keys and the places that they were stored with."""
+        row = copy.copy(self)
+        row.taken, row.shown, row.is_stored = {}, [], True
+        return row
 
     def fills(self, name: str) -> bool:
         """A blank is a value, except for an instruction: some files leave it blank and ask in `input`."""
@@ -115,8 +123,8 @@ class Row:
             return chosen if chosen in self.columns else self._keys.get(plain_name(chosen), chosen)
         asked = self.config.prompt_column and plain_name(self.config.prompt_column)
         names = [name for name in MAIN_COLUMNS[role] if name != asked or name in CONVERSATIONS]
-        name = self._layout.choose(role, names, self)
-        return name and self._spelt(name)
+        name = self.layout.choose(role, names, self)
+        return name and self.spelt(name)
 
     def take(self, role: str) -> Any:
         """The value for a role; None if it is absent or blank."""
@@ -145,6 +153,8 @@ class Row:
         raise UserError(f"{self.where}: {column!r} must be text or messages, not {type(value).__name__}.")
 
     def turns(self, items: Iterable[Any]) -> Messages:
+        if self.is_stored and not self.config.roles:
+            return read_messages(map(without_nulls, items) if self.from_arrow else items, self.where, self.sees_images)
         return read_conversation(items, self.where, self.config, self.from_arrow, self.sees_images)
 
     def value(self, column: str) -> Any:
@@ -165,5 +175,5 @@ class Row:
         ignore = "it in data.ignore_columns if it is only for rewards or for the record"
         return UserError(f"{self.where}: the column {column!r} {cause}. {ways} {ignore}.")
 
-    def _spelt(self, name: str) -> str:
+    def spelt(self, name: str) -> str:
         return name if name in self.columns else self._keys.get(name, name)

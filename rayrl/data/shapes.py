@@ -12,9 +12,11 @@ from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
 from rayrl.images import images_in
 from rayrl.records import Messages
+from rayrl.seeds import derive_fraction
 
 from . import pictures, side_columns
-from .messages import is_empty
+from .choices import answers_by_number, first_choice_of
+from .messages import is_empty, is_turns, is_within, listed_in
 from .prompt_template import fields_of
 from .row import Content, Layout, Row
 from .vocabulary import CONVERSATIONS, MAIN_COLUMNS, RESPONSES, plain_name
@@ -50,6 +52,7 @@ class Example:
     problem: str | None = None  # why it cannot be used
     exclusion: str | None = None  # why its own marks leave it out
     other_columns: tuple[str, ...] = ()  # those that the model does not read
+    holdout_draw: float | None = None  # in [0, 1), from its question as it is stored
 
     @property
     def num_chars(self) -> int:
@@ -83,30 +86,35 @@ class ShapeReader:
         self.once = notices.Once()  # a source may be read many times
 
     def read(self, rows: Iterable[tuple[str, Any]], is_stream: bool) -> Iterator[Example]:
-        """Each file's columns are chosen from its first rows. A stream is read ahead only while a column is null."""
+        """Each file's columns are chosen from its first rows. A stream is read ahead only while a column is null,
+        or to see how its choices are numbered."""
         numbers = itertools.count()
         for _, of_file in itertools.groupby(rows, lambda pair: pair[0].rpartition(", ")[0]):
             layout, head = Layout(), []
             rest = self._rows(of_file, layout)
             for row in itertools.islice(rest, _ROWS_AHEAD):
                 head.append(row)
-                if is_stream and not layout.has_unfilled_column:
+                if is_stream and not (
+                    layout.has_unfilled_column or (self._numbers_choices and answers_by_number(head[0]))
+                ):
                     break
+            layout.first_choice = first_choice_of(head) if self._numbers_choices else None
             for row in itertools.chain(head, rest):
                 yield self._example(row, next(numbers))
+
+    @property
+    def _numbers_choices(self) -> bool:
+        return self.kind != "task" and self.config.first_choice is None
 
     def _rows(self, rows: Iterable[tuple[str, Any]], layout: Layout) -> Iterator[Row]:
         return (Row(columns, where, self.config, layout, self.sees_images) for where, columns in rows)
 
     def _example(self, row: Row, number: int) -> Example:
         kind = self.kind = self.kind or _recognise_kind(row)
-        shape = {"prompt": _as_prompt, "task": _as_task, "sft": _as_sft, "preference": _as_preference}[kind](row)
+        shape = _shape_of(row, kind)
         exclusion = side_columns.exclusion(row, kind, bool(shape.prompt), self._for_training)
         _add_side_columns(row, shape, kind)
-        if self.sees_images and not (kind == "task" and not shape.prompt):
-            has_column = bool(self.config.image_column or row.main_values.keys() & set(MAIN_COLUMNS["image"]))
-            if found := pictures.with_pictures(shape.prompt, shape.responses, row.take("image"), has_column, row.where):
-                shape.prompt, shape.responses, shape.is_raw = found["prompt"], found["responses"], False
+        _add_pictures(row, shape, kind)
         if kind != "task" or shape.prompt:
             side_columns.refuse_unread(row, kind)
         system, arguments = side_columns.system_message(row, shape.prompt), side_columns.template_arguments(row)
@@ -128,6 +136,7 @@ class ShapeReader:
             shape.problem or _garbled(shape),
             exclusion,
             tuple(column for column in row.columns if column not in read),
+            _holdout_draw(row.as_stored(), kind) if self.config.holdout and self._for_training else None,
         )
 
     def _announce(self, row: Row) -> None:
@@ -143,9 +152,32 @@ class ShapeReader:
             self._announced.add(layout)
 
 
+def _shape_of(row: Row, kind: Kind) -> _Shape:
+    return {"prompt": _as_prompt, "task": _as_task, "sft": _as_sft, "preference": _as_preference}[kind](row)
+
+
+def _holdout_draw(row: Row, kind: Kind) -> float | None:
+    """A run's split must outlast its resumes, so marks and the columns shown beside a question have no part in it."""
+    shape = _shape_of(row, kind)
+    if isinstance(shape.prompt, str) and plain_name(row.taken.get("prompt")) == "instruction":
+        extra = next((value for value in map(row.value, ("input", "context")) if not is_empty(value)), None)
+        shape.prompt += "" if extra is None else f"\n\n{extra}"
+    _add_pictures(row, shape, kind)
+    return derive_fraction("holdout", str(asked)) if (asked := shape.prompt or shape.responses) else None
+
+
+def _add_pictures(row: Row, shape: _Shape, kind: Kind) -> None:
+    if row.sees_images and not (kind == "task" and not shape.prompt):
+        has_column = bool(row.config.image_column or row.main_values.keys() & set(MAIN_COLUMNS["image"]))
+        if found := pictures.with_pictures(shape.prompt, shape.responses, row.take("image"), has_column, row.where):
+            shape.prompt, shape.responses, shape.is_raw = found["prompt"], found["responses"], False
+
+
 def _add_side_columns(row: Row, shape: _Shape, kind: Kind) -> None:
     """An environment or agent gets a task's other columns, and decides itself what the model sees of them."""
     if not shape.prompt:
+        if shape.is_raw and any(shape.responses):
+            side_columns.refuse_beside_text(row, shape.responses)
         return
     if kind == "task":
         extra = [column for column in row.side("input", "context") if plain_name(column) in ("input", "context")][:1]
@@ -153,6 +185,7 @@ def _add_side_columns(row: Row, shape: _Shape, kind: Kind) -> None:
             shape.prompt += f"\n\n{row.columns[extra[0]]}"
             row.shown += extra
         return
+    shape.prompt = side_columns.without_response(row, shape.prompt)
     shape.problem = shape.problem or side_columns.other_prompt(row, shape.prompt, shape.responses)
     is_answer = kind == "sft" and isinstance(shape.responses[0], str)
     given = row.value(row.taken["response"]) if is_answer and "response" in row.taken else shape.answer
@@ -209,7 +242,12 @@ def _as_sft(row: Row) -> _Shape:
         text = row.content("prompt")
         row.taken = {"response": row.taken["prompt"]}
         return _Shape("", responses=(text,), is_raw=True)
-    response = row.content("response")
+    if not _has_prompt(row) and plain_name(row.find("response")) == "chosen" and row.find("rejected"):
+        pair = _as_preference(row) if isinstance(row.value(row.find("chosen") or ""), str) else None
+        if pair and pair.is_raw and _SPEAKER.search(str(pair.prompt)):
+            row.taken = {"response": row.taken["chosen"]}
+            return _Shape(pair.prompt, responses=pair.responses[:1], is_raw=True)
+    response, problem = _whole_response(row)
     is_whole = isinstance(response, list) and (
         response[0]["role"] != "assistant" or row.taken["response"] == row.find("prompt")
     )
@@ -218,6 +256,7 @@ def _as_sft(row: Row) -> _Shape:
         shape = _before_reply(row, prompt, (response,))
         is_repeated = isinstance(response, str) and len(shape.prompt) < len(prompt)
         shape.responses = (prompt[-1:],) if is_repeated else shape.responses  # the turn has its marks and reasoning
+        shape.problem = shape.problem or problem
         return shape
     size = next((i for i, turn in enumerate(response) if i and turn["role"] == "assistant"), len(response))
     asks_last = response[-1]["role"] == "user" and plain_name(row.find("answer")) != "label"
@@ -226,13 +265,43 @@ def _as_sft(row: Row) -> _Shape:
     return _Shape(_joined(prompt, response[:size], response), responses=(response[size:],))
 
 
+def _whole_response(row: Row) -> tuple[Content, str | None]:
+    """The response or, if it is an excerpt of a conversation beside it, that; and why the row is of no use, if the
+    conversation has only other replies."""
+    response = row.content("response")
+    name = next((name for name in CONVERSATIONS if is_turns(items := listed_in(row.get(name))) and items), None)
+    is_chosen = row.config.response_column or plain_name(row.find("prompt")) in (*CONVERSATIONS, "context_messages")
+    if is_chosen or row.is_stored or not (name and response and isinstance(response, str)):
+        return response, None
+    turns = row.turns(listed_in(row.get(name)))
+    replies = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+    if not replies or turns[1:] == [{"role": "assistant", "content": response}]:
+        return response, None
+    if not any(is_within(response, reply) for reply in replies):
+        return response, (
+            f"its {name!r} hold other replies than its {row.taken['response']!r}. Name the columns that are not meant "
+            "in data.ignore_columns"
+        )
+    row.taken["response"] = row.spelt(name)
+    return turns, None
+
+
+def _turns_before_pair(row: Row) -> Content:
+    """For a pair with no prompt column: a `context` or `history` that holds turns."""
+    for column, cell in row.side("context", "history").items():
+        if is_turns(items := listed_in(cell)) and items:
+            row.taken["prompt"] = column
+            return row.turns(items)
+    return ""
+
+
 def _as_preference(row: Row) -> _Shape:
     chosen, rejected = row.content("chosen"), row.content("rejected")
-    prompt = row.content("prompt") if _has_prompt(row) else ""
+    prompt = row.content("prompt") if _has_prompt(row) else _turns_before_pair(row)
     if isinstance(chosen, str) and isinstance(rejected, str):
         shared = chosen[: num_shared(chosen, rejected)]
         speakers = [speaker.end() for speaker in _SPEAKER.finditer(shared)]
-        if not _has_prompt(row) or (speakers and isinstance(prompt, str) and prompt and prompt.strip() in shared):
+        if "prompt" not in row.taken or (speakers and isinstance(prompt, str) and prompt and prompt.strip() in shared):
             # The prompt ends at the assistant's name, or else before the last space, which is part of the next token.
             shared = shared[: speakers[-1]] if speakers else re.sub(r"\s[a-zA-Z0-9]*\Z", "", shared)
             return _Shape(shared, responses=(chosen[len(shared) :], rejected[len(shared) :]), is_raw=True)
@@ -260,7 +329,7 @@ def _ends_in_reply(prompt: Content) -> bool:
 
 def _before_reply(row: Row, prompt: Content, responses: tuple[Content, ...]) -> _Shape:
     """Takes from the end of the prompt a response that it holds too."""
-    if isinstance(prompt, str) or not _ends_in_reply(prompt):
+    if isinstance(prompt, str) or not _ends_in_reply(prompt) or row.is_stored:
         return _Shape(prompt, responses=responses)
     for response in responses:
         said = [response.strip()] if isinstance(response, str) else [turn["content"].strip() for turn in response]

@@ -9,15 +9,16 @@ from rayrl.records import Messages
 
 from .choices import with_choices
 from .marks import MARKS, read_mark
-from .messages import is_empty, is_within, listed_in, looks_like_messages, parsed, read_tools, without_nulls
+from .messages import is_empty, is_turns, is_within, listed_in, looks_like_messages, parsed, read_tools, without_nulls
 from .prompt_template import fields_of
 from .row import Content, Row
-from .vocabulary import CONVERSATIONS, MAIN_COLUMNS, plain_name, side_meaning
+from .vocabulary import CONVERSATIONS, MAIN_COLUMNS, RESPONSES, plain_name, side_meaning
 
 _SHOW = "Put it in data.prompt_template, in braces"
 _TEMPLATED = re.compile(rf"(?!{TAG})<[|｜][^<>\s]+>|<s>|<bos>|<start_of_turn>|\[INST\]|\s*Human:")
-_IDENTIFIER = re.compile(r"[!-~]{1,200}")  # such as a file's name or a URL
+_IDENTIFIER = re.compile(r"[!-~]{1,200}|.{1,200}\.(pdf|txt|md|html?|docx?)")  # such as a file's name or a URL
 _MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|ppm|wav|mp[34]|flac)\b", re.IGNORECASE)
+_HEADING = re.compile(r"(response|output|answer|assistant|\[/inst)\W*\Z", re.IGNORECASE)
 _SETTINGS = ("true", "false", "on", "off", "none", "low", "medium", "high")  # of reasoning, in place of its text
 
 
@@ -25,14 +26,17 @@ def with_context(row: Row, prompt: Content, answer: Any, may_add: bool) -> tuple
     """The prompt after its history and context, and before its input and choices; and the answer, which may have been
     the number of a choice. Only plain text that `may_add` takes those: else they must be in the prompt already."""
     asked, name = text_of(prompt), plain_name(row.taken.get("prompt"))
-    history = _history(row, asked)
+    takes_more = may_add and not (isinstance(prompt, str) and _TEMPLATED.match(prompt))
+    if (history := _history(row, asked)) and not takes_more:
+        raise row.refusal(row.shown[-1], "has no place in running or already templated text", "Give the row as turns")
     before, after = dict[str, str](), dict[str, str]()
     for column, cell in row.side("input", "context", "material").items():
         value, meaning = listed_in(cell), side_meaning(column)
         follows_instruction = name == "instruction" and plain_name(column) in ("input", "context")
         if not follows_instruction and _is_identifier(column, value):
             continue
-        if (follows_instruction and isinstance(prompt, str)) or not is_within(value, asked):
+        is_written_out = name == "context_messages" and isinstance(cell, str) and _has_turns(cell, prompt)
+        if (follows_instruction and isinstance(prompt, str)) or not (is_written_out or is_within(value, asked)):
             is_text = isinstance(value, list) and all(isinstance(each, str) for each in value) and meaning == "context"
             if not (is_text or follows_instruction or isinstance(cell, str | int | float)):
                 raise row.refusal(column, "is not text, so the model would not read it", _SHOW)
@@ -47,8 +51,7 @@ def with_context(row: Row, prompt: Content, answer: Any, may_add: bool) -> tuple
 
     template = row.config.prompt_template
     if before or after:
-        is_plain = may_add and isinstance(prompt, str) and not _TEMPLATED.match(prompt)
-        if not is_plain or (template and "prompt" not in fields_of(template)):
+        if not (takes_more and isinstance(prompt, str)) or (template and "prompt" not in fields_of(template)):
             raise row.refusal(next(iter(before | after)), "is not in the prompt, so the model would not read it", _SHOW)
         prompt = "\n\n".join([*before.values(), asked, *after.values()])
     if history:
@@ -62,18 +65,39 @@ def other_prompt(row: Row, prompt: Content, responses: tuple[Content, ...]) -> s
     """Why the row is of no use, if another column holds a prompt that the model would not read."""
     whole, name = "\n".join(map(text_of, (prompt, *responses))), plain_name(row.taken.get("prompt"))
     others = row.side("prompt")
+    if row.config.prompt_column:  # the choice is made, and only an instruction is meant in addition
+        others = {column: value for column, value in others.items() if plain_name(column) == "instruction"}
     if name not in CONVERSATIONS and isinstance(own := row.columns.get(row.taken.get("prompt", "")), str):
         is_replaced = isinstance(prompt, list) and not looks_like_messages(own)  # by a response's conversation
         others |= {row.taken["prompt"]: own} if is_replaced else {}
     for column, value in others.items():
         if plain_name(column) == "text" and (name in ("prompt", "problem") or _has_turns(str(value), prompt)):
             continue  # a note, or the whole row written out
+        if _TEMPLATED.match(str(value)) and isinstance(prompt, list) and _has_turns(str(value), prompt):
+            continue
         if not (is_within(listed_in(value), whole) or _is_identifier(column, value)):
             return (
-                f"the model would not read its {column!r}, which is not in the prompt. Choose with data.prompt_column, "
-                "show it with data.prompt_template, or name it in data.ignore_columns"
+                f"the model would not read its {column!r}, which is not in the prompt. Show it with "
+                "data.prompt_template, or name the column that is not meant in data.ignore_columns"
             )
     return None
+
+
+def without_response(row: Row, prompt: Content) -> Content:
+    """A prompt that is the whole row written out, up to the heading of its response."""
+    response = next((value for name in RESPONSES if isinstance(value := row.get(name), str) and value.strip()), None)
+    if not (isinstance(prompt, str) and response and (questions := list(row.side("prompt").values()))):
+        return prompt
+    asked, _, rest = prompt.rpartition(response.strip())
+    is_last = _HEADING.search(asked[-40:]) and not re.sub("<[^<>]*>", "", rest).strip()  # but for an end token
+    return asked if is_last and is_within(questions, asked) else prompt
+
+
+def refuse_beside_text(row: Row, texts: tuple[Content, ...]) -> None:
+    """Running text has no prompt to which a context could be added."""
+    for column, value in row.side("context", "history").items():
+        if not (is_within(listed_in(value), "\n".join(map(text_of, texts))) or _is_identifier(column, value)):
+            raise row.refusal(column, "would not reach the model", "If it is the prompt, set data.prompt_column")
 
 
 def system_message(row: Row, prompt: Content) -> str | None:
@@ -112,6 +136,8 @@ def with_reasoning(row: Row, response: Content) -> Content:
     for column, value in row.side("reasoning").items():
         if str(value).strip().lower() in _SETTINGS or isinstance(value, int | float):
             continue
+        if plain_name(column) == "rationale" and plain_name(row.taken.get("response")) == "chosen":
+            continue  # why a judge chose it
         turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
         row.shown.append(column)
         if is_within(value, "\n".join(turn.get("reasoning_content", "") + turn["content"] for turn in turns)):
@@ -171,15 +197,13 @@ def _history(row: Row, asked: str) -> Messages:
     turns: Messages = []
     for column, cell in row.side("history", "context").items():
         items = listed_in(cell)
-        is_list = isinstance(items, list)
-        is_turns = is_list and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in items)
-        if not is_turns and side_meaning(column) == "context":
+        if not is_turns(items) and side_meaning(column) == "context":
             continue
         row.shown.append(column)
         if is_within(items, asked):
             continue
-        is_pairs = is_list and all(isinstance(each, list | tuple) and len(each) == 2 for each in items)
-        if turns or not (is_turns or is_pairs):
+        is_pairs = isinstance(items, list) and all(isinstance(each, list | tuple) and len(each) == 2 for each in items)
+        if turns or not (is_turns(items) or is_pairs):
             raise row.refusal(column, "holds neither messages nor pairs of a question and its reply", _SHOW)
         if is_pairs:
             roles = ("user", "assistant")

@@ -22,7 +22,7 @@ from .vocabulary import MAIN_COLUMNS, plain_name, side_meaning
 
 _MAX_TITLE_LINES = 50
 _SURE_NAMES = ("prompt", "question", "problem", "instruction", "messages", "conversations", "text")
-_TOTAL = re.compile(r"(grand |sub-? ?)?totals?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|average)( ?\(.*\))?:?", re.IGNORECASE)
 _DATE = "\ufdd1"  # leads the text of a workbook's date, until its column is known
 
 

@@ -21,7 +21,10 @@ MAIN_COLUMNS = {
         *(*CONVERSATIONS, "input", "text"),
     ),
     "answer": (*_ANSWERS, "label", "target", "solution", *RESPONSES, "answerkey", "answer_key"),
-    "response": (*RESPONSES, *CONVERSATIONS, "chosen", "solution", *_ANSWERS, "target", "answerkey", "answer_key"),
+    "response": (
+        *(*RESPONSES, *CONVERSATIONS, "chosen", "solution", "generated_solution"),
+        *(*_ANSWERS, "target", "answerkey", "answer_key"),
+    ),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "system": ("system", "system_prompt", "system_message", "system_instruction"),
@@ -32,9 +35,9 @@ MAIN_COLUMNS = {
 SIDE_COLUMNS = {
     # For the model to read.
     "input": "input",
-    "context": "contexts?|passages?|paragraphs?|articles?|documents?|story|background",
+    "context": "contexts?|context_text|ctx|passages?|paragraphs?|articles?|documents?|story|background",
     "choices": "choices|options|answer_choices|endings",
-    "choice": r"[a-j]|op[a-j]|(option|choice|ending)_?([a-j]|\d)",  # one column for each
+    "choice": r"[a-j]|(op|answer)[a-j]|sol[12]|(option|choice|ending)_?([a-j]|\d)",  # one column for each
     "history": "(chat_|conversation_|dialog(ue)?_)?history",
     "prompt": "prompt|question|problem|instruction|query|text",
     "system": "|".join(MAIN_COLUMNS["system"]),
@@ -43,11 +46,11 @@ SIDE_COLUMNS = {
     "|transcript|starter_code",
     "media": r"(decoded_)?(image|img|picture|photo|video|audio)s?(_?(path|url|file|bytes|\d+)s?)?",
     # For the model to write.
-    "reasoning": "reasoning(_content|_trace)?|thinking|thoughts?|rationale|(complex_|long_)?cot|chain_of_thought"
-    "|deepseek_reasoning",
+    "reasoning": "reasoning(_content|_trace|_steps)?|think(ing)?|thoughts?|rationale|(complex_|long_)?cot"
+    "|chain_of_thought|deepseek_reasoning",
     "pair_reasoning": "(chosen|rejected)_(reasoning(_content)?|thinking|thought)",
     # Marks, which say whether to train on it.
-    "switch": "train|trainable|do_train|kto_tag",
+    "switch": "train|training|trainable|do_train|kto_tag",
     "inverse_switch": "masked",
     "verdict": "label|(is_)?correct|desirable",
     "weight": "((sample|example|loss)_)?weight|loss_scale|(step_)?loss_mask|completion_mask|assistant_masks?",
@@ -79,7 +82,8 @@ TURN_KEYS = {
     "record": (
         *(*_RECORD_KEYS, "type", "status", "model", "finish_reason", "usage", "provider_specific_fields"),
         *("message_id", "parent_id", "timestamp", "created", "created_at", "source", "lang", "language", "markdown"),
-        *("country", "state", "hashed_ip", "header", "redacted", "toxic", "turn_identifier"),
+        *("country", "state", "hashed_ip", "header", "redacted", "toxic", "turn_identifier", "info"),
+        *("openai_id", "system_fingerprint", "temperature", "top_p", "token_counter", "note", "comment", "remarks"),
     ),
     **_MARK_KEYS,
 }

@@ -51,6 +51,15 @@ def one(row, kind="prompt", **options):
         ({"question": "Q", "choices": CITIES, "answer": "Rome"}, "Q\n\n- Bern\n- Rome", "Rome"),
         ({"question": LETTERED, "choices": CITIES, "answer": "B"}, LETTERED, "B"),
         ({"question": "Bern or Rome?", "choices": CITIES, "answer": "B"}, "Bern or Rome?\n\nA. Bern\nB. Rome", "B"),
+        ({"question": "Q", "ctx": KEY, "document": "Annual report.pdf"}, f"{KEY}\n\nQ", None),
+        ({"question": "Q", "answerA": "Bern", "answerB": "Rome", "answer": "B"}, LETTERED, "B"),
+        ({"context_messages": [Q], "context": "user: Q"}, [Q], None),
+        (
+            {"prompt": "## Task: Q\n## Output:\nA</s>", "instruction": "Q", "output": "A"},
+            "## Task: Q\n## Output:\n",
+            "A",
+        ),
+        ({"prompt": "Copy this answer: A", "question": "answer: A", "output": "A"}, "Copy this answer: A", "A"),
         ({"prompt": "R", "history": [["Q", "A"]]}, [Q, A, turn("user", "R")], None),
         ({"prompt": [turn("system", "S"), Q], "chat_history": [Q, A]}, [turn("system", "S"), Q, A, Q], None),
     ],
@@ -81,6 +90,8 @@ SFT = {"prompt": "Q", "response": "A"}
         ("input", {"question": "Q", "response": "A", "input": KEY}),
         ("premise", SFT | {"premise": KEY}),
         ("history", SFT | {"history": KEY}),
+        ("history", SFT | {"prompt": "<|user|>R", "history": [["Q", "A"]]}),
+        ("context", {"text": "Q", "context": KEY}),
         ("system", {"messages": [turn("system", "T"), Q, A], "system": "S"}),
         ("system_prompt", SFT | {"system": "S", "system_prompt": "T"}),
         ("images", SFT | {"images": ["a.png"]}),
@@ -122,6 +133,9 @@ def test_a_second_prompt_makes_a_row_unusable(row):
             SFT | {"labels": ["easy"], "label": 3, "weight": "9 kg", "reasoning": "on"},
             "labels label weight reasoning",
         ),
+        ("sft", {"prompt": "Q", "chosen": "A", "rejected": "B", "rationale": "A is right."}, "rejected rationale"),
+        ("sft", {"prompt": "why , then ?", "messages": [turn("user", "Why, then?"), A]}, ""),
+        ("sft", {"prompt": "<s>[INST] Q [/INST]", "messages": [Q, A]}, ""),
         ("sft", {"text": "Dull film.", "label": 0}, "label"),
         ("prompt", {"prompt": [Q], "reward_model": {"ground_truth": 1}, "weight": 0.5}, "weight"),
         ("task", {"prompt": "Q", "context": KEY, "image": "python:3.12"}, "context image"),
@@ -158,6 +172,7 @@ def test_a_row_that_is_not_to_be_trained_on_is_still_evaluated():
     [
         SFT | {"reasoning": KEY},
         SFT | {"Complex_CoT": KEY},
+        SFT | {"messages": [Q, turn("assistant", "A", reasoning_content=KEY)]},
         {"messages": [Q, A], "reasoning_content": KEY},
         {"messages": [Q, turn("assistant", "A", thinking=KEY)], "response": "A"},
         {"messages": [Q, turn("assistant", [{"type": "thinking", "thinking": KEY}, {"type": "text", "text": "A"}])]},
@@ -208,6 +223,7 @@ def test_options_name_a_conversations_own_roles_and_keys():
     [
         {"from": "chatgpt", "value": "A", "markdown": None, "text": "A"},
         {"from": "Bing", "value": "A", "weight": 1},
+        {"from": "Assistant:", "value": "A"},
         turn("assistant", "A", refusal=None, annotations=None, audio=None, function_call=None, tool_calls=None),
         turn("assistant", None, refusal="A"),
     ],
@@ -296,3 +312,51 @@ def test_a_prompt_template_shows_a_column_once(load, template, text):
 def test_a_prompt_template_that_loses_a_column_is_refused(load, template, cause):
     with pytest.raises(UserError, match=cause):
         load([{"question": "Q", "context": KEY}], prompt_template=template)
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+@pytest.mark.parametrize("answers", [(1, 0, 1), ("1", "0", "1"), (2, 1, 2)])
+def test_a_files_answers_show_how_its_choices_are_numbered(answers, as_stream):
+    choices = [["0", "1"], CITIES, CITIES]
+    rows = [{"question": "Q", "choices": each, "answer": answer} for each, answer in zip(choices, answers, strict=True)]
+    assert [example.answer for example in read((lambda: iter(rows)) if as_stream else rows)] == ["B", "A", "B"]
+
+
+def test_answers_that_are_choices_themselves_or_follow_the_question_are_not_numbers_of_choices():
+    values = [{"question": "Q", "choices": ["1", "0"], "answer": answer} for answer in "01"]
+    listed = [{"question": "A. Bern or B. Rome?", "choices": CITIES, "answer": answer} for answer in (0, 1)]
+    assert [example.answer for rows in (values, listed) for example in read(rows)] == ["0", "1", 0, 1]
+
+
+def test_naming_the_prompts_column_settles_a_second_prompt_but_not_an_instruction():
+    assert one({"question": "Q", "query": "SELECT a FROM b"}, prompt_column="question").prompt == "Q"
+    assert "'instruction'" in read([{"instruction": "Add them.", "input": "1 2"}], prompt_column="input")[0].problem
+
+
+def test_a_conversation_that_goes_on_after_the_response_column_is_trained_on_whole():
+    example = one(SFT | {"Messages": [turn("system", "S"), Q, A, Q, B]}, "sft")
+    assert (example.prompt, example.responses) == ([turn("system", "S"), Q], ([A, Q, B],))
+    assert "other replies" in read([SFT | {"messages": [Q, B]}], "sft")[0].problem
+
+
+def test_a_worked_solution_is_trained_on_rather_than_its_bare_answer():
+    assert one({"problem": "Q", "generated_solution": "So 4.", "expected_answer": "4"}, "sft").responses == ("So 4.",)
+
+
+def test_a_pair_with_no_prompt_column_reads_its_context_or_is_refused():
+    pair = {"chosen": "It is A", "rejected": "It is B"}
+    example = one(pair | {"context": [Q]}, "preference")
+    assert (example.prompt, example.responses) == ([Q], ("It is A", "It is B"))
+    with pytest.raises(UserError, match=r"'context' would not reach the model.*data.prompt_column"):
+        read([{"context": KEY, "chosen": "Yes", "rejected": "No"}], "preference")
+
+
+def test_sft_on_a_pair_of_transcripts_trains_on_the_chosen_reply():
+    opening = "\n\nHuman: Q\n\nAssistant:"
+    example = one({"chosen": f"{opening} A", "rejected": f"{opening} B"}, "sft")
+    assert (example.prompt, example.responses, example.is_raw) == (opening, (" A",), True)
+
+
+@pytest.mark.parametrize("key", ["remarks", "info", "system_fingerprint"])
+def test_a_note_on_a_turn_is_no_reason_to_refuse_it(key):
+    assert one({"messages": [Q, A | {key: "checked"}]}, "sft").responses[0][0]["content"] == "A"

@@ -8,6 +8,7 @@ from rayrl.data import cursor as cursor_module
 from rayrl.data import json_codec
 from rayrl.data import survey as survey_module
 from rayrl.errors import UserError
+from rayrl.seeds import derive_fraction
 
 
 def rows(count, name="q"):
@@ -224,3 +225,30 @@ def test_a_stream_may_grow_between_resumes_and_no_row_is_lost(load, tmp_path, ca
         state = through_json(feed.state_dict())
     assert sorted(prompt.answer for prompt in seen) == list(range(16))
     assert caplog.text.count("has changed in size") == 2
+
+
+def weighted(text):
+    return [{"role": "user", "content": text, "weight": 0}]
+
+
+@pytest.mark.parametrize(
+    ("make", "question"),
+    [
+        (lambda text: {"question": text, "context": "It is so.", "choices": ["x", "y"], "answer": "A"}, str),
+        (lambda text: {"instruction": text, "input": "x", "history": [["Q", "A"]]}, lambda text: f"{text}\n\nx"),
+        (lambda text: {"messages": weighted(text)}, lambda text: str(weighted(text))),
+    ],
+)
+def test_the_holdout_follows_the_question_as_stored_so_that_stored_runs_keep_their_split(load, make, question):
+    texts = [f"q{i}" for i in range(20)]
+    lowest = sorted(range(20), key=lambda i: derive_fraction("holdout", question(texts[i])))[:5]
+    assert [prompt.id for prompt in load(list(map(make, texts)), holdout=0.25).eval_sets["holdout"]] == sorted(lowest)
+
+
+def test_rows_that_share_a_question_are_split_by_their_context_and_a_resume_keeps_that_split(load):
+    table = [{"question": "Why?", "context": f"It is {i}.", "id": i} for i in range(20)]
+    data = load(table, holdout=0.25)
+    assert len(data.eval_sets["holdout"]) == 5
+    other = load(table, holdout=0.25, ignore_columns="context", train_on_eval=True).train
+    with pytest.raises(UserError, match="does not give the rows"):
+        other.load_state_dict(through_json(data.train.state_dict()))

@@ -250,6 +250,8 @@ def test_an_odd_header_is_one_all_the_same(tmp_path, text):
         ("prompt,answer\nQ,1\nTotal,1", "line 3 is a row of totals"),
         ("id,prompt,answer\n1,Q,1\n,Grand total:,1", "line 3 is a row of totals"),
         ("id,prompt,answer\n1,Q,1\nSubtotal,,1", "line 3 is a row of totals"),
+        ("prompt,answer\nQ,1\nTotal (1 row),1", "line 3 is a row of totals"),
+        ("id,prompt,answer\n1,Q,1\nAverage,,1", "line 3 is a row of totals"),
         ("Two and two,4\nprompt,answer\nQ,1", "line 1: this looks like data.*line 2"),
         ("Two and two?,4\n\nprompt,answer\nQ,1", "line 1: this looks like data.*line 3"),
         ("What is another word for a cue?,prompt\nWhat is hot's opposite?,cold", "no header"),
