@@ -154,7 +154,7 @@ def _same_quantity(truth: str, candidate: str) -> bool:
         return verdict
     if not ours.unit.agrees_with(theirs.unit):
         return False
-    is_share = "frac" in ours.latex and not ours.unit.above and abs(ours.number or 1) < 1
+    is_share = "frac" in ours.latex and not ours.unit.above and ours.number is not None and 0 < abs(ours.number) < 1
     if _same_value(ours, theirs) and not (is_share and theirs.is_percentage):
         return True
     if ours.is_percentage and not theirs.unit.above:
