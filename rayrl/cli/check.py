@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from rayrl import notices
 from rayrl.check.episode_trial import try_episode
+from rayrl.check.inputs import inputs_of
 from rayrl.check.memory import GIB, describe_memory, measure_model
 from rayrl.check.preflight import prepare
 from rayrl.check.resolve import chosen_engine, resolve_hardware, resolve_paths
@@ -24,8 +25,8 @@ from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.records import Prompt
-from rayrl.runs.folder import as_begun, check_folder
-from rayrl.runs.redaction import masking_secrets
+from rayrl.redaction import mask_data, masking_secrets
+from rayrl.runs.resuming import as_begun, check_folder
 from rayrl.storage import path_of
 
 from .base_rl import read_flag
@@ -39,7 +40,7 @@ def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Itera
     """Lines for the user. `gpus` and `gpu_memory` describe a cluster to plan for, in place of this machine."""
     with masking_secrets(config.model_dump(mode="json")):
         has_folder = "output_dir" in config.model_fields_set
-        yield from _check(as_begun(resolve_paths(config)), gpus, gpu_memory, has_folder)
+        yield from map(mask_data, _check(as_begun(resolve_paths(config)), gpus, gpu_memory, has_folder))
 
 
 def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder: bool) -> Iterator[str]:
@@ -51,7 +52,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     ready = prepare(config, starts_here=not gpus, num_stream_rows=ROWS_PER_STREAM)
     config, agent, data = ready.config, ready.agent, ready.data
     try:
-        check_folder(path_of(config.output_dir), ready.recorded)
+        check_folder(path_of(config.output_dir), ready.recorded, inputs_of(ready, {}))
     except UserError as error:
         if has_folder and config.data.path:
             raise

@@ -6,10 +6,10 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
+from rayrl import redaction
 from rayrl.config.options import suggest
 from rayrl.errors import RunError, UserError
 from rayrl.monitoring.console import console_logging, printable
-from rayrl.runs.redaction import Redactor
 
 from . import commands
 from .arguments import Arguments, parse_arguments
@@ -52,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         return code
     except (UserError, RunError) as error:
-        print(f"rayrl: {printable(Redactor({})(str(error)))}", file=sys.stderr)
+        redaction.learn()
+        print(f"rayrl: {printable(redaction.mask(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         print("rayrl: interrupted", file=sys.stderr)

@@ -2,11 +2,12 @@
 
 import logging
 import os
-import subprocess
 import sys
+import tempfile
 import time
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import IO
 
 import psutil
 import ray
@@ -14,11 +15,16 @@ from ray.util.metrics import Gauge
 
 from rayrl.errors import UserError
 from rayrl.notices import logger
+from rayrl.redaction import mask
 
 from . import progress
+from .log_copier import start_copier
+from .supervision import News
 
-LogLines = list[tuple[int, str]]  # each with its log level
-Report = tuple[LogLines, int]  # and the progress
+Report = tuple[list[News], int]  # and the progress
+
+LOGS_ARE_LOCAL = "RAYRL_LOGS_ARE_LOCAL"  # set if only the controller's node need see the logs' folder
+MAX_RELAYED_BYTES = 1 << 20  # at one ping
 
 
 class ActorProcess:
@@ -29,6 +35,7 @@ class ActorProcess:
         self._address: str = ray.util.get_node_ip_address()
         self._shown_version: int | None = None  # of the policy that the actor holds
         self._gauge = Gauge("rayrl_actor_policy_version", "The policy version that an actor holds", ("actor",))
+        self._spool: tuple[Path, IO[bytes]] | None = None  # a log that this node cannot see, and what is to go there
         self._log = BufferingHandler(capacity=sys.maxsize)
         logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
@@ -38,8 +45,7 @@ class ActorProcess:
 
     def _prepare(self) -> None:
         self._use_nodes_interface()
-        if self._logs_dir is not None:
-            self._copy_output(self._logs_dir)
+        self._copy_output(self._logs_dir)
         self._show("starting")
 
     def _show(self, state: str, version: int | None = None) -> None:
@@ -53,7 +59,10 @@ class ActorProcess:
         if self._shown_version is not None:
             self._gauge.set(self._shown_version, {"actor": self._name})
         records, self._log.buffer = self._log.buffer, []
-        return [(record.levelno, record.getMessage()) for record in records], progress.count
+        news: list[News] = [(record.levelno, mask(record.getMessage())) for record in records]
+        if self._spool and (output := self._spool[1].read(MAX_RELAYED_BYTES)):
+            news.append((self._spool[0], output))
+        return news, progress.count
 
     def _use_nodes_interface(self) -> None:
         """Left alone, gloo trusts the host name, which often points to loopback, and vLLM probes a public address."""
@@ -64,15 +73,18 @@ class ActorProcess:
                 if interface == "lo":
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
-    def _copy_output(self, logs_dir: Path) -> None:
-        """The output of this process and its children goes to the run's folder as well as to Ray's log."""
-        if not logs_dir.is_dir():
-            raise UserError(
-                f"The node {self._address}, which runs {self._name}, cannot see the run's folder "
-                f"{logs_dir.parent}. Set output_dir to a path on storage that all nodes share."
-            )
-        tee = subprocess.Popen(["tee", "-a", logs_dir / f"{self._name}.log"], stdin=subprocess.PIPE)
-        assert tee.stdin is not None
+    def _copy_output(self, logs_dir: Path | None) -> None:
+        """The output of this process and its children goes, masked, to the run's folder as well as to Ray's log."""
+        path = logs_dir and logs_dir / f"{self._name}.log"
+        if path and not path.parent.is_dir():
+            if LOGS_ARE_LOCAL not in os.environ:
+                raise UserError(
+                    f"The node {self._address}, which runs {self._name}, cannot see the run's folder "
+                    f"{path.parents[1]}. Set output_dir to a path on storage that all nodes share."
+                )
+            self._spool = path, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # nameless, so no death leaves it
+            path = Path(f"/proc/{os.getpid()}/fd/{self._spool[1].fileno()}")
+        self._copier = start_copier(path)
+        assert self._copier.stdin is not None
         for stream in (1, 2):
-            os.dup2(tee.stdin.fileno(), stream)
-        self._tee = tee
+            os.dup2(self._copier.stdin.fileno(), stream)

@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
-from rayrl import notices
+from rayrl import notices, redaction
 
 QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
@@ -81,7 +81,8 @@ def _private_home() -> Path:
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     # Unless its HOME has this file, a head asks cloud metadata addresses who hosts it, even with usage stats off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / "auth_token").write_text(secrets.token_hex(32))
+    (home / "auth_token").write_text(token := secrets.token_hex(32))
+    redaction.remember(token)
     return home
 
 

@@ -91,7 +91,8 @@ class LearnerGroup:
 
     async def export(self, folder: Path) -> None:
         await self._call("export", folder)
-        self._supervisor.tell((await self._call("ping"))[0][0])  # the run may end before the next ping
+        for news, _ in await self._call("ping"):  # the run may end before the next ping
+            self._supervisor.tell(news)
 
     async def send_weights(self, engines: list[Handle]) -> None:
         """Raises ActorLost if the engines failed and the learners are still usable."""

@@ -5,7 +5,9 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -18,6 +20,7 @@ from rayrl.errors import Refused, RunError, UserError
 T = TypeVar("T")
 Handle = Any  # of a Ray actor
 Ref = Any  # of a Ray object
+News = tuple[int, str] | tuple[Path, bytes]  # a message with its level, or output for a log that its node cannot see
 PING_SECONDS = 2
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 60, 3600  # an actor that was given up waits twice as long each time
 
@@ -63,6 +66,11 @@ async def answer(call: Ref, timeout: float | None) -> Any:
         raise ActorLost(f"it gave no answer in {timeout:g} s") from None
 
 
+def _append(path: Path, output: Any) -> None:
+    with path.open("ab") as file:
+        file.write(output)
+
+
 class Supervisor:
     """Runs the tasks that watch actors, and decides when a run has failed too often."""
 
@@ -71,6 +79,7 @@ class Supervisor:
         self.num_restarts = 0
         self.once = notices.Once()
         self._recent: Counter[str] = Counter()
+        self._log_writer = ThreadPoolExecutor(1)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
@@ -90,6 +99,7 @@ class Supervisor:
             for other in self._tasks:
                 other.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.to_thread(self._log_writer.shutdown)
 
     async def ping(self, handle: Handle) -> int:
         """Returns the actor's progress."""
@@ -97,10 +107,13 @@ class Supervisor:
         self.tell(messages)
         return progress
 
-    def tell(self, messages: list[tuple[int, str]]) -> None:
+    def tell(self, messages: list[News]) -> None:
         """Passes on actors' messages, each once, however many actors say it."""
-        for level, message in messages:
-            self.once(notices.relayed(level), message, message=message)
+        for where, message in messages:
+            if isinstance(where, Path):
+                self._log_writer.submit(_append, where, message)
+            else:
+                self.once(notices.relayed(where), message, message=message)
 
     def count_restart(self, name: str, reason: object) -> None:
         self._recent[name] += 1

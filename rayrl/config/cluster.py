@@ -48,6 +48,8 @@ class ClusterConfig(Section):
     """The same for learners."""
     dashboard: bool = False
     """Start Ray's dashboard with a local cluster."""
+    allow_public_addresses: bool = False
+    """Run on nodes with public addresses. Only a firewall then keeps others from running code in the learners."""
     wait_for_resources: PositiveFloat = 20
     """Seconds to wait for the GPUs and CPUs. Raise it to give an autoscaler time."""
     max_restarts: NonNegativeInt = 3

@@ -26,6 +26,8 @@ class RewardConfig(NamesModels):
     """Names of the functions that are trained on, but that neither the filter nor evaluation judges."""
     kwargs: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Arguments of a function, or of a class's constructor, each as `--reward.kwargs.NAME.ARGUMENT VALUE`."""
+    pass_env: tuple[str, ...] = ()
+    """Variables with the run's own secrets, such as `HF_TOKEN`, that reward functions get too."""
     sources: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """`--reward.sources.NAME SOURCE ...` applies a function only to rows of those sources, or `data_source` values."""
     overlong_buffer: NonNegativeInt = 0

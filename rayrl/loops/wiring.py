@@ -13,7 +13,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rayrl.algorithms.roles import TEACHER
+from rayrl.check.network import require_private
 from rayrl.check.preflight import Prepared
+from rayrl.cluster.actor_process import LOGS_ARE_LOCAL
 from rayrl.cluster.engines import EngineFleet
 from rayrl.cluster.learners import LearnerGroup, LearnersLost
 from rayrl.cluster.placement import CPUS_PER_ACTOR, Placement, available_resources
@@ -25,6 +27,8 @@ from rayrl.config.cluster import RolloutConfig
 from rayrl.device import CPU, GPU
 from rayrl.errors import RunError, UserError
 from rayrl.models.adapters import adapter_rank, files_for_engines
+from rayrl.redaction import WithSecrets
+from rayrl.storage import is_url
 
 if TYPE_CHECKING:
     from actors.engines.base import EngineSpec
@@ -118,6 +122,9 @@ async def reserve(config: Config, placement: Placement) -> AsyncIterator[Any]:
     try:
         if not await asyncio.to_thread(group.wait, cluster.wait_for_resources):
             raise UserError(_shortage(config, placement))
+        used = ray.util.placement_group_table(group)["bundles_to_node_id"].values()
+        addresses = [node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] in used]
+        require_private(addresses, placement.num_learners, cluster)
         yield group
     finally:
         ray.util.remove_placement_group(group)
@@ -209,6 +216,8 @@ class ActorFactory:
         self, name: str, num_gpus: int, bundle: int | None = None, allocator: dict[str, str] | None = None
     ) -> dict[str, Any]:
         env = {"OMP_NUM_THREADS": str(self._placement.threads), "TOKENIZERS_PARALLELISM": "false"}
+        if is_url(self._config.output_dir):
+            env[LOGS_ARE_LOCAL] = "1"
         if self._placement.device is CPU:
             env |= {"DS_ACCELERATOR": "cpu", **(allocator or {})}
         options = {
@@ -228,8 +237,8 @@ def _remote(actor: type, *thread_groups: str) -> Any:
     return ray.remote(concurrency_groups=dict.fromkeys(thread_groups, 1))(actor) if thread_groups else ray.remote(actor)
 
 
-def launch(actor_class: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Handle:
-    return actor_class.options(**options).remote(*args, **kwargs)
+def launch(actor_class: Any, options: dict[str, Any], name: str, *args: Any, **kwargs: Any) -> Handle:
+    return actor_class.options(**options).remote(WithSecrets(name), *args, **kwargs)
 
 
 def _shortage(config: Config, placement: Placement) -> str:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rayrl import redaction
 from rayrl.notices import logger
-from rayrl.runs.redaction import Redactor
 
 # All control characters but tab and newline, the overrides of text direction, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,15 +19,11 @@ def printable(text: str) -> str:
 
 
 class _Handler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._redact = Redactor({})
-
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         try:
             # Looked up each time: a live progress bar replaces sys.stderr with a file that prints above it.
-            sys.stderr.write(prefix + printable(self._redact(self.format(record))) + "\n")
+            sys.stderr.write(prefix + printable(redaction.mask(self.format(record))) + "\n")
             sys.stderr.flush()
         except OSError:  # a closed terminal or a full disk must not keep the run from saving
             self.handleError(record)
@@ -39,6 +35,7 @@ def console_logging() -> Iterator[None]:
     if any(isinstance(handler, _Handler) for handler in logger.handlers):
         yield
         return
+    redaction.learn()
     handler, level, propagate = _Handler(), logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import linecache
 import re
 import sysconfig
 from collections import deque
@@ -11,6 +12,8 @@ from functools import partial
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from rayrl import redaction
 
 Code = dict[str, str]  # by name: the source of a function or class, or the digest of a value
 
@@ -27,14 +30,32 @@ def code_of(function: Any) -> Code:
         name, value = waiting.popleft()
         with suppress(Exception):  # users' objects may do anything when looked at, and this must not stop a run
             if (constant := _constant(value)) is not None:
-                code[name] = hashlib.sha256(constant.encode(errors="replace")).hexdigest()[:16]
+                code[name] = _digest(name, value, constant)
             elif id(value) not in seen:
                 seen[id(value)] = value
                 is_named = value is function
                 if isinstance(value, FunctionType | type) and _is_own(value, is_named):
                     code[name] = _source(value)
+                    redaction.learn_source(_whole_file(value) or code[name])
                 waiting.extend(_parts(name, value, is_named))
     return dict(sorted(code.items()))
+
+
+def _digest(name: str, value: Any, constant: str) -> str:
+    """Without the secrets in it, so that a renewed key is no change."""
+    public = redaction.without_secrets(value, (name,))
+    has_secret = redaction.LEFT_OUT in str(public)
+    if has_secret:
+        redaction.learn({name: value})
+    digest = hashlib.sha256((str(public) if has_secret else constant).encode(errors="replace")).hexdigest()[:16]
+    return f"{redaction.LEFT_OUT} {digest}" if has_secret else digest
+
+
+def _whole_file(value: Any) -> str:
+    """A key may stand outside any function, as where a client is made."""
+    with suppress(TypeError, OSError):
+        return "".join(linecache.getlines(inspect.getfile(value)))
+    return ""
 
 
 def _parts(name: str, value: Any, is_named: bool) -> Iterator[tuple[str, Any]]:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayrl.errors import UserError
-from rayrl.runs.folder import read_status
+from rayrl.redaction import without_secrets
 from rayrl.runs.jsonl import Row, read_rows, spread_rows
 from rayrl.runs.options import by_dotted_name
+from rayrl.runs.resuming import read_status
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def read_run(path: Path, name: str, max_samples: int) -> Run:
     status = read_status(path)
     if status is None:
         raise UserError(f"{path} is not a run's folder: it has no run.json. Give the output_dir of a run.")
-    options = by_dotted_name(status["options"])
+    options = by_dotted_name(without_secrets(status["options"]))  # an earlier version may have saved one
 
     cells: dict[str, dict[int, float | None]] = defaultdict(dict)
     for index, row in enumerate(read_rows(path / "metrics.jsonl")):
