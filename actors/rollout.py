@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from rayrl.cluster import progress
 from rayrl.cluster.actor_process import ActorProcess, Report
 from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.cluster.sync_state import SyncRecord, SyncState
-from rayrl.errors import RunError
+from rayrl.errors import Refused, RunError
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
@@ -61,7 +63,8 @@ class RolloutActor(ActorProcess):
         if self._episodes:
             return None, await self._episodes.run(request)
         group = await self._sample(request)
-        completions = tuple(self._chat.markup.read(each, request.prompt.text) for each in group.completions)
+        with _reading():
+            completions = tuple(self._chat.markup.read(each, request.prompt.text) for each in group.completions)
         return None, replace(group, completions=completions)
 
     async def end_episodes(self) -> None:
@@ -129,8 +132,9 @@ class RolloutActor(ActorProcess):
     async def _sample(self, request: RolloutRequest) -> RolloutGroup:
         first_version = self._version
         generations = await self._engine.generate(request)
-        completions = tuple(self._completion(generation, request.stop, first_version) for generation in generations)
-        raw_texts = tuple(self._text(generation, request.stop, special_tokens=True) for generation in generations)
+        with _reading():
+            completions = tuple(self._completion(each, request.stop, first_version) for each in generations)
+            raw_texts = tuple(self._text(each, request.stop, special_tokens=True) for each in generations)
         return RolloutGroup(request.prompt, completions, raw_texts)
 
     def _text(self, generation: Generation, stop: tuple[str, ...], *, special_tokens: bool) -> str:
@@ -151,3 +155,12 @@ class RolloutActor(ActorProcess):
             first_version=first_version,
             last_version=self._version,
         )
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    """What the model wrote may be anything, and is no fault of the engine's."""
+    try:
+        yield
+    except Exception as error:
+        raise Refused(f"Its reply could not be read ({error!r:.200}).") from None

@@ -13,6 +13,7 @@ from typing import Any, Self
 import cloudpickle
 
 HEADER_BYTES = 8
+MAX_MESSAGE_BYTES = 256 << 20  # from a worker
 LOAD_TIMEOUT = 600.0  # a user's file may load a model as it is imported
 
 
@@ -36,9 +37,14 @@ class ToActor:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._stream = connection, connection.makefile("rb")
+        self._pid = os.getpid()
 
     def send(self, message: object) -> None:
-        self._connection.sendall(_frame(pickle.dumps(message)))
+        if os.getpid() != self._pid:  # a user's code forked, and the copy has returned too
+            os._exit(0)
+        if len(payload := pickle.dumps(message)) > MAX_MESSAGE_BYTES:
+            raise ValueError(f"A message or result of {len(payload) >> 20} MB is too large to pass on.")
+        self._connection.sendall(_frame(payload))
 
     def receive(self) -> Any:
         """The next message, or None once the actor is gone."""

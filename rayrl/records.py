@@ -214,6 +214,7 @@ class GroupSummary:
     failures: Mapping[str, int] = field(default_factory=dict)  # lost scores, by kind: timeout, crash, error, ...
     keep: bool | None = None  # what the user's filter says, if there is one
     episodes: Mapping[str, float] = field(default_factory=dict)  # the means of their metrics
+    has_new_fault: bool = False  # the first of its kind, so the group goes into the samples whatever its fate
 
     @property
     def is_worth_training(self) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rayrl import notices
 from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
-from rayrl.agents.link import Report, Schema, Turn
+from rayrl.agents.link import CHARS_PER_TOKEN, Report, Schema, Turn, ends_of
 from rayrl.agents.plan import AgentPlan
 from rayrl.agents.transcript import Transcript, as_completion, with_images
 from rayrl.agents.writing import Writer
@@ -20,11 +20,14 @@ from rayrl.images import PLACE, as_written, images_in, read_image
 from rayrl.models.chat import Chat
 from rayrl.models.vision import ImageIds
 from rayrl.records import Completion, Episode, Image, Messages, RolloutGroup, RolloutRequest
+from rayrl.redaction import Screen
 from rayrl.rewards.groups import group_of
-from rayrl.rewards.plan import EPISODE
-from rayrl.rewards.results import Failure, Result
+from rayrl.rewards.plan import EPISODE, TOOL_ERRORS
+from rayrl.rewards.results import Failure, failed
 from rayrl.rewards.view import Group
 from rayrl.seeds import derive_seed
+
+from .checks import require_savable, size_of, stop_strings, wanted_tokens
 
 # Options that change what is sampled, each with the values that do not.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -32,6 +35,8 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (1,),
     "seed": (),
 }
+LONG_CHARS = 1 << 16  # less than this is tokenised without a second thought
+PIECE_CHARS = 1 << 14
 IMAGE_NOT_SHOWN = (
     "Its row has an image, and none of its model calls had one. Send the image on, or name its column in "
     "data.ignore_columns if the model need not see it."
@@ -53,7 +58,7 @@ class Setting:
 
 class Conversation:
     """Its public methods are those of `link.Policy`, and `reply` for the endpoint. Model calls raise LimitReached;
-    Unusable if the template refuses the messages; and whatever the engine raises."""
+    Unusable if the template refuses the messages; and whatever the engine raises. Give `fail` any other exception."""
 
     def __init__(self, setting: Setting, request: RolloutRequest, seed: int) -> None:
         self._setting, self._request, self._seed = setting, request, seed
@@ -61,17 +66,22 @@ class Conversation:
         self.transcript = Transcript(config.agent.max_turns, config.longest_completion, config.longest_prompt)
         self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser)
         self._messages: Messages = []  # those of the last call, with its reply
-        self._cut: dict[str, str] = {}
+        self._cut: dict[tuple[str, int], str] = {}
+        self._screen = Screen(request.prompt.text, request.prompt.columns, config.agent.mask_secrets)
         self._images: dict[Image | str, Image] = {image: image for image in request.prompt.images}  # those checked
-        self._num_opening = self._num_calls = self._num_bad_calls = 0
+        self._num_opening = self._num_calls = self._num_bad_calls = self._num_chars = 0
         self._text = self._opening = self._content = self._raw_text = ""  # of the last reply
         self._is_cut_off = False
         self._call_ended = asyncio.Event()
         self.refusal: Failure | None = None  # of a model call, which the episode cannot make up for
+        self.engine_error: Exception | None = None  # the only kind that costs more than this episode
+
+    def fail(self, error: Exception) -> None:
+        self.refusal = self.refusal or failed(error)
 
     async def respond(self, news: Messages, tools: list[Schema]) -> Turn:
         if self._messages:
-            news = [message | {"content": self.cut(message["content"])} for message in news]
+            news = [await self.with_cut(message) for message in news]
         messages = [*self._messages, *news]
         turn, _, _ = await self.reply(messages, tools, {}, self._request.prompt.template_arguments or {})
         if messages[-1]["role"] == "assistant":  # the row had begun the reply
@@ -86,18 +96,24 @@ class Conversation:
         """With the tokens that the call read and wrote. `arguments` are the chat template's."""
         if tools and self._setting.writer.lacks_tools:
             self._setting.once(notices.PLAIN_TOOLS)
-        question = self._dialogue.ask(messages, {**arguments, **({"tools": tools} if tools else {})})
+        arguments = {**arguments, **({"tools": tools} if tools else {})}
+        await self._refuse_if_huge(messages, arguments)
+        require_savable(messages := self._screen.messages(messages))
+        question = self._dialogue.ask(messages, arguments)
         self._num_opening = self._num_opening or len(messages)
         token_ids, images = await self._expanded(question.token_ids, images_in(messages))
         number, completion = await self._call(token_ids, options, images)
+        self._messages = [*messages, {"role": "assistant", "content": completion.text}]  # if it cannot be read
         callable_tools = [] if options.get("tool_choice") == "none" else tools
         turn, self._opening, self._content = self._dialogue.hear(question, completion, callable_tools, number)
+        require_savable([turn.message])
         self._messages, self._text = [*messages, turn.message], turn.text
         self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
         self._num_bad_calls += len(turn.bad_calls)
         return turn, token_ids, completion
 
     async def complete(self, token_ids: list[int], options: dict[str, Any], given: Sequence[Any] = ()) -> Completion:
+        token_ids = self._screen.tokens(token_ids, self._setting.chat.tokenizer)
         calls, (read, images) = self.transcript.calls, await self._expanded(np.array(token_ids, np.int32), given)
         _, completion = await self._call(read, options, images)
         held = np.concatenate([calls[-1].prompt_ids, calls[-1].reply.token_ids]) if calls else read[:0]
@@ -109,13 +125,21 @@ class Conversation:
         self._messages, self._num_opening = (self._messages if extends else []) + turns, 1
         return completion
 
-    def cut(self, observation: str) -> str:
-        if PLACE in observation:  # if the text is cut, the pictures come first
-            short = self.cut(text := observation.replace(PLACE, ""))
-            return observation if short == text else PLACE * observation.count(PLACE) + short
-        if observation not in self._cut:
-            self._cut[observation] = self._setting.writer.cut(observation, self._config.agent.max_observation_tokens)
-        return self._cut[observation]
+    def cut(self, observation: str, num_gone: int = 0) -> str:
+        """The worker has taken `num_gone` characters from its middle."""
+        limit = self._config.agent.max_observation_tokens
+        observation, more = ends_of(observation, limit)
+        text, num_gone = observation.replace(PLACE, ""), num_gone + more
+        if (text, num_gone) not in self._cut:
+            masked = self._screen.text(text)  # first, or half of a key might be left
+            self._cut[text, num_gone] = self._setting.writer.cut(masked, limit, num_gone)
+        short = self._cut[text, num_gone]
+        return observation if short == text else PLACE * observation.count(PLACE) + short  # the pictures come first
+
+    async def with_cut(self, message: dict[str, Any]) -> dict[str, Any]:
+        if len(message["content"]) > self._config.agent.max_observation_tokens:
+            await asyncio.sleep(0)  # there may be hundreds
+        return message | {"content": self.cut(message["content"])}
 
     def as_text(self) -> str:
         """A row with no chat template gets none here: OpenRLHF's feedback goes on from the prompt as it stands."""
@@ -161,12 +185,42 @@ class Conversation:
             finish_reason="stop" if ending == "done" else "length",
             episode=episode,
         )
-        results: dict[str, Result] = dict(report.results)
+        results: dict[str, Any] = dict(report.results)
+        if report.tool_errors:
+            results[TOOL_ERRORS] = list(report.tool_errors.values())
         if failure:
             results[EPISODE] = failure
         elif plan.own_score and report.score:
             results[plan.own_score] = report.score
         return RolloutGroup(self._request.prompt, (completion,), (self._raw_text,), (results,), (report.extra_info,))
+
+    async def _refuse_if_huge(self, messages: Messages, arguments: Mapping[str, Any]) -> None:
+        """Tokenising holds up the actor for a second a megabyte, so a prompt that cannot fit is found without that."""
+        size, most = size_of([as_written(messages), arguments]), self._config.longest_rollout
+        if size - self._num_chars > LONG_CHARS and (
+            size > CHARS_PER_TOKEN * most or await self._has_more_tokens(messages, arguments, 2 * most)
+        ):
+            self.transcript.limit = "max_tokens"
+            self._refuse_if_first(f"{size:,} characters")
+            raise LimitReached("max_tokens")
+        self._num_chars = min(size, CHARS_PER_TOKEN * most)
+
+    async def _has_more_tokens(self, messages: Messages, arguments: Mapping[str, Any], limit: int) -> bool:
+        writer, count = self._setting.writer, 0
+        text = writer.render(messages, arguments)
+        for start in range(0, len(text), PIECE_CHARS):
+            await asyncio.sleep(0)
+            if (count := count + len(writer.encode(text[start : start + PIECE_CHARS], is_first=False))) > limit:
+                return True
+        return False
+
+    def _refuse_if_first(self, size: str) -> None:
+        if self.transcript.limit == "max_tokens" and not self.transcript.calls and not self.transcript.is_waiting:
+            detail = (
+                f"Its first prompt has {size}, which leaves no room for a reply. Raise data.max_prompt_tokens or "
+                "agent.max_tokens."
+            )
+            self.refusal = Failure("refused", detail)
 
     async def _expanded(
         self, token_ids: NDArray[np.int32], given: Sequence[Any]
@@ -195,38 +249,35 @@ class Conversation:
     ) -> tuple[int, Completion]:
         request = self._request
         self._note_overrides(options)
-        wanted = options.get("max_completion_tokens") or options.get("max_tokens") or request.max_new_tokens
-        stop = [options["stop"]] if isinstance(options.get("stop"), str) else options.get("stop") or ()
-        wanted = min(wanted, request.max_new_tokens)
+        wanted, stop = wanted_tokens(options, request.max_new_tokens), stop_strings(options)
+        if not len(token_ids) or token_ids.min() < 0:
+            raise Unusable("the prompt has a negative token id" if len(token_ids) else "the prompt is empty")
         while self.transcript.is_waiting and self.transcript.room(token_ids) < wanted:  # the others may leave some
             self._call_ended.clear()
             await self._call_ended.wait()
         try:
             number, room = self.transcript.begin(token_ids, wanted)
         except LimitReached:
-            if not self.transcript.calls and not self.transcript.is_waiting:
-                detail = (
-                    f"Its first prompt has {len(token_ids)} tokens, which leaves no room for a reply. Raise "
-                    "data.max_prompt_tokens or agent.max_tokens."
-                )
-                self.refusal = Failure("refused", detail)
+            self._refuse_if_first(f"{len(token_ids)} tokens")
             raise
+        own = replace(
+            request,
+            prompt=replace(request.prompt, token_ids=tuple(token_ids.tolist()), images=images),
+            num_completions=1,
+            seed=derive_seed(self._seed, number),
+            max_new_tokens=room,
+            stop=tuple(dict.fromkeys(filter(None, (*request.stop, *stop)))),
+        )
         reply = None
         try:
-            own = replace(
-                request,
-                prompt=replace(request.prompt, token_ids=tuple(token_ids.tolist()), images=images),
-                num_completions=1,
-                seed=derive_seed(self._seed, number),
-                max_new_tokens=room,
-                stop=tuple(dict.fromkeys(filter(None, (*request.stop, *stop)))),
-            )
-            if not len(token_ids):
-                raise Unusable("the prompt is empty")
             group = await self._setting.sample(own)
             (reply,), (self._raw_text,) = group.completions, group.raw_texts
+            self._screen.allow(self._raw_text)
         except Refused as error:
             self.refusal = Failure("refused", f"The engine refused a model call: {error}")
+            raise
+        except Exception as error:
+            self.engine_error = error
             raise
         finally:
             self.transcript.end(number, reply, images)

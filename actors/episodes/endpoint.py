@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from rayrl.data.messages import read_messages
+from rayrl.data.messages import MAX_TURNS, read_messages
 from rayrl.errors import LimitReached, Refused, Unusable, UserError
 from rayrl.images import unwrapped
 from rayrl.models.chat import call_arguments
@@ -32,7 +32,7 @@ UNCONSTRAINED: dict[str, tuple[Any, ...]] = {
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_TURNS)
     tools: list[dict[str, Any]] | None = None
     n: int | None = Field(None, ge=1, le=128)
     max_tokens: PositiveInt | None = None
@@ -50,7 +50,7 @@ class Endpoint:
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
-        self._episodes: dict[str, tuple[Conversation, Callable[[Exception], None], set[asyncio.Task[Any]]]] = {}
+        self._episodes: dict[str, tuple[Conversation, set[asyncio.Task[Any]]]] = {}
 
     async def start(self) -> None:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._authorised])
@@ -64,10 +64,10 @@ class Endpoint:
         await self._runner.cleanup()
 
     @contextmanager
-    def serving(self, conversation: Conversation, on_error: Callable[[Exception], None]) -> Iterator[dict[str, str]]:
-        """What an agent needs to reach this conversation. `on_error` hears of the engine's failure."""
+    def serving(self, conversation: Conversation) -> Iterator[dict[str, str]]:
+        """What an agent needs to reach this conversation."""
         key, calls = f"sk-{secrets.token_urlsafe(24)}", set[asyncio.Task[Any]]()
-        self._episodes[key] = conversation, on_error, calls
+        self._episodes[key] = conversation, calls
         try:
             yield {"base_url": f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1", "api_key": key, "model": MODEL}
         finally:
@@ -90,32 +90,29 @@ class Endpoint:
         )
 
     async def _chat(self, request: web.Request) -> web.Response:
-        conversation, on_error, calls = self._episodes[_key(request)]
+        conversation, calls = self._episodes[_key(request)]
         calls.add(task := asyncio.current_task())  # type: ignore[arg-type]
         try:
             asked = ChatRequest.model_validate_json(await request.read())
-            body = await self._answer(conversation, asked)
-        except (ValidationError, UserError, Unusable, Refused) as error:
-            return _error(400, "invalid_request", str(error))
+            return _response(await self._answer(conversation, asked), asked)
+        except (ValidationError, UserError, Unusable, Refused, ConnectionError, web.RequestPayloadError) as error:
+            return _error(400, "invalid_request", f"{error!s:.2000}")
         except LimitReached as limit:
             code = {"max_turns": "max_turns_exceeded", "max_tokens": "context_length_exceeded"}[limit.args[0]]
             return _error(400, code, f"The episode has reached agent.{limit.args[0]}, and may make no further call.")
         except web.HTTPException:
             raise
         except Exception as error:
-            on_error(error)
-            return _error(500, "server_error", "The engine failed.")
+            if conversation.engine_error:
+                return _error(500, "server_error", "The engine failed.")
+            conversation.fail(error)
+            return _error(400, "episode_failed", f"The episode has failed at this call: {error!r:.2000}")
         finally:
             calls.discard(task)
-        if not asked.stream:
-            return web.json_response(body)
-        events = (*map(json.dumps, _chunks(body, (asked.stream_options or {}).get("include_usage"))), "[DONE]")
-        return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
     async def _answer(self, conversation: Conversation, asked: ChatRequest) -> dict[str, Any]:
-        messages = [
-            _as_held(message, conversation) for message in read_messages(asked.messages, "messages", with_images=True)
-        ]
+        held = map(_as_held, read_messages(asked.messages, "messages", with_images=True))
+        messages = [await conversation.with_cut(each) if each["role"] == "tool" else each for each in held]
         options, choices, num_sampled = dict(asked), [], 0
         if names := [name for name, values in UNCONSTRAINED.items() if options.get(name) not in (None, *values)]:
             raise UserError(
@@ -163,14 +160,23 @@ def _key(request: web.Request) -> str:
     return request.headers.get("Authorization", "").removeprefix("Bearer ").strip()
 
 
-def _as_held(message: dict[str, Any], conversation: Conversation) -> dict[str, Any]:
+def _response(body: dict[str, Any], asked: ChatRequest) -> web.Response:
+    if not asked.stream:
+        return web.json_response(body)
+    events = (*map(json.dumps, _chunks(body, (asked.stream_options or {}).get("include_usage"))), "[DONE]")
+    return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
+
+
+def _as_held(message: dict[str, Any]) -> dict[str, Any]:
     """Without what clients add to a reply that they send back, which a template might write out."""
     if "images" in message:
+        if not isinstance(message["images"], list):
+            raise UserError(f"A message's `images` must be a list, not {message['images']!r:.80}.")
         message = message | {"images": list(map(unwrapped, message["images"]))}
         if not all(isinstance(image, str) and image.startswith("data:") for image in message["images"]):
             raise UserError("An image must come as a `data:` URL: the endpoint opens no file and no address.")
     if message["role"] == "tool":
-        return message | {"content": conversation.cut(message["content"])}
+        return message
     if "tool_calls" in message:
         functions = (call["function"] for call in message["tool_calls"])
         plain = ({"name": each.get("name"), "arguments": call_arguments(each)} for each in functions)

@@ -1,10 +1,11 @@
-"""The rollout actor's end of the episode workers: it has them forked, reuses them and ends those that fail."""
+"""The rollout actor's end of the episode workers: it has them forked, reuses them, and ends those that fail or leak."""
 
 import asyncio
 import os
 import signal
 import socket
 import subprocess
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -13,16 +14,24 @@ import psutil
 from rayrl.agents.link import Job
 from rayrl.agents.plan import AgentPlan
 from rayrl.errors import RunError, UserError
+from rayrl.redaction import worker_environment
+from rayrl.rewards.results import Failure
 
+from ..limits import descendants, excess, kill_all
+from ..output import Output
 from ..workers import LOAD_TIMEOUT, ToWorker, spawn
 
 ANSWER_TIMEOUT = 15.0  # for a process that has nothing else to do
 CLOSE_TIMEOUT = 10.0  # for an environment whose episode was broken off
 MAX_ATTEMPTS = 3
+WATCH_SECONDS = 0.25  # between rounds of looks at what busy workers hold
+WATCH_SHARE = 0.05  # of the actor's time, the most that those may take
 
 
 class Worker(ToWorker):
     process: psutil.Process | None = None
+    memory_gb = 0.0  # when its episode began
+    excess: Failure | None = None  # the limit that it went over
 
     async def answer(self, timeout: float) -> tuple[Any, ...] | None:
         """None if it has ended or takes too long. A second look spares it the blame for this process's own delays."""
@@ -42,7 +51,9 @@ class Worker(ToWorker):
         try:
             with suppress(psutil.Error, TimeoutError):
                 assert self.process is not None
-                started = await asyncio.to_thread(self.process.children, recursive=True)
+                for pid in descendants(self.process.pid):
+                    with suppress(psutil.Error):
+                        started.append(psutil.Process(pid))
                 self.process.terminate()
                 self.process.resume()
                 self.close()
@@ -51,6 +62,14 @@ class Worker(ToWorker):
                         await asyncio.sleep(0.05)
         finally:
             self.kill(*started)
+
+    def hold_to(self, max_memory_gb: float) -> None:
+        """Over a limit, it loses the processes that it started. It may yet close, unless it goes on growing."""
+        if self.process and (found := excess(self.process.pid, self.memory_gb, max_memory_gb, "agent.max_memory_gb")):
+            kill_all(descendants(self.process.pid))
+            if self.excess:
+                self.kill()
+            self.excess, self.memory_gb = self.excess or found, self.memory_gb + max_memory_gb / 2
 
     def kill(self, *others: psutil.Process) -> None:
         for process in filter(None, [self.process, *others]):
@@ -65,13 +84,20 @@ class WorkerPool:
     def __init__(self, plan: AgentPlan) -> None:
         self._plan = plan
         self._idle: list[Worker] = []
+        self._busy: set[Worker] = set()  # with those that are closing
+        self._watcher: asyncio.Task[None] | None = None
+        self._output = Output()
         self._parents: list[subprocess.Popen[bytes]] = []  # the last is the one that forks
         self._forking = asyncio.Lock()
         self._ending: set[asyncio.Task[None]] = set()
         self._control: socket.socket | None = None
 
     async def start(self) -> None:
-        parent, ours = spawn(f"{__package__}.worker", _environment(), stdin=subprocess.PIPE, process_group=0)
+        env = _environment(self._plan.config.agent.pass_env)
+        parent, ours = spawn(
+            f"{__package__}.worker", env, stdin=subprocess.PIPE, process_group=0, **self._output.streams()
+        )
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
         self._parents.append(parent)
         control, link = ours.dup(), await Worker.open(ours)
         link.send(self._plan)
@@ -94,28 +120,45 @@ class WorkerPool:
         raise RunError("No episode worker could be started. Is the node out of memory? Lower agent.max_concurrent.")
 
     def give_back(self, worker: Worker) -> None:
+        self._busy.discard(worker)
         self._idle.append(worker)
 
     def discard(self, worker: Worker) -> None:
         self._ending.add(task := asyncio.create_task(worker.interrupt()))
         task.add_done_callback(self._ending.discard)
+        task.add_done_callback(lambda _: self._busy.discard(worker))
 
     async def close(self) -> None:
         await asyncio.gather(*self._ending)
+        if self._watcher:
+            self._watcher.cancel()
         while self._idle:
             self._idle.pop().kill()
         if self._control:
             self._control.close()
         while self._parents:
             with self._parents.pop() as parent, suppress(ProcessLookupError):  # closes its pipe and reaps it
+                kill_all(descendants(parent.pid) if parent.poll() is None else [])
                 os.killpg(parent.pid, signal.SIGKILL)
+        self._output.close()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            for worker in list(self._busy):
+                start = time.thread_time()
+                if worker in self._busy and worker.is_alive:
+                    worker.hold_to(self._plan.config.agent.max_memory_gb)
+                await asyncio.sleep((time.thread_time() - start) / WATCH_SHARE)
 
     async def _offer(self, worker: Worker, job: Job) -> bool:
-        worker.send(job)
         try:
-            if await worker.answer(ANSWER_TIMEOUT) == ("begun",):
+            worker.send(job)
+            if begun := await worker.answer(ANSWER_TIMEOUT):
+                _, worker.memory_gb = begun
+                self._busy.add(worker)
                 return True
-        except asyncio.CancelledError:
+        except BaseException:
             self.discard(worker)
             raise
         worker.kill()
@@ -145,8 +188,8 @@ class WorkerPool:
             return None
 
 
-def _environment() -> dict[str, str]:
-    env = dict(os.environ)
+def _environment(passed: tuple[str, ...]) -> dict[str, str]:
+    env = worker_environment(passed)
     for name in ("no_proxy", "NO_PROXY"):  # an agent's calls must not leave the node
         env[name] = ",".join(filter(None, [os.environ.get(name) or os.environ.get(name.swapcase()), "127.0.0.1"]))
     if "thp:always" in env.get("MALLOC_CONF", ""):  # the engine's allocator: each worker would copy whole huge pages

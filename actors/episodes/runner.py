@@ -12,13 +12,14 @@ from rayrl.agents.calls import make_parser
 from rayrl.agents.link import Job, Report
 from rayrl.agents.plan import AgentPlan
 from rayrl.agents.writing import Writer
-from rayrl.errors import LimitReached, Refused, Unusable, UserError
+from rayrl.errors import LimitReached, Refused, RunError, Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.records import RolloutGroup, RolloutRequest
 from rayrl.rewards.groups import joined
-from rayrl.rewards.results import Failure
+from rayrl.rewards.results import Failure, failed
 from rayrl.seeds import derive_seed
 
+from .checks import size_of
 from .conversation import Conversation, Setting
 from .endpoint import Endpoint
 from .pool import Worker, WorkerPool
@@ -74,28 +75,44 @@ class Episodes:
             await self._endpoint.close()
 
     async def _episode(self, request: RolloutRequest, seed: int) -> RolloutGroup:
+        """The one rule for blame: only the engine's own error, or a node that can start no worker, leaves here."""
         conversation = Conversation(self._setting, request, seed)
+        try:
+            async with self._places:
+                report = await self._in_a_worker(conversation, request, seed)
+        except RunError:
+            raise
+        except Exception as error:
+            report = Report(failure=failed(error))
+        if conversation.engine_error:
+            raise conversation.engine_error
+        if closing := report.close_error:
+            self._setting.once(notices.CLOSE_FAILED, closing.place, detail=closing.detail)
+        try:
+            return conversation.finish(report)
+        except Exception as error:
+            return Conversation(self._setting, request, seed).finish(Report(failure=failed(error)))
+
+    async def _in_a_worker(self, conversation: Conversation, request: RolloutRequest, seed: int) -> Report:
         sampling = {name: getattr(request, name) for name in ("temperature", "top_p", "top_k")}
         sampling |= {"max_tokens": request.max_new_tokens, "stop": list(request.stop)}
-        errors: list[Exception] = []  # the engine's, behind the endpoint
-        serving: Any = self._endpoint.serving(conversation, errors.append) if self._endpoint else nullcontext({})
-        async with self._places:
-            self.running[conversation] = worker = report = None
-            try:
-                with serving as endpoint:
-                    job = Job(request.prompt, seed, self._plan.config.longest_rollout, sampling, endpoint)
-                    self.running[conversation] = worker = await self._pool.begin(job)
-                    report = await self._serve(worker, conversation)
-            finally:
-                del self.running[conversation]
-                if worker:
-                    (self._pool.give_back if isinstance(report, Report) else self._pool.discard)(worker)
-        if errors:
-            raise errors[0]
-        report = report if isinstance(report, Report) else Report(failure=report)
-        if report.close_error:
-            self._setting.once(notices.CLOSE_FAILED, detail=report.close_error)
-        return conversation.finish(report)
+        serving: Any = self._endpoint.serving(conversation) if self._endpoint else nullcontext({})
+        self.running[conversation] = worker = None
+        is_reusable = False
+        try:
+            with serving as endpoint:
+                job = Job(request.prompt, seed, self._plan.config.longest_rollout, sampling, endpoint)
+                self.running[conversation] = worker = await self._pool.begin(job)
+                if isinstance(report := await self._serve(worker, conversation), Failure):
+                    return Report(failure=report)
+            size_of(report.extra_info)
+            # An exception may have left anything half done. At a limit, it is only the client's for the refusal.
+            is_reusable = not report.has_leaked and (not report.failure or bool(conversation.transcript.limit))
+            return report
+        finally:
+            del self.running[conversation]
+            if worker:
+                (self._pool.give_back if is_reusable else self._pool.discard)(worker)
 
     async def _serve(self, worker: Worker, conversation: Conversation) -> Report | Failure:
         """Answers the worker until it reports, or is lost."""
@@ -104,6 +121,8 @@ class Episodes:
         while True:
             message, seconds = await _watch(worker, conversation, min(step_limit, limits.episode_timeout - spent))
             spent += seconds
+            if worker.excess:
+                return worker.excess
             if message is None:
                 if seconds >= step_limit:
                     return Failure("timeout", f"A tool call or step ran for over {step_limit:g} s (agent.timeout).")
@@ -127,17 +146,21 @@ async def _answer(conversation: Conversation, method: str, arguments: list[Any])
         return limit
     except (Unusable, Refused) as error:
         return UserError(f"A model call could not be made, because {error}.")
+    except Exception as error:
+        conversation.fail(error)
+        return UserError("The episode has failed at this model call.")
 
 
 async def _watch(worker: Worker, conversation: Conversation, limit: float) -> tuple[tuple[Any, ...] | None, float]:
     """The worker's next message, or None if it ended or ran out of time; and the seconds that it took.
-    Those in which the model was busy for it, or this process was held up, do not count."""
+    Those in which this process was held up do not count, nor those of a model call, unless that was given up."""
     message, seconds, tick = None, 0.0, min(1.0, max(limit / 10, 0.01))
-    while not (message or worker.has_ended) and seconds < limit:
-        start, waited = time.monotonic(), conversation.transcript.seconds_waited
+    transcript = conversation.transcript
+    while not (message or worker.has_ended or worker.excess) and seconds < limit:
+        start, waited, given_up = time.monotonic(), transcript.seconds_waited, transcript.seconds_given_up
         message = await worker.receive(tick)
-        own = time.monotonic() - start - (conversation.transcript.seconds_waited - waited)
-        seconds += min(own, 2 * tick)
+        own = time.monotonic() - start - (transcript.seconds_waited - waited)
+        seconds += min(own, 2 * tick) + transcript.seconds_given_up - given_up
         if not (message or worker.is_alive):  # a child of its own may hold the socket open
             return await worker.receive(tick), seconds
     return message, seconds

@@ -1,35 +1,44 @@
 """The processes that run users' tools, environments and agents.
 
 The first loads the user's code, and then only forks: each of the others runs one episode at a time, on its main thread.
-So a fault costs one episode, and a new worker takes milliseconds however much the code imports.
+So a fault or a leak costs one episode at most, and a new worker takes milliseconds however much the code imports.
 """
 
 import asyncio
+import ctypes
 import gc
 import importlib
 import os
 import random
+import resource
+import select
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from rayrl.agents.link import Job, Policy, Report
+from rayrl.agents.link import Job, Policy, Report, ends_of
 from rayrl.agents.plan import AgentPlan
 from rayrl.agents.programs import Program
 from rayrl.errors import UserError
 from rayrl.rewards.calling import Caller
-from rayrl.rewards.results import Failure, failed
+from rayrl.rewards.results import failed
 
+from .. import limits
+from ..limits import Usage
 from ..reward.worker import load_callers
 from ..workers import ToActor, run_spawned
 
 # Its input closes when the rollout actor ends, however that dies. The workers then get a moment to close.
 GUARD = "trap '' TERM; read _; kill -s TERM 0; sleep 3; kill -s KILL 0"
+# What a worker may come to hold beyond what its first episode left: imports, clients and models.
+LEAKED_SHARE, LEAKED_FILES, LEAKED_THREADS = 0.03, 16, 8  # the first is of its memory
+OWN_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -38,6 +47,11 @@ class Interrupted(KeyboardInterrupt):
 
 class Link(ToActor):
     """The rollout actor. Any other attribute is a method of the episode's conversation there."""
+
+    max_observation_tokens: int
+
+    def cut(self, observation: str) -> str:
+        return self._ask("cut", *ends_of(observation, self.max_observation_tokens))
 
     def __getattr__(self, method: str) -> Any:
         return partial(self._ask, method)
@@ -49,6 +63,31 @@ class Link(ToActor):
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+
+class Leaks:
+    """Tells, after each episode, whether this worker is to be renewed."""
+
+    def __init__(self) -> None:
+        self.usage = self._forked = Usage.of(os.getpid())
+        self._warm: Usage | None = None
+        self._limits = list(map(resource.getrlimit, OWN_LIMITS))
+
+    def found(self) -> bool:
+        if limits.end_descendants():  # the code may count on them, as on a browser that it keeps in a global
+            return True
+        self.usage = Usage.of(os.getpid())
+        warm = self._warm = self._warm or self.usage
+        allowed = Usage(LEAKED_SHARE * warm.memory_gb, LEAKED_FILES, LEAKED_THREADS)
+        if self.usage.has_outgrown(warm, allowed):
+            gc.collect()
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what has been freed
+            self.usage = Usage.of(os.getpid())
+        return (
+            self.usage.has_outgrown(warm, allowed)
+            or not 0 < self.usage.files <= self._forked.files + limits.files_worth_renewal()  # 0: none is left
+            or self._limits != list(map(resource.getrlimit, OWN_LIMITS))
+        )
 
 
 def fork_workers(connection: socket.socket) -> None:
@@ -64,27 +103,54 @@ def fork_workers(connection: socket.socket) -> None:
     if plan.form == "agent":  # or each worker would, as the client makes its first call
         importlib.import_module("openai.resources.chat")
     gc.freeze()  # so that a worker's collections do not copy the pages that it shares
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    limits.adopt_orphans()
+    wanted = set(limits.children(os.getpid()))  # the guard, what the code started on import, and the workers
     link.send(("loaded",))
-    while descriptors := socket.recv_fds(connection, 1, 1)[1]:
+    while descriptors := _next_request(connection, wanted):
         with socket.socket(fileno=descriptors[0]) as own:
-            if os.fork() == 0:
+            if (pid := os.fork()) == 0:
                 try:
                     os.close(connection.detach())
                     own.set_inheritable(False)
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    limits.adopt_orphans()
                     serve(Link(own), plan, program)
                 finally:
+                    with suppress(BaseException):
+                        limits.end_descendants()
                     os._exit(0)
+        wanted.add(pid)
+
+
+def _next_request(connection: socket.socket, wanted: set[int]) -> list[int]:
+    """The socket for a new worker. Meanwhile it ends the processes that a dead worker has left."""
+    requests = select.poll()
+    requests.register(connection, select.POLLIN)
+    while True:
+        is_asked = requests.poll(100)
+        if ended := limits.reap():
+            wanted -= ended
+            for stray in set(limits.children(os.getpid())) - wanted:
+                limits.kill_all([stray, *limits.descendants(stray)])
+        if is_asked:
+            return socket.recv_fds(connection, 1, 1)[1]
 
 
 def serve(link: Link, plan: AgentPlan, program: Program) -> None:
     runner = asyncio.Runner()  # one loop for the worker's life, since async clients stay bound to theirs
     rewards = load_callers(plan.rewards, runner)
+    surroundings, environment, leaks = limits.Surroundings(), dict(os.environ), Leaks()
+    link.max_observation_tokens = plan.config.agent.max_observation_tokens
     link.send(("forked", os.getpid()))
     while job := link.receive():
-        link.send(("begun",))
-        link.send(("report", run_episode(job, link, program, runner, rewards)))
+        surroundings.restore()
+        if os.environ != environment:
+            os.environ.clear()
+            os.environ.update(environment)
+        link.send(("begun", leaks.usage.memory_gb))
+        report = run_episode(job, link, program, runner, rewards)
+        signal.alarm(0)
+        report.has_leaked = leaks.found()
+        link.send(("report", report))
 
 
 def run_episode(
@@ -99,7 +165,9 @@ def run_episode(
         runner.run(_end_tasks())
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        report.failure = Failure("error", str(error)) if isinstance(error, UserError) else failed(error)
+        report.failure = failed(error)
+        if isinstance(error, UserError):
+            report.failure = replace(report.failure, kind="error", detail=str(error))
     finally:
         signal.signal(signal.SIGTERM, _ignore)
         with suppress(ConnectionError):

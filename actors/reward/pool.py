@@ -1,4 +1,4 @@
-"""Worker processes that are killed and replaced when a reward function hangs, crashes or eats memory."""
+"""Worker processes that are killed and replaced when a reward function hangs, crashes or leaks."""
 
 import asyncio
 import itertools
@@ -8,17 +8,19 @@ import subprocess
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import psutil
-
 from rayrl.errors import RunError, UserError
+from rayrl.redaction import worker_environment
 from rayrl.rewards.plan import Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result
 from rayrl.rewards.view import Group
 
+from ..limits import MAX_PROCESSES, Usage, descendants, excess, files_worth_renewal, kill_all
+from ..output import Output
 from ..workers import LOAD_TIMEOUT, ToWorker, spawn
 from .worker import START_CLOCK, STOP_CLOCK
 
 TICK = 0.1  # seconds between looks at a busy worker
+LEAKED_THREADS = 1024
 
 
 class Call(NamedTuple):
@@ -41,8 +43,8 @@ class Worker:
     concurrent = False
     _link: Any = None  # a ToWorker, once it has been started
 
-    def __init__(self, plan: RewardPlan, max_memory_gb: float) -> None:
-        self._plan, self._max_memory_gb = plan, max_memory_gb
+    def __init__(self, plan: RewardPlan, max_memory_gb: float, output: Output) -> None:
+        self._plan, self._max_memory_gb, self._output = plan, max_memory_gb, output
         self._processes: list[subprocess.Popen[bytes]] = []
 
     @property
@@ -56,10 +58,14 @@ class Worker:
         guard = subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
         self._processes = [guard]
         process, ours = spawn(
-            f"{__package__}.worker", dict(os.environ), stdin=subprocess.DEVNULL, process_group=guard.pid
+            f"{__package__}.worker",
+            worker_environment(self._plan.pass_env),
+            stdin=subprocess.DEVNULL,
+            process_group=guard.pid,
+            **self._output.streams(),
         )
         self._processes.append(process)
-        self._process, self._usage, self._loaded_gb = process, psutil.Process(process.pid), float("inf")
+        self._process, self._loaded, self._is_new = process, Usage(memory_gb=float("inf")), True
         self._link = await ToWorker.open(ours)
         self._link.send((self._plan, self.concurrent))
         try:
@@ -71,10 +77,11 @@ class Worker:
         if isinstance(reply, UserError | RunError):
             self.kill()
             raise reply
-        self._loaded_gb = self._memory_gb()
+        self._loaded = Usage.of(process.pid)
 
     async def run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
-        """The outcomes of the calls, up to and with the one that lost the worker, if one did."""
+        """The outcomes of the calls, up to and with the one that lost the worker, if one did. That one is left out
+        if an earlier call's leak may be the cause."""
         self._link.send((group, [(reward.name, indices, singly, reward.timeout) for reward, indices, singly in calls]))
         results = []
         for reward, indices, _ in calls:
@@ -83,11 +90,15 @@ class Worker:
                 results.append(await self._receive(reward.timeout, grace=0.5 if reward.whole_groups else 0.0))
             except WorkerLost as lost:
                 self.kill()
-                return [*results, [Lost(*lost.args)] * len(indices)]
+                is_in_doubt = not self._is_new and lost.args[0] != "timeout"
+                return results if is_in_doubt else [*results, [Lost(*lost.args)] * len(indices)]
+            self._is_new = False
         self._end_if_grown()
         return results
 
     def kill(self) -> None:
+        if self.alive:
+            kill_all(descendants(self._processes[-1].pid))  # some may have left the process group
         if self._processes:
             with suppress(ProcessLookupError):
                 os.killpg(self._processes[0].pid, signal.SIGKILL)
@@ -99,7 +110,8 @@ class Worker:
 
     def _end_if_grown(self) -> None:
         """So that a slow leak costs no score."""
-        if self._memory_gb() - self._loaded_gb > 0.8 * self._max_memory_gb:
+        allowed = Usage(0.8 * self._max_memory_gb, files_worth_renewal(), LEAKED_THREADS, int(0.8 * MAX_PROCESSES))
+        if Usage.of(self._process.pid).has_outgrown(self._loaded, allowed):
             self.kill()
 
     async def _receive(self, timeout: float, grace: float = 0.0) -> Any:
@@ -115,16 +127,11 @@ class Worker:
             if (code := self._process.poll()) is not None:
                 how = f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
                 raise WorkerLost("crash", f"Its process ended with {how}.")
-            if self._memory_gb() - self._loaded_gb > self._max_memory_gb:
-                raise WorkerLost("memory", f"It took over {self._max_memory_gb:g} GB (reward.max_memory_gb).")
+            if found := excess(self._process.pid, self._loaded.memory_gb, self._max_memory_gb, "reward.max_memory_gb"):
+                raise WorkerLost(found.kind, found.detail)
             if ticks * TICK > limit + grace:
                 raise WorkerLost("timeout", f"It ran for over {limit:g} s.")
         return message
-
-    def _memory_gb(self) -> float:
-        with suppress(psutil.NoSuchProcess):
-            return self._usage.memory_info().rss / 2**30
-        return 0.0
 
 
 class SharedWorker(Worker):
@@ -132,8 +139,8 @@ class SharedWorker(Worker):
 
     concurrent = True
 
-    def __init__(self, plan: RewardPlan, max_memory_gb: float) -> None:
-        super().__init__(plan, max_memory_gb)
+    def __init__(self, plan: RewardPlan, max_memory_gb: float, output: Output) -> None:
+        super().__init__(plan, max_memory_gb, output)
         self._answers: dict[int, asyncio.Future[list[Result] | Lost]] = {}
         self._numbers = itertools.count()
         self._starting = asyncio.Lock()
@@ -165,8 +172,9 @@ class SharedWorker(Worker):
 class WorkerPool:
     def __init__(self, plan: RewardPlan, size: int, max_memory_gb: float, max_concurrent: int) -> None:
         kinds = {reward.is_async and max_concurrent > 1 for reward in plan.rewards if reward.source is not None}
-        self._workers = [Worker(plan, max_memory_gb) for _ in range(size)]
-        self._shared = [SharedWorker(plan, max_memory_gb) for _ in range(size if True in kinds else 0)]
+        self._output = Output()
+        self._workers = [Worker(plan, max_memory_gb, self._output) for _ in range(size)]
+        self._shared = [SharedWorker(plan, max_memory_gb, self._output) for _ in range(size if True in kinds else 0)]
         self._needed = [*(self._workers if False in kinds else []), *self._shared]  # the others start if they are used
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         self._places: asyncio.Queue[SharedWorker] = asyncio.Queue()
@@ -224,3 +232,4 @@ class WorkerPool:
         self._closed = True
         for worker in (*self._workers, *self._shared):
             worker.kill()
+        self._output.close()

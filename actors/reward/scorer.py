@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from rayrl import notices
@@ -12,10 +12,11 @@ from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.combining import combine, limit_failure, without_need_of_scores
 from rayrl.rewards.groups import group_of, joined, without_turn_rewards
-from rayrl.rewards.plan import EPISODE, Reward, RewardPlan
+from rayrl.rewards.plan import EPISODE, TOOL_ERRORS, Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result, Score, failed
 from rayrl.rewards.view import Group
 
+from .faults import TOOLS, Fault, Faults
 from .functions import Functions
 
 MIN_FAILED_GROUPS = 3  # one bad row must not stop a run, however large its group
@@ -35,7 +36,7 @@ class Scorer:
         self._plan, self._config, self._max_steps, self._device = plan, config, max_steps, device
         self._max_new_tokens, self._eval_max_new_tokens = max_new_tokens, eval_max_new_tokens or max_new_tokens
         self._filter: Callable[[ScoredGroup], object] | None = None
-        self._once = notices.Once()
+        self._once, self._faults = notices.Once(), Faults()
         self._functions = Functions(plan.where(in_episode=False), config, self._once)
         self._models: dict[Reward, Batcher] = {}
         self._failed_groups: Counter[str] = Counter()  # in a row, by function
@@ -62,14 +63,16 @@ class Scorer:
         if any(reward.style == "judge" for reward in rewards):  # it takes the place of the environment's rewards
             rollout = without_turn_rewards(rollout)
         limit = self._eval_max_new_tokens if evaluation else self._max_new_tokens
+        outcomes = await self._outcomes(rollout, rewards, limit)
         summary, scored = combine(
             rollout,
-            _with_limits_as_failures(rollout, await self._outcomes(rollout, rewards, limit)),
+            _with_limits_as_failures(rollout, outcomes),
             max_new_tokens=self._max_new_tokens,
             overlong_buffer=0 if evaluation else self._config.overlong_buffer,
             missing_eos_penalty=0.0 if evaluation else self._config.missing_eos_penalty,
             evaluation=evaluation,
         )
+        summary, scored = self._faults.noted(summary, scored, _failures(rollout, outcomes), evaluation)
         if summary.failures.get("limit"):
             self._once(notices.LIMIT_BEFORE_SCORE, row=f"row {prompt.id} of {prompt.source}")
         if not self._plan.needs_scores:
@@ -122,9 +125,6 @@ class Scorer:
 
     def _watch_failures(self, name: str, results: list[Result], row: str) -> None:
         failures = [result for result in results if isinstance(result, Failure)]
-        for failure in failures:
-            notice = notices.OUTAGE if failure.kind == "outage" else notices.FAILED
-            self._once(notice, (name, failure.kind), name=name, row=row, kind=failure.kind, detail=failure.detail)
         if len(failures) < len(results):
             self._failed_groups[name] = self._failed_completions[name] = 0
             return
@@ -136,6 +136,18 @@ class Scorer:
                 f"{name} failed on {count} completions in a row, last on {row} ({failures[-1].kind}).\n"
                 f"{failures[-1].detail}"
             )
+
+
+def _failures(rollout: RolloutGroup, outcomes: dict[Reward, list[Result]]) -> Iterator[Fault]:
+    for place in range(len(rollout.completions)):
+        own = rollout.results[place] if rollout.results else {}
+        yield from (Fault(place, "tool", TOOLS, failure) for failure in own.get(TOOL_ERRORS, ()))
+        if EPISODE in own:
+            yield Fault(place, "episode", "The episode", own[EPISODE])
+            continue
+        for reward, results in outcomes.items():
+            if isinstance(failure := results[place], Failure):
+                yield Fault(place, reward.name, f"The reward {reward.name}", failure)
 
 
 def _with_limits_as_failures(rollout: RolloutGroup, outcomes: dict[Reward, list[Result]]) -> dict[Reward, list[Result]]:

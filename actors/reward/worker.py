@@ -1,6 +1,7 @@
 """The process that runs reward functions, on its main thread. It gets a group and answers call by call."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from rayrl.rewards.grading import formulas
 from rayrl.rewards.results import failed
 from rayrl.rewards.view import Group
 
+from .. import limits
 from ..workers import ToActor, run_spawned
 
 READY, STOP_CLOCK, START_CLOCK = "ready", "stop clock", "start clock"
@@ -37,7 +39,10 @@ def load_callers(plan: RewardPlan, runner: asyncio.Runner) -> dict[str, Caller]:
 
 async def serve_concurrently(actor: ToActor, callers: dict[str, Caller]) -> None:
     async def answer(number: int, group: Group, name: str, indices: tuple[int, ...]) -> None:
-        actor.send((number, await callers[name].beside_others(group, indices)))
+        results = await callers[name].beside_others(group, indices)
+        if limits.is_short_of_files():  # which may be other groups' doing: each call is made again, away from them
+            os._exit(1)
+        actor.send((number, results))
 
     async with asyncio.TaskGroup() as tasks:
         while job := await asyncio.to_thread(actor.receive):
@@ -61,12 +66,15 @@ def serve(connection: socket.socket) -> None:
     except UserError as error:
         return actor.send(error)
     formulas.while_loading = off_the_clock
+    limits.adopt_orphans()
+    surroundings = limits.Surroundings()
     actor.send(READY)
     if concurrent:
         return asyncio.run(serve_concurrently(actor, callers))
     while job := actor.receive():
         group, calls = job
         for name, *how in calls:
+            surroundings.restore()
             actor.send(callers[name](group, *how))
 
 

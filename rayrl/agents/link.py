@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from rayrl.images import PLACE
 from rayrl.records import Completion, Image, Messages, Prompt
 from rayrl.rewards.results import Failure, Result
 from rayrl.rewards.view import Group
 
 Schema = dict[str, Any]  # of a tool, in OpenAI's form
+CHARS_PER_TOKEN = 32  # a text with more for each token that it may have is not worth tokenising
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Report:
     num_tool_errors: int = 0
     is_done: bool = False  # an environment says so, even if the last reply was cut off
     failure: Failure | None = None
-    close_error: str = ""  # the traceback, if the environment's `close` raised
+    tool_errors: dict[str, Failure] = field(default_factory=dict)  # by place, the first that a tool raised there
+    close_error: Failure | None = None  # if the environment's `close` raised
+    has_leaked: bool = False  # its worker is to take no other episode
 
 
 class Policy(Protocol):
@@ -52,10 +56,19 @@ class Policy(Protocol):
         """For code that keeps its own tokens, one for each image. Some of the sampling `options` are overridden."""
 
     def cut(self, observation: str) -> str:
-        """To `agent.max_observation_tokens`. `respond` does this by itself."""
+        """To `agent.max_observation_tokens`. `respond` does this by itself, but is sent the whole of it."""
 
     def as_text(self) -> str:
         """The row's prompt, templated."""
 
     def as_group(self) -> Group:
         """The episode so far, for a reward function."""
+
+
+def ends_of(observation: str, max_tokens: int) -> tuple[str, int]:
+    """Without the middle of a text that is far too long, and how many characters that had. Pictures then come first."""
+    half, num_images = CHARS_PER_TOKEN * max_tokens // 2, observation.count(PLACE)
+    if (num_gone := len(observation) - num_images - 2 * half) <= 0:
+        return observation, 0
+    text = observation.replace(PLACE, "")
+    return PLACE * num_images + text[:half] + text[-half:], num_gone

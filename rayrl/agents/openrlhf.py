@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rayrl.errors import LimitReached, UserError
-from rayrl.images import pixels_of, read_image
+from rayrl.images import pixels_of, read_unless_stored
 from rayrl.records import Image
 from rayrl.rewards.results import Score, read_score
 
@@ -59,9 +59,11 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
                     action = (await llm_engine.generate(token_ids, sampling_params)).outputs[0]
                     states = {"observation_text": text, "action_text": action.text, "label": label}
                     step = await instance.step(states | {"sampling_params": sampling_params})
-                    llm_engine.images += map(read_image, step.get("environment_images") or ())
+                    llm_engine.images += map(read_unless_stored, step.get("environment_images") or ())
                     rewards.append(_number(step["rewards"]))
-                    feedback = llm_engine.cut(step["environment_feedback"] or "")
+                    if not isinstance(feedback := step["environment_feedback"] or "", str):
+                        raise UserError(f"`environment_feedback` must be text, not {feedback!r:.80}.")
+                    feedback = llm_engine.cut(str(feedback))
                     text += action.text + feedback
                     token_ids = token_ids + action.token_ids + hf_tokenizer.encode(feedback, add_special_tokens=False)
                     sampling_params = step.get("sampling_params") or sampling_params
@@ -79,7 +81,8 @@ class _Engine:
 
     async def generate(self, token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None, **_: Any) -> Any:
         given = (multi_modal_data or {}).get("image")
-        images = self.images if given is None else list(map(read_image, given if isinstance(given, list) else [given]))
+        listed = given if isinstance(given, list) else [given]
+        images: list[Any] = self.images if given is None else list(map(read_unless_stored, listed))
         names = ("max_tokens", "stop", "temperature", "top_p", "top_k")
         reply = self._policy.complete(
             list(map(int, token_ids)), {name: getattr(sampling_params, name, None) for name in names}, images

@@ -18,7 +18,7 @@ from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Failure, Score, failed, read_score
 
 from . import openrlhf
-from .link import Job, Policy, Report
+from .link import CHARS_PER_TOKEN, Job, Policy, Report
 from .plan import AgentPlan, load_tools
 from .tools import Tool, answer_calls, as_message, is_observation
 from .verl import VerlTool, for_episode
@@ -33,7 +33,7 @@ class Program:
         self._tools = dict(
             zip(plan.schemas, (tool for each in plan.tools for tool in load_tools(each, home)), strict=True)
         )
-        self._tokenizer = load_tokenizer(plan.config.model) if plan.form == "openrlhf" else None
+        self._tokenizer = _cached_tokenizer(plan) if plan.form == "openrlhf" else None
         self._reusable: dict[Any, Any] = {}  # TRL's environments, which are made once and reset often
 
     def run(
@@ -52,8 +52,8 @@ class Program:
         try:
             if hasattr(environment, "close"):
                 self._settled(environment.close())
-        except Exception as error:
-            self._report.close_error = failed(error).detail
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            self._report.close_error = failed(error)
 
     def _converse(self, news: Messages, tools: dict[str, Tool], step: Callable[[str], Messages] | None = None) -> None:
         """Calls go to the tools, and any other reply to `step`. It ends where there is nothing more to tell."""
@@ -69,12 +69,17 @@ class Program:
                     news = answer_calls(turn, tools, self._runner, self._report)
                 else:
                     news = step(turn.text) if step else []
+                news = list(map(self._if_long_cut, news))
         finally:
             counts = {"num_turns": 2 * len(self._report.turn_rewards)}  # verl counts both sides
             has_verl = any(isinstance(tool, VerlTool) for tool in self._tools.values())
             found = counts | ({"tool_rewards": data.tool_rewards} if has_verl else {}) | data.extra_fields
             # As plain data: the processes that it passes through have not loaded the user's classes.
             self._report.extra_info = json.loads(json.dumps(found, default=_plain, skipkeys=True))
+
+    def _if_long_cut(self, message: dict[str, Any]) -> dict[str, Any]:
+        is_long = len(message["content"]) > CHARS_PER_TOKEN * self._plan.config.agent.max_observation_tokens
+        return message | {"content": self._policy.cut(message["content"])} if is_long else message
 
     def _run_tools(self, prompt: Prompt) -> None:
         self._converse(_opening(prompt, None), {})
@@ -171,6 +176,17 @@ class Program:
             return await result
 
         return self._runner.run(wait()) if inspect.isawaitable(result) else result
+
+
+def _cached_tokenizer(plan: AgentPlan) -> Any:
+    """The actor has just loaded it. A worker lacks the hub's token, and so must not ask the hub."""
+    from huggingface_hub import constants
+
+    was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        return load_tokenizer(plan.config.model)
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 def _opening(prompt: Prompt, first: Any) -> Messages:

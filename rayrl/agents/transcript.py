@@ -28,7 +28,9 @@ class Transcript:
         self._open: dict[int, tuple[NDArray[np.int32], int]] = {}  # the prompt, and the tokens that are set aside
         self._held = max_prompt_tokens  # the length of the sequence so far: a first prompt is free up to this
         self._num_begun = 0
-        self._waited = self._since = 0.0
+        self._waited = self._since = self._given_up_at = 0.0
+        self._begun_at: dict[int, float] = {}
+        self.seconds_given_up = 0.0  # of those waited, with a call under way that nobody got a reply to
         self.num_tokens = 0  # of replies and observations
         self.limit: str | None = None  # that was reached
 
@@ -53,20 +55,23 @@ class Transcript:
     def begin(self, prompt_ids: NDArray[np.int32], max_new_tokens: int) -> tuple[int, int]:
         """The call's number, and how many tokens it may sample. Raises LimitReached."""
         room = min(max_new_tokens, self.room(prompt_ids))
-        if (has_no_turn := len(self._calls) + len(self._open) >= self._max_turns) or room < 1:
+        if (has_no_turn := self._num_begun >= self._max_turns) or room < 1:
             self.limit = "max_turns" if has_no_turn else "max_tokens"
             raise LimitReached(self.limit)
         self.num_tokens, self._held = self.num_tokens + self._observed(prompt_ids), len(prompt_ids)
         self._waited, self._since = self.seconds_waited, time.monotonic()
         self._open[number := self._num_begun] = prompt_ids, room
-        self._num_begun += 1
+        self._num_begun, self._begun_at[number] = number + 1, self._since
         return number, room
 
     def end(self, number: int, reply: Completion | None, images: tuple[Image, ...] = ()) -> None:
-        """None if it was given up, and nobody got a reply."""
+        """None if it was given up, and nobody got a reply. It has used a turn all the same."""
         self._waited, self._since = self.seconds_waited, time.monotonic()
         prompt_ids, _ = self._open.pop(number)
-        if reply is not None:
+        if reply is None:
+            self.seconds_given_up += self._since - max(self._begun_at[number], self._given_up_at)
+            self._given_up_at = self._since
+        else:
             self._calls[number] = Call(prompt_ids, reply, images)
             self.num_tokens += len(reply.token_ids)
             self._held = len(prompt_ids) + len(reply.token_ids)

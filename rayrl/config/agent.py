@@ -13,7 +13,7 @@ class AgentConfig(Section):
     function: str | None = None
     """An agent that calls the policy through an OpenAI client, as `file.py:name` or `module:name`."""
     max_turns: PositiveInt = 10
-    """Model calls in an episode."""
+    """Model calls in an episode, with those that an agent's client gave up."""
     max_tokens: PositiveInt | None = None
     """Tokens of an episode's replies and observations together; `sampling.max_new_tokens` is for one call.
     Default: room for `max_turns` of each at full length, as far as the model reads."""
@@ -22,9 +22,15 @@ class AgentConfig(Section):
     timeout: PositiveFloat = 60
     """Seconds that a turn's tool calls, or an environment's `reset`, `step` or `close`, may take."""
     episode_timeout: PositiveFloat = 1800
-    """Seconds that an episode may spend in your code. Waiting for the model does not count."""
+    """Seconds that an episode may spend in your code. Waiting for the model counts only if the call is given up."""
+    max_memory_gb: PositiveFloat = 16
+    """Memory that an episode's process, or any one that it starts, may take beyond what it began with."""
     max_concurrent: PositiveInt = 256
     """Episodes that one rollout actor runs at once, each in a process of its own."""
+    pass_env: tuple[str, ...] = ()
+    """Variables with the run's own secrets, such as `HF_TOKEN`, that tools, environments and agents get too."""
+    mask_secrets: bool = True
+    """Mask keys in what the model reads. Turn it off if the task itself is to find or handle made-up keys."""
     tool_parser: str | None = None
     """How calls are read from a reply: `hermes`, or the name of one of vLLM's parsers. Default: one that reads what
     the chat template writes."""

@@ -31,6 +31,7 @@ class GroupFlow:
     ) -> None:
         self.policy, self._engines, self._rewards, self._teachers = policy, engines, rewards, teachers
         self.kept: dict[int, StoredGroup] = {}  # by key. Ray frees a group's tokens as soon as it is in neither dict
+        self._faulty: list[StoredGroup] = []
         self._probes: dict[int, list[Ref]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -61,6 +62,11 @@ class GroupFlow:
         """Those that have not been lost."""
         left = await asyncio.to_thread(dict, self._rewards.read_those_left(dict(enumerate(groups))))
         return list(left.values())
+
+    async def drain_faulty(self) -> list[ScoredGroup]:
+        """The groups since the last call that had the first fault of some kind, whatever their fate."""
+        groups, self._faulty = self._faulty, []
+        return await self.fetch(groups) if groups else []
 
     def restore(self, groups: dict[int, StoredGroup]) -> None:
         """Takes a checkpoint's groups. Any that were lost before it could hold them are generated again."""
@@ -130,6 +136,8 @@ class GroupFlow:
             return policy.lost(key)
         except Refused:
             return policy.refused(key)
+        if summary.has_new_fault:
+            self._faulty.append(self.kept[key])
         policy.finished(key, summary)
         if policy.is_running(key):
             self._probes[key] = parts

@@ -19,7 +19,7 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
     while run.continues():
         timer, failure = StepTimer(), None
         with timer("wait"):
-            batch = await run.stop.unless_requested(flow.next_batch())
+            batch = await _next_batch(run, flow)
         if not batch:
             break
         with timer("train"):
@@ -38,12 +38,27 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
         outcomes = flow.advance(run.step + 1)
 
         await off_loop(run.folder.logs.write_samples, run.step + 1, samples)
+        await _write_faulty(run, flow, run.step + 1)
         await off_loop(run.folder.logs.write_groups, outcome_rows(run.step + 1, outcomes))
         metrics |= timer.metrics() | flow.metrics()
         metrics |= outcome_metrics(outcomes, metrics["time/step"])
         await run.end_step(metrics, num_rows=sum(outcome.final for outcome in outcomes), failure=failure)
     flow.abort()
+    await _write_faulty(run, flow, run.step)
     await run.end()
+
+
+async def _next_batch(run: Run, flow: GroupFlow) -> list[StoredGroup] | None:
+    try:
+        return await run.stop.unless_requested(flow.next_batch())
+    except RunError:  # as when every episode fails
+        await _write_faulty(run, flow, run.step + 1)
+        raise
+
+
+async def _write_faulty(run: Run, flow: GroupFlow, step: int) -> None:
+    if (groups := await flow.drain_faulty()) and run.config.log.groups_per_step:
+        await off_loop(run.folder.logs.write_samples, step, groups)
 
 
 async def _train(run: Run, flow: GroupFlow, engines: EngineFleet, batch: list[StoredGroup]) -> Metrics | None:

@@ -1,6 +1,7 @@
 """Checks what a reward function or a judge returns."""
 
 import reprlib
+import sysconfig
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,15 @@ from typing import Any, Literal
 from .outages import is_outage
 
 # An outage is the only kind that is never the completion's doing. `limit`: an episode ran out before it gave a score.
-FailureKind = Literal["timeout", "crash", "memory", "error", "invalid", "episode_timeout", "refused", "limit", "outage"]
+FailureKind = Literal[
+    "timeout", "crash", "memory", "processes", "error", "invalid", "episode_timeout", "refused", "limit", "outage"
+]
 
 SCORE_KEYS = ("reward", "rewards", "score")
 NUMBERS = (int, float, Fraction)
 FLOAT32_MAX = 3.4e38
 MAX_NOTE_CHARS = 10_000
+_NOT_THE_USERS = ("<", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))  # `<string>` may be the model's
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Score:
 class Failure:
     kind: FailureKind
     detail: str
+    place: str = ""  # an exception's type, and the line of the user's code that it came from
 
 
 Result = Score | Failure
@@ -68,7 +73,12 @@ def failed(error: BaseException) -> Failure:
     """An exception with its traceback, less the frame that caught it."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return Failure("outage" if is_outage(error) else "memory" if isinstance(error, MemoryError) else "error", detail)
+    if len(detail) > MAX_NOTE_CHARS:
+        detail = f"{detail[: MAX_NOTE_CHARS // 2]}\n[...]\n{detail[-MAX_NOTE_CHARS // 2 :]}"
+    lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(frames)]
+    own = [line for line in lines if not line.startswith(_NOT_THE_USERS)] or lines
+    kind: FailureKind = "outage" if is_outage(error) else "memory" if isinstance(error, MemoryError) else "error"
+    return Failure(kind, detail, " at ".join([type(error).__name__, *own[-1:]]))
 
 
 def read_score(result: Any) -> Result:

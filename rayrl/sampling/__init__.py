@@ -1,6 +1,6 @@
 """Decides which prompts are generated, and which groups each step trains on."""
 
 from .decisions import Launch, Outcome
-from .policy import SamplingPolicy
+from .policy import MAX_LAUNCHES, SamplingPolicy
 
-__all__ = ["Launch", "Outcome", "SamplingPolicy"]
+__all__ = ["MAX_LAUNCHES", "Launch", "Outcome", "SamplingPolicy"]

@@ -25,6 +25,8 @@ from rayrl.seeds import derive_fraction, derive_seed
 from .decisions import Fate, Launch, Outcome
 from .keep_rate import KeepRate
 
+MAX_LAUNCHES = 3  # of a group whose actor is lost each time: the group may be the cause
+
 
 @dataclass
 class _Group:
@@ -37,6 +39,7 @@ class _Group:
     size: int = 0
     engine: int = 0
     probed: bool = False  # its probe was mixed
+    num_lost: int = 0  # of its launches
 
 
 class SamplingPolicy:
@@ -161,15 +164,21 @@ class SamplingPolicy:
         self.finished(key, GroupSummary("failed", (), (), (), oldest_version=self._running[key].version))
 
     def lost(self, key: int) -> None:
-        """A running or waiting group's tokens are gone. It starts again under a new key, with the same seed."""
+        """A running or waiting group's tokens are gone. It starts again under a new key, with the same seed;
+        or, once `MAX_LAUNCHES` have been lost, it has failed. Raises RunError as `finished` does."""
         if key in self._running:
             group = self._running[key]
-            self._stop_running(group)
             self._continuations = [other for other in self._continuations if other is not group]
+            group.num_lost += 1
+            if group.num_lost >= MAX_LAUNCHES:
+                notices.GROUP_GIVEN_UP(row=f"row {group.prompt.id} of {group.prompt.source}", count=MAX_LAUNCHES)
+                return self.refused(key)
+            self._stop_running(group)
         else:
             group = (self._held if key in self._held else self._waiting).pop(key)
         self._report(group, "aborted")
-        self._unplaced.appendleft(_Group(self._new_key(), group.order, group.prompt, group.attempt))
+        again = _Group(self._new_key(), group.order, group.prompt, group.attempt, num_lost=group.num_lost)
+        self._unplaced.appendleft(again)
 
     def take_batch(self) -> list[int] | None:
         """The keys of the next step's groups, oldest first; None if not yet, [] if the run is over."""
@@ -234,6 +243,7 @@ class SamplingPolicy:
             "flat_passes": list(self._flat_passes.items()),
             "queue": list(self._queue),
             "unsettled": [(g.key, g.order, g.prompt, g.attempt) for g in self._unfinished()],
+            "num_lost": [(g.key, g.num_lost) for g in self._unfinished() if g.num_lost],
             "held": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in self._held.values()],
             "waiting": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in self._waiting.values()],
             "outcomes": [(o.key, o.prompt, o.fate, o.summary, o.staleness) for o in self._outcomes],
@@ -249,6 +259,9 @@ class SamplingPolicy:
         self._flat_passes = dict(state["flat_passes"])
         self._queue = deque(state["queue"])
         self._unplaced = deque(_Group(*fields) for fields in state["unsettled"])
+        num_lost = dict(state.get("num_lost", ()))  # older checkpoints have none
+        for group in self._unplaced:
+            group.num_lost = num_lost.get(group.key, 0)
         self._waiting = {fields[0]: _Group(*fields) for fields in state["waiting"]}
         self._held = {fields[0]: _Group(*fields) for fields in state["held"]}
         self._outcomes = [Outcome(*fields) for fields in state["outcomes"]]

@@ -1,7 +1,11 @@
 """Episodes in the real workers and the real scorer, on any function in the engine's place."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import http.client
+import inspect
+import json
+import pickle
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -14,6 +18,8 @@ from rayrl.actors.reward.scorer import Scorer
 from rayrl.check.preflight import prepare
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
+from rayrl.runs.group_file import packed_groups
+from rayrl.runs.logs import RunLogs
 
 FOREIGN = Path(__file__).parent / "foreign"
 ROWS = [
@@ -62,7 +68,9 @@ async def running(model, write, options=None, rows=ROWS, **given):
 
     async def sample(request):
         await asyncio.sleep(0.02)
-        written = write(request)
+        assert min(request.prompt.token_ids) >= 0 and type(request.max_new_tokens) is int, "an engine would fail"
+        assert request.max_new_tokens > 0 and all(stop.encode() for stop in request.stop), "an engine would fail"
+        written = await written if inspect.isawaitable(written := write(request)) else written
         if isinstance(written, str):
             ids = [*chat.tokenizer.encode(written, add_special_tokens=False), 2][: request.max_new_tokens]
             written = ids, [-1.0] * len(ids)
@@ -95,6 +103,44 @@ async def running(model, write, options=None, rows=ROWS, **given):
 def scripted(*replies):
     """The reply for each turn, and then the last again."""
     return lambda request: replies[min(request.prompt.token_ids.count(5) - 1, len(replies) - 1)]
+
+
+@contextmanager
+def serving(model, write, options=None, rows=ROWS, **given):
+    """`running`, for code that is not async."""
+    with asyncio.Runner() as runner:
+        run = runner.run((started := running(model, write, options, rows, **given)).__aenter__())
+        try:
+            yield SimpleNamespace(
+                **vars(run) | {"group": lambda *args, **kwargs: runner.run(run.group(*args, **kwargs))}
+            )
+        finally:
+            runner.run(started.__aexit__(None, None, None))
+
+
+def call(name="look", **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def said(episode, role):
+    return [message["content"] for message in episode.messages if message["role"] == role]
+
+
+def post(base_url, api_key, body, timeout=None):
+    """The status and the answer. `body` may be bytes."""
+    connection = http.client.HTTPConnection(base_url.split("/")[2], timeout=timeout)
+    with closing(connection):
+        data = body if isinstance(body, bytes) else json.dumps(body)
+        connection.request("POST", "/v1/chat/completions", data, {"Authorization": f"Bearer {api_key}"})
+        return (response := connection.getresponse()).status, response.read().decode()
+
+
+def pass_on(group, folder):
+    """Does what the other actors, a checkpoint and the logs do with a scored group."""
+    group = pickle.loads(pickle.dumps(group))
+    list(packed_groups([(0, group)]))
+    with closing(RunLogs(folder)) as logs:
+        logs.write_samples(1, [group])
 
 
 def one_episode(model, write, options=None, **given):

@@ -20,17 +20,9 @@ from rayrl.agents.plan import prepare_agent
 from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.algorithms.plan import make_units
 from rayrl.cli.main import main
-from rayrl.runs.group_file import read_groups, write_groups
-from tests.integration.episodes import FOREIGN, ROWS, found_the_cup, look, one_episode, running, scripted
+from rayrl.runs.group_file import packed_groups, read_groups
+from tests.integration.episodes import FOREIGN, ROWS, call, found_the_cup, look, one_episode, running, said, scripted
 from tests.tiny_agent import agent_tokenizer
-
-
-def call(name="look", **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def said(episode, role):
-    return [message["content"] for message in episode.messages if message["role"] == role]
 
 
 def test_bad_calls_go_back_as_text_and_rewards_read_only_the_last_reply(tiny_agent, tmp_path):
@@ -50,10 +42,10 @@ def test_bad_calls_go_back_as_text_and_rewards_read_only_the_last_reply(tiny_age
     assert "other not found" in unknown and "door" in misnamed and "could not be read" in broken
     assert found.summary.episodes.items() >= {"turns": 3, "tool_calls": 5, "tool_errors": 4, "failed_share": 0}.items()
     roles = "user assistant tool tool tool tool assistant tool assistant"
-    assert found.scored.notes[0] == {"reward/last": "Done", "reward/roles": roles}
+    assert found.scored.notes[0].items() >= {"reward/last": "Done", "reward/roles": roles}.items()
     assert found.score == found.summary.lengths[0] == sum(len(agent_tokenizer().encode(turn)) for turn in turns)
 
-    write_groups(tmp_path / "groups", [(7, found.scored)])
+    (tmp_path / "groups").write_bytes(b"".join(packed_groups([(7, found.scored)])))
     [(_, again)] = read_groups(tmp_path / "groups")
     assert (again.prompt, again.completions[0].episode) == (found.scored.prompt, found.episode)
     assert again.completions[0].forks == found.completion.forks != ()

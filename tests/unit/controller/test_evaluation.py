@@ -3,11 +3,13 @@
 import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
 
 from rayrl import api, load_config
+from rayrl.cluster.supervision import ActorLost
 from rayrl.loops.evaluation import AnswerEvaluator
 from rayrl.records import Completion, Episode, Prompt, ScoredGroup
 from rayrl.rewards import prepare_rewards
@@ -82,6 +84,27 @@ def test_a_function_that_is_no_part_of_the_score_changes_no_figure(evaluate, opt
     lost = [replace(answer(i), details={"math_answer": (1.0,)}, notes=({"length/failure": "outage"},)) for i in (1, 2)]
     metrics = evaluate([logged, *lost], {"reward.functions": ["math_answer", "length"]} | options)
     assert metrics["eval/accuracy"] == metrics["eval/is_percentage"] == 1
+
+
+def test_a_row_that_takes_its_engine_down_each_time_is_asked_three_times_and_counts_as_wrong(tmp_path):
+    asked = []
+
+    async def generate(engine, request):
+        asked.append(number := request.prompt.id)
+        if number == 0:
+            assert len(asked) < 99
+            raise ActorLost
+        return answer(number)
+
+    async def score(parts, evaluation):
+        return None, parts[0]
+
+    engines = SimpleNamespace(available={0}, recover=AsyncMock(), generate=generate)
+    cluster = SimpleNamespace(engines=engines, rewards=SimpleNamespace(score=score, fetch=AsyncMock(side_effect=list)))
+    config, data = load_config(), SimpleNamespace(eval_sets={"val": [answer(i).prompt for i in range(4)]})
+    ready = SimpleNamespace(config=config, data=data, rewards=prepare_rewards(config.reward))
+    metrics = asyncio.run(AnswerEvaluator(ready, cluster, RunLogs(tmp_path))(0))
+    assert (asked, metrics["eval/accuracy"]) == ([0, 1, 2, 3, 0, 0], 0.75)
 
 
 def test_a_result_does_not_take_a_withheld_accuracy_from_an_earlier_evaluation():

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from collections import Counter
 from dataclasses import replace
 
 from rayrl.config.sampling import SamplingConfig
@@ -31,6 +32,7 @@ class Driver:
         self.late, self.late_rate, self.starved = random.Random(0), 0.0, False  # prompts that are not ready yet
         self.running = {}  # key: launch
         self.groups = {}  # key: (prompt, summary so far)
+        self.num_lost = Counter()
         self.launched, self.batches, self.outcomes = [], [], []
         self.policy = SamplingPolicy(self.config, self._prompts(), seed=seed, **self.arguments)
 
@@ -71,7 +73,13 @@ class Driver:
 
     def lose(self, key):
         self.running.pop(key, None)
+        prompt, _ = self.groups[key]
+        self.num_lost[prompt.epoch, prompt.id] += 1
         self.policy.lost(key)
+
+    def _may_lose(self, key, max_losses):
+        prompt, _ = self.groups[key]
+        return max_losses is None or self.num_lost[prompt.epoch, prompt.id] < max_losses
 
     def take(self):
         keys = self.policy.take_batch()
@@ -99,7 +107,7 @@ class Driver:
         self.policy = SamplingPolicy(self.config, self._prompts(), seed=self.seed, **self.arguments)
         self.policy.load_state_dict(state)
 
-    def run(self, order=0, loss_rate=0.0, resume_rate=0.0, late_rate=0.0, abandon_rate=0.0):
+    def run(self, order=0, loss_rate=0.0, resume_rate=0.0, late_rate=0.0, abandon_rate=0.0, max_losses=None):
         """To the end, with events in a random order."""
         rng, self.late_rate = random.Random(order), late_rate
         for num_events in itertools.count():
@@ -131,8 +139,9 @@ class Driver:
                 if rng.random() < 0.5:
                     self.drain()
                 continue
-            if rng.random() < loss_rate:
-                self.lose(rng.choice([*self.running, *self.policy.waiting]))
+            losable = [key for key in (*self.running, *self.policy.waiting) if self._may_lose(key, max_losses)]
+            if rng.random() < loss_rate and losable:
+                self.lose(rng.choice(losable))
             else:
                 self.finish(rng.choice(list(self.running)))
         self.policy.close()

@@ -252,6 +252,19 @@ def test_a_dead_engines_groups_go_to_the_others_with_their_seeds():
     assert run.fates(0) == ["aborted", "trained"]
 
 
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"mode": "resample"}, {"probe_size": 2}])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_group_that_takes_its_actor_down_each_time_fails_after_three_launches(options, resumes, caplog):
+    run = Driver(always("mixed"), rows=5, prompts_per_step=2, max_staleness=0, **options)
+    for _ in range(3):
+        [first] = [launch for launch in run.launch() if launch.request.prompt.id == 0]
+        run.lose(first.key)
+        if resumes:
+            run.resume()
+    assert run.run().fates(0) == ["aborted", "aborted", "failed"] and "row 0 of train" in caplog.text
+    assert run.trained_ids() == [[1, 2], [3, 4]]
+
+
 def test_a_spare_group_does_not_take_the_place_of_a_lost_one():
     run = Driver(always("mixed"), mode="resample", prompts_per_step=2, prompts_per_round=3, max_steps=1)
     run.launch()

@@ -10,8 +10,9 @@ from tests.unit.sampling.driver import Driver, by_chance
 
 @st.composite
 def setups(draw, staleness):
+    judge = by_chance(draw(st.sampled_from([0.3, 0.6, 0.9])), failure_rate=0.1)
     setup = {
-        "judge": by_chance(draw(st.sampled_from([0.3, 0.6, 0.9])), failure_rate=0.1),
+        "judge": lambda request: judge(request) if request.prompt.id != 3 else "mixed",  # so that there is a step
         "rows": draw(st.sampled_from([30, 7, 50])),
         "epochs": draw(st.integers(1, 3)),
         "seed": draw(st.integers(0, 99)),
@@ -34,7 +35,7 @@ def setups(draw, staleness):
 
 
 @settings(max_examples=100)
-@given(setups([1, 0, 2, 4]), st.integers(0, 99), st.sampled_from([0, 0.1]), st.sampled_from([0, 0.05]))
+@given(setups([1, 0, 2, 4]), st.integers(0, 99), st.sampled_from([0, 0.1, 0.3]), st.sampled_from([0, 0.05]))
 def test_each_prompt_has_one_final_fate_and_no_batch_is_too_stale(setup, order, loss_rate, resume_rate):
     run = Driver(**setup).run(order, loss_rate, resume_rate)
     config = run.config
@@ -86,7 +87,7 @@ def test_a_deterministic_run_ignores_finishing_order_and_resumes(setup):
 @given(setups([0]))
 def test_a_deterministic_run_trains_on_the_same_batches_when_groups_are_lost(setup):
     unbroken = Driver(**setup, deterministic=True).run(order=0)
-    assert Driver(**setup, deterministic=True).run(order=1, loss_rate=0.15).batches == unbroken.batches
+    assert Driver(**setup, deterministic=True).run(order=1, loss_rate=0.15, max_losses=2).batches == unbroken.batches
 
 
 @given(setups([0]))

@@ -1,0 +1,60 @@
+"""Code that leaks and misbehaves on request. Workers import it, so it imports little."""
+
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+HELD = []
+DAEMON = "setsid sleep 999 >/dev/null 2>&1 & echo $!"
+HUNGRY = [sys.executable, "-Sc", "import time; held = b'x' * (300 << 20); time.sleep(999)"]
+
+
+def act(what):
+    """Returns a number."""
+    match what.split():
+        case ["memory", megabytes]:
+            HELD.append(b"x" * (int(megabytes) << 20))
+        case ["files", count]:
+            HELD.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(int(count)))
+        case ["threads", count]:
+            for _ in range(int(count)):
+                threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+        case ["daemon"]:
+            return int(subprocess.check_output(DAEMON, shell=True))
+        case ["hungry"]:
+            subprocess.run(HUNGRY, check=False)
+        case ["processes"]:
+            subprocess.run("for i in $(seq 520); do sleep 999 & done; wait", shell=True, check=False)
+        case ["wait", seconds]:
+            time.sleep(float(seconds))
+        case ["reserve"]:  # as CUDA and browsers do
+            with mmap.mmap(-1, 1 << 40, flags=mmap.MAP_PRIVATE, prot=0):
+                subprocess.run(["sleep", "0.6"], check=True)
+        case ["wander"]:
+            os.chdir("/")
+            os.environ["WANDERED"], sys.stdout = "1", None
+            signal.alarm(1)
+        case ["home"]:
+            assert os.getcwd() != "/" and sys.stdout and not signal.alarm(0)
+        case ["clean"]:
+            assert "WANDERED" not in os.environ
+        case ["print", megabytes]:
+            for _ in range(1000 * int(megabytes)):
+                os.write(1, b"x" * 999 + b"\n")
+        case ["fork"]:
+            os.fork()
+        case ["exit"]:
+            os._exit(1)
+    return os.getpid()
+
+
+def reward(completion):
+    return [act(what) for what in completion.split(",")][0]  # noqa: RUF015
+
+
+async def async_reward(completion):
+    return reward(completion)

@@ -1,0 +1,140 @@
+"""What an episode or a reward may hold, and that none of it reaches the next."""
+
+import asyncio
+import resource
+
+import psutil
+import pytest
+
+from rayrl.actors import output
+from tests.integration.episodes import scripted, serving
+from tests.integration.leaks import act, async_reward, reward
+from tests.integration.test_reward_workers import gone, wait_until
+from tests.unit.rewards.scoring import group, running, summaries
+
+
+@pytest.fixture(scope="module")
+def episode(tiny_agent, tmp_path_factory):
+    """`episode("files 3", "wait 1")` does those things. Its score is what the first returned."""
+    folder = tmp_path_factory.mktemp("limits")
+
+    class Acts:
+        def step(self, action):
+            first, *rest = action.split(",")
+            (folder / "first").write_text(str(number := act(first)))
+            for what in rest:
+                act(what)
+            return "", number, True
+
+    def episode(*acts):
+        replies.append(",".join(acts))
+        found = run.group()
+        found.first = int((folder / "first").read_text())
+        return found
+
+    replies, options = [], {"agent.max_memory_gb": 0.2, "agent.timeout": 30}
+    with serving(tiny_agent, lambda _: replies.pop(), options, environment=Acts) as run:
+        yield episode
+
+
+def test_a_worker_that_leaks_nothing_is_kept(episode):
+    episode("nothing")
+    assert len({episode("nothing").score for _ in range(30)}) == 1
+
+
+@pytest.mark.parametrize("leak", ["memory 1", "files 3", "threads 1"])
+def test_a_slow_leak_renews_the_worker_before_it_has_grown_by_a_twentieth(episode, leak):
+    sizes = {}
+    for _ in range(40):
+        pid = episode(leak).first
+        if not gone(pid) and (size := psutil.Process(pid).memory_info().rss):
+            sizes.setdefault(pid, []).append(size)
+    assert len(sizes) > 2 and all(max(each) < 1.05 * each[0] + (1 << 20) for each in sizes.values())
+
+
+@pytest.mark.parametrize("leak", ["memory 150", "files 3000"])
+def test_an_earlier_leak_takes_nothing_from_an_episodes_allowance(episode, leak):
+    episode("exit")
+    assert [episode(leak, "wait 0.5").episode.ending for _ in range(3)] == ["done"] * 3
+
+
+@pytest.mark.parametrize(
+    ("acts", "ending"),
+    [
+        (["memory 250", "wait 999"], "memory"),
+        (["hungry"], "memory"),
+        (["processes"], "processes"),
+        (["files 5000"], "error"),
+        (["reserve"], "done"),
+        (["fork"], "done"),
+    ],
+)
+def test_an_episode_over_a_limit_fails_alone(episode, acts, ending):
+    assert episode("nothing", *acts).episode.ending == ending
+    assert episode("nothing").episode.ending == "done"
+
+
+@pytest.mark.parametrize("ending", ["nothing", "exit", "files 5000"])
+def test_an_episodes_processes_end_with_it(episode, ending):
+    daemon = episode("daemon", ending).first
+    wait_until(lambda: gone(daemon))
+
+
+def test_what_an_episode_changes_does_not_reach_the_next(episode):
+    episode("nothing")
+    assert episode("wander").score == episode("home", "clean").score
+
+
+def test_an_episodes_output_is_capped(tiny_agent, capfd):
+    class Prints:
+        def step(self, action):
+            return "", act(action), True
+
+    with serving(tiny_agent, scripted("print 50"), environment=Prints) as run:
+        assert run.group().episode.ending == "done"
+    printed = capfd.readouterr().out
+    assert 4e6 < len(printed) < 6e6 and "only 10 KB a second are kept" in printed
+
+
+def test_output_goes_on_in_whole_lines_at_the_rate():
+    now, line = [0.0], b"x" * 999 + b"\n"
+    cap, kept = output.Cap(lambda: now[0]), b""
+    for now[0] in range(1000):
+        kept += cap.kept_of(line * 100)
+    assert 13.9e6 < len(kept) < 14.3e6 and set(kept.split(b"\n")) == {line[:-1], output.DROPPING.strip(), b""}
+
+
+@pytest.mark.parametrize(
+    ("acts", "failures"),
+    [
+        (["ok", "hungry"], {"memory": 1}),
+        (["ok", "processes"], {"processes": 1}),
+        (["ok", "files 5000", "files 3000"], {"error": 1}),
+        (["memory 150", "memory 150,wait 0.3"], {}),
+        (["wander", "home", "reserve", "fork", "ok"], {}),
+    ],
+)
+def test_a_reward_over_a_limit_fails_alone_and_is_not_blamed_for_an_earlier_leak(acts, failures):
+    found = summaries([group(*acts), group("ok")], [reward], max_memory_gb=0.2, timeout=30)
+    assert [each.failures for each in found] == [failures, {}]
+
+
+def test_a_shared_worker_that_has_leaked_its_files_costs_no_score():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (500, hard))
+    try:
+        found = summaries([group("files 200")] * 4, [async_reward])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert [each.failures for each in found] == [{}] * 4
+
+
+def test_a_rewards_worker_is_renewed_when_it_has_leaked_and_its_daemons_end_with_it(capfd):
+    async def main():
+        async with running([reward]) as actor:
+            acts = ["daemon", "print 50", "files 2000", "ok"]
+            return [int((await actor.score(group(each)))[0].scores[0]) for each in acts]
+
+    daemon, first, same, renewed = asyncio.run(main())
+    assert first == same != renewed and len(capfd.readouterr().out) < 6e6
+    wait_until(lambda: gone(daemon))
