@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rayrl.errors import Unusable
@@ -20,13 +20,17 @@ from rayrl.records import Messages
 
 _NONCE = f"zQ{secrets.token_hex(8)}x"
 _LITERAL = re.compile(r"""\{\s*"|(?<=\w=)(["'])(?:(?!\1)[^\\\n]|\\.)*+\1(?=[,)])""")
+_TAG_START = re.compile(r"<[^<>\s=\"]{2,}(?=[>\s=])|\[[A-Z_]{2,}\]")
+# Parsers search a reply anew at each tag and each broken object, so their time is linear only if those are few.
+MAX_REPEATS = 256
+MAX_DEPTH = 32  # of an argument, which templates and JSON encoders walk by recursion
 _SECOND_KEY, _SECOND_VALUE = "zQsecondQz", "zQvalueQz"
 
 
-def writes(chat: Chat, messages: Messages) -> bool:
-    """Whether the template shows the mark that these messages hold."""
+def writes(chat: Chat, messages: Messages, count: int = 1) -> bool:
+    """Whether the template shows the `count` marks that these messages hold."""
     with suppress(Unusable):
-        return MARK in chat.render(messages, {"tools": [TOOL]})
+        return chat.render(messages, {"tools": [TOOL]}).count(MARK) >= count
     return False
 
 
@@ -54,6 +58,7 @@ class CallForm:
     values: re.Pattern[str] | None = None  # finds the strings, if they stand between tags with no escapes
     needs_types: bool = False  # the text 7 is written as the number is, so only a tool's schema tells them apart
     quotes_all: bool = False  # `values` finds the strings within lists too, so whatever else is there is no string
+    markers: tuple[str, ...] = ()  # how each of a call's tags begins
 
     @classmethod
     def of(cls, chat: Chat) -> "CallForm":
@@ -64,13 +69,15 @@ class CallForm:
             start = first[0]
         last = re.search(rf"(?:{TAG.pattern}|</[^<>]+>)$", written)
         end = last[0] if last and start and written.startswith(start) else ""
+        form = cls(start, end, markers=tuple(dict.fromkeys(_TAG_START.findall(written))))
         if (awkward := f'{MARK}"\n') not in written_call(chat, {"key": awkward}):
-            return cls(start, end)
-        if quote := next((re.escape(tag) for tag in tags if f"{tag}{MARK}{tag}" in written), None):
-            return cls(start, end, re.compile(f"({quote})(.*?)({quote})", re.DOTALL), quotes_all=True)
-        values = _value_pattern(written_call(chat, {"key": MARK, _SECOND_KEY: _SECOND_VALUE}))
+            return form
         is_bare = written_call(chat, {"key": "7"}) == written_call(chat, {"key": 7})
-        return cls(start, end, values, needs_types=is_bare and values is not None)
+        if quote := next((re.escape(tag) for tag in tags if f"{tag}{MARK}{tag}" in written), None):
+            quoted = re.compile(f"({quote})(.*?)({quote})", re.DOTALL)
+            return replace(form, values=quoted, needs_types=is_bare, quotes_all=True)
+        values = _value_pattern(written_call(chat, {"key": MARK, _SECOND_KEY: _SECOND_VALUE}))
+        return replace(form, values=values, needs_types=is_bare and values is not None)
 
     def hide(self, text: str) -> tuple[str, list[str]]:
         """The text with a mark for each string, or tag in a string, that a parser might change; and those."""
@@ -113,20 +120,33 @@ class CallForm:
         return "\n".join(filter(None, map(str.strip, parts)))
 
 
-HERMES_FORM = CallForm("<tool_call>", "</tool_call>")
+HERMES_FORM = CallForm("<tool_call>", "</tool_call>", markers=("<tool_call>", "</tool_call>"))
+HARMONY_FORM = CallForm(markers=("<|channel|>", "<|message|>"))
 
 
 def _literals(text: str, at: int) -> Iterator[tuple[int, int]]:
     """Where the JSON objects, and the strings given to keywords as in Python, lie from `at` on."""
-    decoder = json.JSONDecoder()
+    decoder, num_broken = json.JSONDecoder(), 0
     while found := _LITERAL.search(text, at):
         at = found.end()
         if found[1]:
             yield found.span()
+            continue
+        try:
+            at = decoder.raw_decode(text, found.start())[1]
+        except (ValueError, RecursionError):
+            if (num_broken := num_broken + 1) > MAX_REPEATS:
+                raise ValueError("its JSON is broken") from None
         else:
-            with suppress(ValueError, RecursionError):
-                at = decoder.raw_decode(text, found.start())[1]
-                yield found.start(), at
+            yield found.start(), at
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in inner for item in items]
+    return bool(level)
 
 
 def _typed(text: str, schema: Any) -> Any:
@@ -176,5 +196,6 @@ def _value_pattern(written: str) -> re.Pattern[str] | None:
     to_next, to_end = found[1][closing.end() :].strip(), found[3][closing.end() :].strip()
     key = rf'{loosely(to_next)}[^\s<>"]+' if "<" in to_next else ""
     # The closing tag counts only where another argument, or the call's end, follows it.
-    following = rf"(?=\s*(?:{re.escape(to_next)}|{re.escape(to_end[:2])}|[\]}}]))"
+    followers = [to_next, *(re.findall(r"<[^<>]+>", to_end) if to_end.startswith("<") else [to_end[:1]])]
+    following = rf"(?=\s*+(?:{'|'.join(map(re.escape, filter(None, followers)))}|\Z))"
     return re.compile(rf"({key}{loosely(found[2])})(.*?)({loosely(closing[0])}){following}", re.DOTALL)

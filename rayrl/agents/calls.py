@@ -12,11 +12,20 @@ from typing import Any, NamedTuple
 
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat, call_arguments
-from rayrl.models.markup import REASONING_KEYS
+from rayrl.models.markup import REASONING_KEYS, Parts
 from rayrl.models.reasoning import HARMONY
 from rayrl.models.turn_ends import MARK, calling
 
-from .call_form import HERMES_FORM, CallForm, writes, written_call, written_reply
+from .call_form import (
+    HARMONY_FORM,
+    HERMES_FORM,
+    MAX_REPEATS,
+    CallForm,
+    is_too_deep,
+    writes,
+    written_call,
+    written_reply,
+)
 from .link import Schema
 
 OWN = "response_template"  # the tokenizer's
@@ -45,7 +54,7 @@ _HARMONY = {
     },
 }
 # A parser fits a template if it reads these back.
-_PROBE = {"key": f" {MARK}, 7\n", "count": 7, "flag": True, "names": ["a", "b"], "limit": None}
+_PROBE = {"key": f" {MARK}, 7\n", "count": 7, "flag": True, "names": ["a", {"b": 1}], "limit": None}
 _PROBE_TYPES = {"key": "string", "count": "integer", "flag": "boolean", "names": "array", "limit": ["integer", "null"]}
 
 
@@ -73,17 +82,23 @@ class Parser:
 
     def __init__(self, chat: Chat, library: _Library, form: CallForm) -> None:
         self._markup, self._library, self._form = chat.markup, library, form
-        self._is_harmony = library is _by_harmony
         self._is_untagged = not form.start and not chat.markup.has_channels
+        self._call_start = form.start or ('{"' if self._is_untagged else "to=")
 
     def __call__(self, text: str, tools: list[Schema]) -> Reply:
         """Without `tools`, no call is read. Nor is one in the reasoning."""
         markup, form = self._markup, self._form
-        reasoning, written, rest = markup.split(text, "to=" if self._is_harmony else form.start)
+        parts = markup.split(text, self._call_start)
+        reasoning, written, rest = parts
         if not tools or not self._may_call(rest, tools):
             return Reply(reasoning, written, markup.content(text) if markup.has_channels else rest, [], [])
-        marked, hidden = form.hide(rest)
+        if any(rest.count(marker) > MAX_REPEATS for marker in form.markers):
+            return Reply(reasoning, written, rest, [], [f"A turn may have at most {MAX_REPEATS} calls or arguments."])
+        hidden: list[str] = []
         try:
+            marked, hidden = form.hide(rest)
+            reasoning, written, marked = self._without_later_reasoning(parts._replace(rest=marked), hidden)
+            rest = form.restore(marked, hidden)
             found = self._library(marked, list(map(_untyped, tools)) if form.needs_types else tools)
             calls = [self._restored(call, hidden, tools) for call in found.calls]
         except Exception as error:  # the text is the model's, and may be anything
@@ -94,13 +109,27 @@ class Parser:
             content = markup.content(text) if markup.has_channels else rest
             return Reply(reasoning, written, content, [], ["A tool call could not be read."] * is_call)
         around = None if found.bad_calls else form.around_calls(marked)
+        if markup.has_channels and form.start:
+            around = markup.beside_calls(marked, form.start)
         content = form.restore(found.content if around is None else around, hidden)
         return Reply(reasoning, written, markup.unframed(content) if calls else rest, calls, found.bad_calls)
+
+    def _without_later_reasoning(self, parts: Parts, hidden: list[str]) -> Parts:
+        """A model may reason again after a call. `parts.rest` is as `CallForm.hide` gives it."""
+        form, (reasoning, written, rest), done = self._form, parts, ""
+        while form.end and form.end in rest:
+            call, _, rest = rest.partition(form.end)
+            more, as_written, rest = self._markup.split(rest, form.start)
+            reasoning = "\n\n".join(filter(None, [reasoning, form.restore(more, hidden)]))
+            written, done = written + form.restore(as_written, hidden), done + call + form.end
+        return Parts(reasoning, written, done + rest)
 
     def _restored(self, call: dict[str, Any], hidden: list[str], tools: list[Schema]) -> dict[str, Any]:
         form, schemas = self._form, _properties(call["name"], tools)
         given = call["arguments"].items()
         arguments = {form.restore(key, hidden): form.value(value, hidden, schemas.get(key)) for key, value in given}
+        if is_too_deep(arguments):
+            raise ValueError("its arguments are nested too deeply")
         return {"name": form.restore(call["name"], hidden), "arguments": arguments}
 
     def _may_call(self, text: str, tools: list[Schema]) -> bool:
@@ -110,7 +139,7 @@ class Parser:
         names = "|".join(re.escape(_function(tool).get("name", "\0")) for tool in tools)
         return not re.search(r'\{\s*"', text) or bool(
             re.search(rf'"(?:\w*name|tool|function)"\s*:\s*"(?:{names})"|\b(?:{names})\W{{0,3}}[({{]', text)
-            or re.search(r'"name"\s*:[^{}]*"(?:parameters|arguments)"\s*:\s*\{', text)
+            or re.search(r'"name"\s*:[^{}]{0,200}"(?:parameters|arguments)"\s*:\s*\{', text)
         )
 
 
@@ -141,12 +170,12 @@ def reads_back(chat: Chat, name: str) -> bool:
     properties = {key: {"type": kind} for key, kind in _PROBE_TYPES.items()}
     function = {"name": "tool", "description": "A", "parameters": {"type": "object", "properties": properties}}
     with suppress(Exception):  # most parsers are for other models, and may fail in any way
-        count = 1 + writes(chat, calling({"key": MARK}, count=2))
+        count = 1 + writes(chat, calling({"key": MARK}, count=2), 2)
         prompt, reply = written_reply(chat, calling(_PROBE, count)[-1])
         found = make_parser(chat, name)(
             chat.markup.opening(prompt) + reply, [{"type": "function", "function": function}]
         )
-        return found.calls == [{"name": "tool", "arguments": _PROBE}] * max(reply.count(MARK), 1)
+        return found.calls == [{"name": "tool", "arguments": _PROBE}] * count
     return False
 
 
@@ -154,7 +183,7 @@ def make_parser(chat: Chat, name: str) -> Parser:
     if name == "hermes":
         return Parser(chat, _by_hermes, HERMES_FORM)
     if name == "harmony":
-        return Parser(chat, _by_harmony, CallForm())
+        return Parser(chat, _by_harmony, HARMONY_FORM)
     if name == OWN:
         if not (template := getattr(chat.tokenizer, OWN, None)):
             raise UserError(f"agent.tool_parser is `{OWN}`, and the model's tokenizer has none. Leave it unset.")
@@ -165,7 +194,8 @@ def make_parser(chat: Chat, name: str) -> Parser:
         )
     from vllm.tool_parsers import ToolParserManager
 
-    logging.getLogger("vllm.tool_parsers").setLevel(logging.CRITICAL)  # or each bad call prints a traceback
+    for package in ("vllm.tool_parsers", "vllm.parser"):
+        logging.getLogger(package).setLevel(logging.CRITICAL)  # or each bad call prints a traceback
     cls = ToolParserManager.get_tool_parser(name)
     try:
         cls(chat.tokenizer)

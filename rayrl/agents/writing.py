@@ -14,6 +14,7 @@ from rayrl.records import Messages
 
 from .call_form import writes, written_call
 from .calls import CALL_FORM, reads_back
+from .link import ends_of
 
 _TAG = re.compile(r"<\S+>|\[\S+\]")
 
@@ -41,7 +42,7 @@ class Writer:
         if self._writes_calls and parser != "hermes":
             self._call_form = written.strip().replace(MARK, "value")
         without_call = [ASKING, {"role": "assistant", "content": "Hm"}]
-        self.takes_several_calls = not self._writes_calls or writes(chat, calling({"key": MARK}, count=2))
+        self.takes_several_calls = not self._writes_calls or writes(chat, calling({"key": MARK}, count=2), 2)
         both = calling({"key": MARK})[-1] | {"content": "Hm", "reasoning_content": "Hm"}
         self.takes_text_beside_reasoning = writes(chat, [ASKING, both])  # in a turn with calls
         self._writes_results = self._writes_calls and writes(chat, [*calling({"key": "x"}), RESULT])
@@ -91,13 +92,14 @@ class Writer:
         text = self.visible(self.plain(text))
         return "".join(text.split() if has_calls else map(str.strip, self._reasoning_tags.split(text)))
 
-    def cut(self, text: str, limit: int) -> str:
-        """An observation of at most `limit` tokens. A longer one keeps its two ends, and says what is missing."""
-        text = _encodable(text)
-        keep = min(len(text), 32 * limit)  # characters: what is longer is not worth tokenising
+    def cut(self, text: str, limit: int, num_gone: int = 0) -> str:
+        """An observation of at most `limit` tokens. A longer one keeps its two ends, and says what is missing.
+        `num_gone` characters have been taken from its middle already."""
+        text, more = ends_of(text, limit)
+        text, keep, length = _encodable(text), len(text), len(text) + num_gone + more
         while True:
             head, tail = text[: keep - keep // 2], text[len(text) - keep // 2 :]
-            short = text if keep == len(text) else f"{head}\n[{len(text) - keep} characters cut]\n{tail}"
+            short = text if keep == length else f"{head}\n[{length - keep} characters cut]\n{tail}"
             count = len(self._encode(short, split_special_tokens=True))
             if count <= limit or not keep:
                 return short if count <= limit else "[cut]"

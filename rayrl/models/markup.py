@@ -44,6 +44,7 @@ class Markup:
 
         self._all = {tags.start: tags for tags in (*KNOWN_TAGS, self.tags)}
         self._starts = re.compile("|".join(map(re.escape, self._all)))
+        self._gap = re.compile(rf"\s*(?:{re.escape(self._resume)})?")
         self.any_tag = re.compile("|".join(re.escape(tag) for tags in self._all.values() for tag in tags))
         self._written = "".join(tag for tags in self._all.values() for tag in tags) + self._resume + self._lead
         self._turn_markers = [token for token in ends.header_tokens if token not in "".join(self.tags)]
@@ -83,17 +84,26 @@ class Markup:
 
     def split(self, text: str, call_start: str = "") -> Parts:
         """Takes the reasoning out of a reply. Tags after `call_start` may be in a call's arguments, and stay."""
-        reasoning, written, before = [], "", ""
-        while (start := self._starts.search(text)) and not (call_start and call_start in text[: start.start()]):
-            head = text[: start.start()]
-            inside, end, rest = text[start.end() :].partition(self._all[start[0]].end)
-            if not end and head.strip():  # it only names the tag
+        reasoning, written, others, at = [], [], [], 0
+        while start := self._starts.search(text, at):
+            head, closer = text[at : start.start()], self._all[start[0]].end
+            end = text.find(closer, start.end())
+            if (call_start and call_start in head) or (end < 0 and head.strip()):  # it only names the tag
                 break
-            rest = rest.lstrip().removeprefix(self._resume)
-            reasoning.append(inside.strip())
-            written += text[len(head) if head.strip() else 0 : len(text) - len(rest)]
-            before, text = before + (head if head.strip() else ""), rest
-        return Parts("\n\n".join(filter(None, reasoning)), written, before + text)
+            end = len(text) if end < 0 else end
+            following = self._gap.match(text, min(end + len(closer), len(text))).end()  # type: ignore[union-attr]
+            reasoning.append(text[start.end() : end].strip())
+            written.append(text[start.start() if head.strip() else at : following])
+            others.append(head if head.strip() else "")
+            at = following
+        return Parts("\n\n".join(filter(None, reasoning)), "".join(written), "".join(others) + text[at:])
+
+    def beside_calls(self, text: str, call_start: str) -> str:
+        """For a model with channels: the text of a reply's messages that are no calls, once its reasoning is gone."""
+        header_end = "".join(TAG.findall(self._lead)[-1:]) or "\0"
+        messages = (each.strip() for each in text.split(self._resume) if call_start not in each)
+        texts = (each.split(header_end, 1)[-1].removesuffix(self.tags.end).strip() for each in messages)
+        return "\n".join(filter(None, texts))
 
     def inline(self, reasoning: str, content: str) -> str:
         """One text that holds both."""

@@ -23,8 +23,11 @@ KNOWN_TAGS = (
     Tags("<|begin_of_thought|>", "<|end_of_thought|>"),
     Tags("<|inner_prefix|>", "<|inner_suffix|>"),
 )
-# The second form is what is left of gpt-oss's header once special tokens are skipped.
-_FINAL_CHANNEL = re.compile(r"<\|channel\|>final\b.{0,60}?<\|message\|>|assistantfinal")
+# The channels of gpt-oss, Muse and Inkling. `assistantfinal` is what is left of gpt-oss's without special tokens.
+_FINAL_CHANNEL = re.compile(
+    r"<\|channel\|>final\b.{0,60}?<\|message\|>|assistantfinal|to=user<\|message\|>|<\|content_text\|>"
+)
+_OTHER_CHANNELS = ("<|channel|>", "to=self<|message|>", "<|content_thinking|>")
 
 
 def without_reasoning(text: str) -> str:
@@ -34,7 +37,7 @@ def without_reasoning(text: str) -> str:
     """
     *channels, text = _FINAL_CHANNEL.split(text)
     if channels:
-        text = re.sub(r"<\|(?:return|end)\|>\s*$", "", text)
+        text = re.sub(r"<\|(?:return|end|end_message)\|>\s*$", "", text)
     for tags in KNOWN_TAGS:
         text = text.rpartition(tags.end)[2]
-    return "" if "<|channel|>" in text or any(tags.start in text for tags in KNOWN_TAGS) else text
+    return "" if any(start in text for start in (*_OTHER_CHANNELS, *(tags.start for tags in KNOWN_TAGS))) else text

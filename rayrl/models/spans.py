@@ -52,14 +52,20 @@ class Conversation:
     def sequences(self, trained: Sequence[bool]) -> list[tuple[str, Spans]]:
         """Texts that end with a trained turn, shortest first, each with the spans that are trained in it.
 
-        Mostly there is one. A turn that the template abridges once others follow, as Qwen3 drops its reasoning, is
-        trained where it is the last, so that each turn follows what the model would have read before it.
+        Mostly there is one. A turn is trained where it is the last if the template abridges it, or what leads to it,
+        once others follow, as Qwen3 drops reasoning. So each turn follows what the model would have read before it.
         """
         found, count = [], len(self._messages)
         while count:
-            text, spans, losses = Conversation(self._chat, self._messages[:count], self._arguments)._whole(trained)
-            count = max(losses, default=-1) + 1
-            if own := [span for i, each in spans.items() if i >= count for span in each]:
+            part, last = Conversation(self._chat, self._messages[:count], self._arguments), count - 1
+            text, spans, losses = part._whole(trained)
+            lost = max(losses, default=-1)
+            later = (i for i in reversed(spans) if i > lost)
+            count = next((i for i in later if part._reads_more(i, text[: spans[i][0][0]])), lost) + 1
+            if count > last:
+                found.append(part._after_own_prompt(text, spans[last]))
+                count = max((i for i in spans if i < last), default=-1) + 1
+            elif own := [span for i, each in spans.items() if i >= count for span in each]:
                 found.append((text[: own[-1][1]], own))
         if not found:
             raise Unusable("the chat template's {% generation %} markers leave nothing to train on")
@@ -70,6 +76,27 @@ class Conversation:
         if roles := self._roles_left_out():
             what = "the user's turn" if roles[0] == "user" else f"a `{roles[0]}` turn"
             raise Unusable(f"the chat template leaves out {what}, so the model would not see it ({_OTHER_TEMPLATE})")
+
+    def _reads_more(self, i: int, context: str) -> bool:
+        """Whether the prompt for turn `i` has reasoning that `context`, the text before it, has lost."""
+        if not i or self._messages[i - 1]["role"] == "assistant":
+            return False
+        markup, end = self._chat.markup, self._chat.markup.tags.end
+        earlier = (markup.parts_of(m)[0].strip() for m in self._messages[:i] if m["role"] == "assistant")
+        reasonings = tuple(filter(None, earlier))
+
+        def count(text: str) -> int:
+            return sum(piece.rstrip().endswith(reasonings) for piece in text.split(end)[:-1])
+
+        held = count(context)
+        return held < len(reasonings) and held < count(self._render(self._messages[:i], is_open=True))
+
+    def _after_own_prompt(self, text: str, spans: Spans) -> tuple[str, Spans]:
+        """The last turn and its spans, after the turns before it as a prompt has them."""
+        *_, (run, start, _, opening) = self._gaps(self._render(self._messages))
+        context = self._render(self._messages[: run[0]], is_open=True).removesuffix(opening)
+        shift = len(context) - start
+        return context + text[start : spans[-1][1]], [(a + shift, b + shift) for a, b in spans]
 
     def _whole(self, trained: Sequence[bool]) -> _Written:
         """With nothing lost from the last turn."""
@@ -106,6 +133,9 @@ class Conversation:
             if not any(trained[i] for i in run):
                 continue
             floor, start = start, start + self._header_length(text[start:limit], opening)
+            beside = next((m["content"].strip() for m in reversed(messages[: run[0]]) if m.get("tool_calls")), "")
+            if beside and beside in text[floor:start]:  # Gemma writes the text of a calling turn after the results
+                floor = start
             for part in self._parts_of(run, text[start:limit], trained):
                 i, is_last = part[-1], part[-1] == len(messages) - 1
                 text, end = self._end_of_turn(text, i, start, None if run[-1] == len(messages) - 1 else limit, run)

@@ -19,8 +19,9 @@ from rayrl.data import open_data
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.models.spans import Conversation
-from rayrl.models.turn_ends import TOOL, calling, common_start
+from rayrl.models.turn_ends import ASKING, TOOL, calling, common_start
 from rayrl.records import Completion
+from rayrl.rewards import math_answer
 from tests.tiny import tiny_tokenizer
 
 TRL = find_spec("trl")
@@ -50,7 +51,8 @@ ROWS = {
 
 def tokenizer_for(file):
     tokenizer, template = tiny_tokenizer(), file.read_text()
-    tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(TOKEN.findall(template)))})
+    unwritten = ["<|python_tag|>"] if file.stem.startswith("llama3") else []  # which the model's tokenizer has
+    tokenizer.add_special_tokens({"extra_special_tokens": sorted({*TOKEN.findall(template), *unwritten})})
     tokenizer.chat_template = template
     return tokenizer
 
@@ -137,7 +139,9 @@ def test_a_tool_loop_reads_calls_as_the_template_writes_them(name, joins):
     chat = Chat(tokenizer_for(file), DataConfig())
     parser = choose_parser(chat, None)
     dialogue = Dialogue(chat, Writer(chat, parser), make_parser(chat, parser))
-    written = written_call(chat) or '<tool_call>{"name": "tool", "arguments": {"key": "zQmarkQz"}}</tool_call>'
+    written = '<tool_call>{"name": "tool", "arguments": {"key": "zQmarkQz"}}</tool_call>'
+    if written_call(chat):
+        written = written_reply(chat, calling({"key": "zQmarkQz"})[-1])[1]
     messages, calls = [turn("user", "Hi")], []
     replies = [written, "Seven"]
     if name == "gptoss":
@@ -172,7 +176,7 @@ def as_sampled(chat, text):
     return Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), chat.decode(ids.tolist()))
 
 
-WHY, SAID = "First 7,\nthen 9.", "It is 12."
+WHY, SAID = "First \\boxed{7},\nthen 9.", "It is 12."
 # These close the reasoning before the model can write any, unless thinking is turned on.
 THINKING_OFF = r"deepseekv3_v[56]|gemma4_v[789]_training|laguna_(v3|training|v2_training)|qwen3_5_nothink_training"
 
@@ -191,10 +195,48 @@ def test_reasoning_is_trained_as_written_and_rewards_get_the_text_without_it(fil
     reply = text[at:].rstrip()
     read = chat.markup.read(as_sampled(chat, reply), text[:at])
     assert (chat.markup.split(read.text).reasoning, read.content) == (WHY, SAID)
-    assert chat.markup.read(as_sampled(chat, reply[: reply.index("then")]), text[:at]).content == ""
+    cut = chat.markup.read(as_sampled(chat, reply[: reply.index("then")]), text[:at])
+    assert (cut.content, math_answer(cut.text, "7"), math_answer(read.text, "12")) == ("", 0, 1)
 
 
-ARGUMENTS = {"text": " <think> </tool_call>\n", "code": "007", "n": 3, "limit": None, "xs": ["a", 1], "on": False}
+WHYS = [turn("assistant", f"OWN {word}.", reasoning_content=f"WHY {word}.") for word in ("one", "two")]
+LOOP = [CHAT[0], WHYS[0] | {"content": "", "tool_calls": [CALL]}, RESULT]
+REASONED = {
+    "chat": [CHAT[0], WHYS[0], CHAT[2], WHYS[1]],
+    "loop": [*LOOP, WHYS[1]],
+    "loop, then chat": [*LOOP, turn("assistant", "OWN three."), CHAT[2], WHYS[1]],
+    "text beside a call": [CHAT[0], turn("assistant", "OWN one.", tool_calls=[CALL]), RESULT, CHAT[3]],
+}
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_each_turn_is_trained_once_after_the_reasoning_that_its_prompt_has(file):
+    chat = reader_for(file, False)[0]
+    for name, messages in REASONED.items():
+        arguments = {} if name == "chat" else {"tools": TOOLS}
+        if arguments and not (chat.ends.writes_tools and written_call(chat)):
+            continue
+        try:
+            sequences = Conversation(chat, messages, arguments).sequences([m["role"] == "assistant" for m in messages])
+        except Unusable:
+            assert re.match(NO_SFT if name == "chat" else f"{NO_SFT}|{NO_REASONING}|{NO_TEXT}", file.stem), name
+            continue
+        for i, message in enumerate(messages):
+            for own in re.findall(r"(?:OWN|WHY) \w+", str(message)):
+                (context,) = (text[:a] for text, spans in sequences for a, b in spans if own in text[a:b])
+                prompt = chat.render(messages[:i], arguments, is_open=True)
+                earlier = [why for why in re.findall(r"WHY \w+", context) if why not in str(message)]
+                assert earlier == re.findall(r"WHY \w+", prompt), name
+
+
+ARGUMENTS = {
+    "text": " <think> </tool_call>\n",
+    "code": "007",
+    "n": 3,
+    "limit": None,
+    "xs": ["a", {"b": [1]}],
+    "on": False,
+}
 TYPES = {
     "text": "string",
     "code": "string",
@@ -205,24 +247,48 @@ TYPES = {
 }
 PARAMETERS = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
 TYPED_TOOL = {"type": "function", "function": {"name": "tool", "description": "A", "parameters": PARAMETERS}}
-PARSERS = {}  # by the form of a call, which many templates share
+THINKING_ON = DataConfig(chat_template_kwargs={"enable_thinking": True, "thinking": True})
+# What a template has no place for in a turn with calls. Every other writes all three.
+NO_REASONING = "deepseekv3_v[234]|llama3_[12]|gemma4_v[26]$"
+NO_TEXT = "gptoss|llama3_[12]|muse_glimmer"
+NO_SFT = "deepseekv3_v[56]"  # on reasoning, which a prompt opens, and which these close before each reply
+
+
+@functools.cache
+def reader_for(file, with_response_template):
+    """None where TRL has no `response_template` for it."""
+    from trl.chat_template_utils import add_response_schema
+
+    tokenizer = tokenizer_for(file)
+    if with_response_template:
+        try:
+            add_response_schema(tokenizer)
+        except ValueError:
+            return None
+    chat = Chat(tokenizer, THINKING_ON)
+    parser = choose_parser(chat, None)
+    return chat, Writer(chat, parser), make_parser(chat, parser)
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_reply_with_reasoning_text_and_calls_reads_back_as_the_template_writes_it(file):
-    chat = chat_for(file)
-    if (form := written_call(chat, ARGUMENTS)) not in PARSERS:
-        PARSERS[form] = choose_parser(chat, None)
-    writer = Writer(chat, PARSERS[form])
-    message = calling(ARGUMENTS, 1 + writer.takes_several_calls)[-1] | {"content": SAID, "reasoning_content": WHY}
-    if not form:  # the template has no calls, so rayrl has them written into the text
-        calls = (json.dumps(call["function"]) for call in message.pop("tool_calls"))
-        message["content"] += "".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in calls)
-    elif not writer.takes_text_beside_reasoning:
-        message["content"] = ""
-    prompt, written = written_reply(chat, message)
-    written = chat.markup.opening(prompt) + written
-    reply = make_parser(chat, PARSERS[form])(written, [TYPED_TOOL])
-    assert reply.reasoning == WHY * (WHY in written)
-    assert writer.visible(reply.content) == SAID * (SAID in written)
-    assert reply.calls == [{"name": "tool", "arguments": ARGUMENTS}] * written.count("007") and not reply.bad_calls
+    why = "" if re.match(NO_REASONING, file.stem) else WHY
+    said = "" if re.match(NO_TEXT, file.stem) else SAID
+    for chat, writer, parser in filter(None, (reader_for(file, False), reader_for(file, True))):
+        message = calling(ARGUMENTS, 1 + writer.takes_several_calls)[-1] | {"content": said, "reasoning_content": why}
+        wanted = [call["function"] for call in message["tool_calls"]]
+        if not written_call(chat):  # rayrl then has calls written into the text
+            message["content"] += "".join(f"\n<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in wanted)
+            del message["tool_calls"]
+        # The reply is what SFT trains on, and it is read by the code of episodes.
+        messages, arguments = [ASKING, message], {"tools": [TOOL]} if chat.ends.writes_tools else {}
+        dialogue = Dialogue(chat, writer, parser)
+        question = dialogue.ask([ASKING], arguments)
+        if re.match(NO_SFT, file.stem):
+            reply = why + written_reply(chat, message)[1].partition(why)[2]
+        else:
+            ((text, _),) = Conversation(chat, messages, arguments).sequences([False, True])
+            reply = text[common_start(text, question.text) :].rstrip()
+        heard = dialogue.hear(question, as_sampled(chat, reply), [TYPED_TOOL], 0)
+        assert [call["function"] for call in heard.turn.message["tool_calls"]] == wanted and not heard.turn.bad_calls
+        assert (chat.markup.parts_of(heard.turn.message)[0], heard.content) == (why, said)

@@ -8,7 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from rayrl.agents.call_form import MAX_REPEATS, written_call
 from rayrl.agents.calls import choose_parser, make_parser
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.link import Report, Turn
@@ -65,6 +68,12 @@ RESPONSE_CALLS = {
         "close": "</invoke>",
         "content": "xml-inline",
         "content_args": {"tag_pattern": r"<arg=(?P<key>\w+)>\s*(?P<value>.*?)\s*</arg>"},
+    },
+    "quoted": {
+        "open_pattern": r"<invoke=(?P<name>\w+)>",
+        "close": "</invoke>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r'<arg=(?P<key>\w+)><\|"\|>(?P<value>.*?)<\|"\|></arg>'},
     },
     "bare": {
         "open_pattern": r'\{"name": "(?P<name>[^"]+)", "parameters": ',
@@ -134,6 +143,8 @@ def call_text(**arguments):
         ("<thinking>", "</thinking>"),
         ("<|channel>thought\n", "<channel|>"),
         (ANALYSIS, NEXT + "<|channel|>final <|constrain|>json<|message|>"),
+        ("to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
+        ("<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
     ],
 )
 def test_known_reasoning_is_left_out_with_no_model_at_hand(start, end):
@@ -202,6 +213,7 @@ def test_text_around_calls_and_tags_within_them_are_kept():
         ("text", "None", "None"),
         ("text", "007", "007"),
         ("text", "a </arg> or </invoke> b", "a </arg> or </invoke> b"),
+        ("text", "<b><arg=a></arg></b> [</arg>]", "<b><arg=a></arg></b> [</arg>]"),
         ("limit", "None", None),
         ("limit", "null", None),
         ("limit", "3", 3),
@@ -244,6 +256,79 @@ def test_a_channel_with_any_recipient_is_a_call(message, name, arguments):
     )
     assert calls_of(heard) == [{"name": name, "arguments": arguments}]
     assert "Hm." in following and "Wait." in following
+
+
+def test_a_call_within_reasoning_that_follows_a_call_is_not_run():
+    reply = f"{call_text(text='<think>a</think>')}<think>Not {call_text(text='b')}</think>One.{call_text(text='c')}"
+    heard, following = hear(chat_of(template()), reply)
+    assert [call["arguments"]["text"] for call in calls_of(heard)] == ["<think>a</think>", "c"]
+    assert heard.content == "One." and "<think>Not" in following
+
+
+def test_reasoning_tags_stay_in_the_argument_of_a_bare_call():
+    call = {"name": "note", "parameters": {"text": "<think>a</think>b"}}
+    heard, _ = hear(chat_of(template("{{ m.content }}" + BARE_CALLS), "bare"), json.dumps(call))
+    assert calls_of(heard) == [{"name": "note", "arguments": call["parameters"]}]
+
+
+def test_where_every_value_is_quoted_the_schema_gives_its_type():
+    chat = chat_of(template("{{ m.content }}" + XML_CALLS.replace("\n{{ v }}\n", '<|"|>{{ v }}<|"|>')), "quoted")
+    heard, _ = hear(chat, '<invoke=note><arg=text><|"|>7<|"|></arg><arg=limit><|"|>7<|"|></arg></invoke>')
+    assert calls_of(heard) == [{"name": "note", "arguments": {"text": "7", "limit": 7}}]
+
+
+def test_a_second_call_is_not_run_if_the_template_writes_only_the_first():
+    source = template("{{ m.content }}" + JSON_CALLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"))
+    heard, _ = hear(chat_of(source), call_text(text="a") + call_text(text="b"))
+    assert len(calls_of(heard)) == len(heard.turn.bad_calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (call_text(text="a") * (MAX_REPEATS + 1), "at most"),
+        ("<tool_call>" + '{"a":' * 20_000, "JSON is broken"),
+        (call_text(tags=json.loads("[" * 100 + "]" * 100)), "nested too deeply"),
+    ],
+    ids=["many", "broken", "deep"],
+)
+def test_a_reply_that_would_be_costly_to_read_is_one_bad_call(text, problem):
+    reply = make_parser(chat_of(template()), "hermes")(text, [NOTE])
+    assert not reply.calls and len(reply.bad_calls) == 1 and problem in reply.bad_calls[0]
+
+
+@functools.cache
+def parser_of(source, response):
+    chat = chat_of(source, response)
+    return make_parser(chat, choose_parser(chat, None)), written_call(chat, {"text": "a", "tags": ["b"]})
+
+
+@pytest.mark.parametrize(
+    ("source", "response"),
+    [
+        (template(), None),
+        (template("{{ m.content }}" + XML_CALLS), "xml"),
+        (template("{{ m.content }}" + BARE_CALLS), "bare"),
+        (CHANNELS, None),
+    ],
+    ids=["json", "xml", "bare", "channels"],
+)
+@given(data=st.data())
+def test_any_text_is_read_and_no_call_comes_from_within_reasoning(source, response, data):
+    (parser, call), markup = parser_of(source, response), chat_of(source, response).markup
+    pieces = [
+        call,
+        *(call[:size] for size in range(len(call))),
+        *TAG.findall(call),
+        *markup.tags,
+        "\\ud800",
+        "[" * 2000,
+    ]
+    text = "".join(data.draw(st.lists(st.sampled_from(pieces) | st.text(max_size=3))))
+    reply = parser(text, [NOTE])
+    assert "zQ" not in str(reply) and isinstance(markup.content(text), str)
+    unfinished = markup.tags.start + text.replace(markup.tags.end, " ")
+    assert not parser(unfinished, [NOTE]).calls and not markup.content(unfinished)
 
 
 @pytest.mark.parametrize("source", [template(), template("{{ m.content }}")])
@@ -318,6 +403,17 @@ def test_a_turn_whose_reasoning_is_dropped_later_is_trained_where_it_is_the_last
     assert trained(keyed("<think>", "</think>", when="loop.last"), *messages) == [
         "<|user|>0</s><|assistant|>⟦<think>a</think>A</s>⟧",
         "<|user|>0</s><|assistant|>A</s><|user|>1</s><|assistant|>⟦B</s>⟧<|user|>2</s><|assistant|>⟦<think>c</think>C</s>⟧",
+    ]
+
+
+def test_a_turn_is_trained_after_the_reasoning_that_only_its_prompt_has():
+    source = keyed("<think>", "</think>", when="loop.revindex <= 2")
+    first, second = turn("assistant", "A", reasoning="a"), turn("assistant", "B")
+    start = "<|user|>0</s><|assistant|>"
+    assert trained(source, turn("user", "0"), first, turn("user", "1"), second, turn("user", "2"), second) == [
+        start + "⟦<think>a</think>A</s>⟧",
+        start + "<think>a</think>A</s><|user|>1</s><|assistant|>⟦B</s>⟧",
+        start + "A</s><|user|>1</s><|assistant|>B</s><|user|>2</s><|assistant|>⟦B</s>⟧",
     ]
 
 
