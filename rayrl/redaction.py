@@ -67,6 +67,7 @@ _LITERAL = re.compile(  # `name = "…"`, `name: str = "…"`, `"name": "…"`, 
 )
 _QUOTED = re.compile(r"(?<=[\"'])[\w+/=.~-]{20,}(?=[\"'])")
 _WORD = re.compile(r"([A-Za-z][a-z]{0,19}([A-Z][a-z]{2,15})*|[A-Z]{1,15})(\d{1,2}[a-z]?)?|\d{0,3}[a-zB]?|(19|20)\d\d")
+_PLAIN = re.compile(r"[A-Za-z][a-z]{,14}([ _][A-Za-z][a-z]{,14})*|[A-Z]{,15}|\d{,11}")
 _PATH = re.compile(  # a key in base64 may begin with a slash too
     r"(~|\.\.?)?/(?!(?=([^A-Z]*[A-Z]){6})[A-Za-z0-9+/=]{39,}$).*|.*\.(jsonl?|ya?ml|txt|pem|key|py|csv|parquet)"
 )
@@ -75,7 +76,7 @@ _once = notices.Once()
 _known: set[str] = set()
 _variables: set[str] = set()  # that options say hold a key
 _forms: list[str] = []  # in which the known may be written, the longest first
-_unmistakable: list[str] = []  # those of them that are no word or number, and so never data
+_unmistakable: list[str] = []  # those of them that are no plain words or number, and so never data
 
 
 def learn(options: Mapping[str, Any] | None = None) -> None:
@@ -87,7 +88,7 @@ def learn(options: Mapping[str, Any] | None = None) -> None:
         if name.endswith("_env") and _is_likely(name.removesuffix("_env")):
             _variables.add(str(value))
     for name, value in os.environ.items():
-        if _holds_secret(name, value) or (_RUNS_OWN.fullmatch(name) and _is_keylike(value)):
+        if _holds_secret(name, value):
             found.append(value)
         found += (value[start:end] for start, end in _in_message(value))
         found += (part for key, part in re.findall(r"(\w+)=([^;\s]+)", value) if _holds_secret(key, part))
@@ -263,7 +264,7 @@ def _remember(secrets: Iterable[str], shortest: int = SHORTEST) -> None:
         _known.update(new)
         forms = {form for key in _known for form in _written_forms(key)}
         _forms[:] = sorted(forms, key=len, reverse=True)
-        _unmistakable[:] = [form for form in _forms if not re.fullmatch(r"[A-Za-z][a-z]{,14}|[A-Z]{,15}|\d{,11}", form)]
+        _unmistakable[:] = [form for form in _forms if not _PLAIN.fullmatch(form)]
 
 
 def _written_forms(key: str) -> set[str]:

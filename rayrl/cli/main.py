@@ -1,10 +1,12 @@
 """Chooses the command, and turns what goes wrong into one message and an exit code."""
 
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from typing import Any
 
 from rayrl import redaction
 from rayrl.config.options import suggest
@@ -46,6 +48,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.excepthook = _print_traceback
     try:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
         with suppress(OSError) if code else nullcontext():  # the terminal may be gone
@@ -58,6 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("rayrl: interrupted", file=sys.stderr)
         return commands.INTERRUPTED
+
+
+def _print_traceback(_: Any, error: BaseException, __: Any) -> None:
+    sys.stderr.write(redaction.mask("".join(traceback.format_exception(error))))
 
 
 def _dispatch(tokens: list[str]) -> int:

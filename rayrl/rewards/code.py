@@ -44,10 +44,10 @@ def code_of(function: Any) -> Code:
 def _digest(name: str, value: Any, constant: str) -> str:
     """Without the secrets in it, so that a renewed key is no change."""
     public = redaction.without_secrets(value, (name,))
-    has_secret = redaction.LEFT_OUT in str(public)
-    if has_secret:
+    if has_secret := redaction.LEFT_OUT in str(public):
         redaction.learn({name: value})
-    digest = hashlib.sha256((str(public) if has_secret else constant).encode(errors="replace")).hexdigest()[:16]
+        constant = str(_constant(public))
+    digest = hashlib.sha256(constant.encode(errors="replace")).hexdigest()[:16]
     return f"{redaction.LEFT_OUT} {digest}" if has_secret else digest
 
 

@@ -12,6 +12,7 @@ import yaml
 
 from rayrl import load_config, redaction
 from rayrl.check.network import require_private
+from rayrl.cli.main import main
 from rayrl.cluster.log_copier import LONGEST_LINE, masked, start_copier
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import RunError, UserError
@@ -101,6 +102,7 @@ ORDINARY = {
 def test_what_only_looks_like_a_secret_is_kept(monkeypatch):
     variables = {"TOKENIZERS_PARALLELISM": "false", "HF_TOKEN_PATH": "/home/me/token", "PWD": "/home/me/project"}
     variables |= {"SSH_AUTH_SOCK": "/tmp/agent.123", "MAX_TOKENS": "4096", "GIT_COMMIT": RANDOM, "KEY": "ground_truth"}
+    variables["FSSPEC_S3_ENDPOINT_URL"] = "http://127.0.0.1:9000"
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     options = make_config().model_dump(mode="json") | as_kwargs(ORDINARY)
@@ -131,10 +133,11 @@ def test_a_secret_is_masked_as_a_url_or_a_string_would_write_it():
     assert mask(f"{quote(key, safe='')} {json.dumps(key)} {key!r}") == "*** \"***\" '***'"
 
 
-def test_a_password_that_is_a_word_garbles_no_data(monkeypatch):
-    monkeypatch.setenv("PGPASSWORD", "postgres")
+@pytest.mark.parametrize("password", ["postgres", "blue elephant", "my_project", "12345678"])
+def test_a_password_of_plain_words_garbles_no_data(monkeypatch, password):
+    monkeypatch.setenv("PGPASSWORD", password)
     redaction.learn()
-    text = "/home/postgres/a.jsonl"
+    text = f"/home/{password}/a.jsonl"
     assert without_secrets(text) == mask_data(text) == Screen("", {}).text(text) == text != mask(text)
 
 
@@ -236,6 +239,14 @@ def test_secrets_reach_no_file_message_or_error(tmp_path, caplog, monkeypatch):
     write_report([tmp_path])
     assert "failed: https://me:***@example.org/a.jsonl?v=2&token=*** " in caplog.text
     assert "SECRET" not in caplog.text + str(error.value) and not left_in(tmp_path, "SECRET")
+
+
+def test_the_commands_traceback_is_masked(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    redaction.remember(KEY)
+    main(["--version"])
+    sys.excepthook(OSError, OSError(KEY), None)
+    assert capsys.readouterr().err == "OSError: ***\n"
 
 
 def test_saved_options_do_not_run_without_their_secrets(tmp_path):
