@@ -35,11 +35,13 @@ _HERMES = {
     "fields": {"calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True}},
 }
 _HEADER_REST = r"(?:(?! to=|<\|message\|>).){0,60}<\|message\|>"  # such as ` <|constrain|>json`
+# Bounded, or the search for it takes quadratic time.
+_RECIPIENT = r"(?:<\|channel\|>\w{1,20} ?to=| to=|to=)(?:functions\.)?(?P<name>[\w.-]{1,128}+)"
 _HARMONY = {
     "start_anchor": "\0",
     "fields": {
         "calls": {
-            "open_pattern": rf"(?:<\|channel\|>\w+)? ?to=(?:functions\.)?(?P<name>[\w.-]+){_HEADER_REST}",
+            "open_pattern": _RECIPIENT + _HEADER_REST,
             "close": ["<|call|>", "<|end|>"],
             "repeats": True,
             "content_args": {"strip": False},
