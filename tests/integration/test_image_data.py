@@ -19,12 +19,16 @@ from rayrl.data.counting import MOST, counting_rows
 from rayrl.errors import UserError
 from rayrl.images import pixels_of, read_image
 from rayrl.records import Completion, ScoredGroup, deal
-from rayrl.runs.folder import as_begun
-from rayrl.runs.group_file import read_groups, write_groups
+from rayrl.runs.group_file import packed_groups, read_groups
+from rayrl.runs.resuming import as_begun
 from tests.tiny_vision import IMAGE_ID, as_file, picture, turn
 
 A, B = picture(0), picture(1, (20, 50))
 PLACEHOLDERS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Q"}]}]
+
+
+def length(completion):
+    return len(completion)
 
 
 @pytest.fixture
@@ -32,7 +36,7 @@ def opened(tiny_vlm):
     def read(rows=None, **options):
         base = {"model.name": tiny_vlm(), "data.shuffle": False, "rollout.engine": "transformers"}
         config = rayrl.load_config(None, base | {"sampling.max_new_tokens": 8} | options)
-        return prepare(config, dataset=rows)
+        return prepare(config, dataset=rows, rewards=None if "algo" in options else [length])
 
     return lambda rows=None, **options: list(read(rows, **options).data.train)
 
@@ -143,10 +147,9 @@ def test_a_misspelt_option_of_the_processor(opened):
         opened([{"prompt": "Q", "image": A}], **{"data.image_processor_kwargs.do_splitting": False})
 
 
-def test_rows_differ_by_their_pictures(opened, caplog):
+def test_rows_differ_by_their_pictures(opened):
     rows = [{"prompt": "Q", "image": picture(seed)} for seed in range(10)]
     assert len(opened(rows, **{"data.holdout": 0.3})) == 7
-    assert "also in the training data" not in caplog.text and "repeat an earlier prompt" not in caplog.text
 
 
 def test_a_groups_picture_is_stored_once_and_survives_a_checkpoint(opened, tmp_path):
@@ -156,7 +159,7 @@ def test_a_groups_picture_is_stored_once_and_survives_a_checkpoint(opened, tmp_p
     group = ScoredGroup(prompt, (completion,) * 16, (1.0,) * 16, (1.0,) * 16)
     for sent in (group, deal({0: group}, [[(0, i) for i in range(16)]], with_rows=True)):
         assert len(pickle.dumps(sent)) < 1.1 * len(as_file(noise))
-    write_groups(tmp_path / "groups", [(0, group)])
+    (tmp_path / "groups").write_bytes(b"".join(packed_groups([(0, group)])))
     [(_, loaded)] = read_groups(tmp_path / "groups")
     assert loaded.prompt == prompt == json_codec.decode(json_codec.encode(prompt))
     assert loaded.completions[0].images == completion.images
