@@ -19,7 +19,6 @@ learner:
   updates_per_step: 2
   gradient_checkpointing: true
 optim:
-  lr: 1.0e-6
   warmup_ratio: 0.05
 eval:
   every: 20

@@ -142,7 +142,7 @@ def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], st
 
 def _try_rewards(ready: Prepared) -> None:
     if ready.rewards:
-        require_working_rewards(ready.rewards, ready.config, ready.first_rows, ready.data.chat.tokenizer)
+        require_working_rewards(ready.rewards, ready.config, ready.trial_rows, ready.data.chat.tokenizer)
 
 
 def _place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:

@@ -17,7 +17,7 @@ from PIL import ExifTags
 
 from rayrl.errors import UserError
 from rayrl.records import Image, Messages
-from rayrl.storage import is_url, path_of
+from rayrl.storage import is_file, is_url, path_of, read
 
 PLACE = "\ufdd0"  # Unicode keeps it for a program's own use
 TAG = "<image>"  # what people write there
@@ -74,6 +74,12 @@ def read_image(given: Any, max_pixels: int | None = None, folder: str = "") -> I
     return Image(data, *(size[::-1] if is_turned else size))
 
 
+def read_unless_stored(given: Any) -> Image | str:
+    """For an episode's worker, which lacks the keys of the run's stores: such a URL is left for its actor to read."""
+    found = unwrapped(given)
+    return found if isinstance(found, str) and re.match(r"(?!https?:|file:)\w+://", found) else read_image(found)
+
+
 def pixels_of(image: Image) -> PIL.Image.Image:
     return _upright_rgb(PIL.Image.open(io.BytesIO(image.data)))
 
@@ -126,9 +132,9 @@ def _bytes_of(given: Any, folder: str) -> bytes:
         return base64.b64decode(text[start.end() :])
     path = path_of(os.path.expanduser(text.removeprefix("file://")))
     places = [path] if is_url(path) or not folder else [path_of(folder) / str(path), path]
-    if not (found := next((place for place in places if place.is_file()), None)):
+    if not (found := next((place for place in places if is_file(place)), None)):
         raise OSError(f"there is no file {' or '.join(dict.fromkeys(str(place.absolute()) for place in places))}")
-    return found.read_bytes()
+    return read(found)
 
 
 def _check_size(size: tuple[int, int], max_pixels: int | None, name: str) -> None:

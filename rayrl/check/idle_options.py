@@ -1,6 +1,6 @@
 """Refuses an option that asks for something which the run would not do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from rayrl.algorithms import ALGORITHMS, losses
@@ -10,6 +10,7 @@ from rayrl.algorithms.roles import TEACHER
 from rayrl.algorithms.terms import correct_for_the_sampler
 from rayrl.config import Config
 from rayrl.config.options import all_options
+from rayrl.data.survey import Survey
 from rayrl.errors import UserError
 from rayrl.rewards import RewardPlan
 
@@ -46,6 +47,17 @@ def check_idle_options(config: Config, objective: Objective | None, rewards: Rew
     """`objective` is None if the model is only evaluated, and `rewards` if nothing is generated."""
     if idle := idle_options(config, objective, rewards):
         raise UserError("\n".join(f"`{key}` has no effect {reason}." for key, reason in idle.items()))
+
+
+def check_reward_sources(rewards: RewardPlan, surveys: Sequence[Survey]) -> None:
+    """Refuses a function that `reward.sources` keeps from every row. A sample of the rows cannot show that."""
+    sources = sorted({source for found in surveys for source in found.by_source})
+    for reward in rewards.rewards if all(found.is_complete for found in surveys) else ():
+        if not any(map(reward.applies_to, sources)):
+            raise UserError(
+                f"reward.sources gives {reward.name} the rows of {', '.join(reward.sources)}, and the data has none. "
+                f"Its sources are {', '.join(sources):.300}."
+            )
 
 
 def idle_options(config: Config, objective: Objective | None, rewards: RewardPlan | None) -> dict[str, str]:

@@ -19,6 +19,7 @@ from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, Inputs
 
 from .preflight import Prepared
 
+FIRST_ROWS = 100
 MAX_IMAGES = 1000  # of a source are read: spread evenly over a table, or the first of a stream
 
 
@@ -44,8 +45,10 @@ def _training_rows(data: Data, config: DataConfig) -> Iterator[str]:
     for survey, state in zip(data.surveys, data.train.state_dict()["sources"] if data.train else (), strict=False):
         if not survey.source.is_stream:
             yield str(state["fixed"])
-        elif config.repeatable or not survey.source.is_user_code:
-            yield from (str(state["num_bytes"]), *(row_text(_prompt_of(row)) for row in survey.examples))
+        elif not survey.source.is_user_code:
+            yield from (str(state["num_bytes"]), *map(row_text, itertools.islice(survey.source.examples(), FIRST_ROWS)))
+        elif config.repeatable:
+            yield from (row_text(_prompt_of(row)) for row in survey.examples)
 
 
 def _images_of(source: Source, config: DataConfig) -> list[str]:

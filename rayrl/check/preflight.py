@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
-from rayrl import notices
+from rayrl import notices, redaction
 from rayrl.agents import stand_ins
 from rayrl.agents.plan import AgentPlan, prepare_agent
 from rayrl.algorithms import ALGORITHMS
@@ -23,11 +24,11 @@ from rayrl.models.source import load_shape, load_tokenizer
 from rayrl.models.vision import Vision
 from rayrl.rewards import RewardPlan, prepare_rewards
 from rayrl.rewards.rows import row_problem
-from rayrl.runs.folder import recorded_options
 from rayrl.runs.hub import check_login
+from rayrl.runs.resuming import has_trained
 
 from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
-from .idle_options import check_idle_options
+from .idle_options import check_idle_options, check_reward_sources
 from .images import with_tower_settled
 from .installation import check_environment
 from .lengths import Lengths
@@ -35,6 +36,10 @@ from .model import check_model
 from .resolve import chosen_engine
 from .reward_models import check_reward_models
 from .roles import check_roles
+from .saved_model import as_saved, with_qlora_resolved
+
+MAX_TRIED_SOURCES = 50  # of a file
+EVALUATION_ARGUMENTS = ("rewards", "eval_dataset", "tools", "environment", "agent")
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,14 @@ class Prepared:
         return [row for found in self.data.surveys or self.data.eval_surveys for row in found.examples]
 
     @property
+    def trial_rows(self) -> list[Any]:
+        """A few prompts of each `data_source`, the evaluation's too: a reward may know only some."""
+        surveys = (*self.data.surveys, *self.data.eval_surveys)
+        return [
+            row for found in surveys for rows in islice(found.by_source.values(), MAX_TRIED_SOURCES) for row in rows
+        ]
+
+    @property
     def recorded(self) -> Config:
         """The config for the run's folder. A limit that followed the data stays unset, so it follows other data too."""
         return self.config.model_copy(update={"data": self.given_data})
@@ -64,6 +77,7 @@ def prepare(
 ) -> Prepared:
     """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
     generates = ALGORITHMS[config.algo].online or not trains
+    config = _with_what_python_gives(config, given, trains)
     for name in () if generates else ("filter", "rewards", "judge"):
         if given.get(name):
             raise UserError(f"algo {config.algo} samples no groups, so it cannot take `{name}`.")
@@ -84,12 +98,18 @@ def prepare(
         rewards = replace(
             rewards, keeps_flat=scores == "logged" or (scores == "valued" and config.sampling.mode == "off")
         )
+    if rewards and any(each.code and not each.built_in for each in rewards.rewards):
+        redaction.tell_withheld("rewards", "reward.pass_env", rewards.pass_env)
+    if agent:
+        redaction.tell_withheld("episodes", "agent.pass_env", config.agent.pass_env)
     if scores == "logged" and (functions or agent or config.reward.functions not in ((), ("math_answer",))):
         notices.SCORES_ONLY_LOGGED(algo=config.algo)
-    if not (trains and recorded_options(config)):  # a run that has begun cannot change them
+    if not (has_begun := trains and has_trained(config)):  # such a run cannot change them
         check_idle_options(config, objective if trains else None, rewards)
-    models = fingerprints(config, _model_options(config, objective if trains else None, rewards))
-    config = pinned(config, models)
+    named = _model_options(config, objective if trains else None, rewards)
+    config = with_qlora_resolved(config, named, trains)
+    models = fingerprints(config, named)
+    config = as_saved(pinned(config, models), trains)
     tokenizer, shape = load_tokenizer(config.model), load_shape(config.model)
     lengths = Lengths(config, shape, objective.roles if trains else (), generates, has_episodes=agent is not None)
 
@@ -121,6 +141,8 @@ def prepare(
         _check_data(config, data)
     if rewards:
         check_reward_models(config, rewards, trains, data.longest_found)
+    if rewards and data.surveys and not has_begun:
+        check_reward_sources(rewards, [*data.surveys, *data.eval_surveys])
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
@@ -133,6 +155,17 @@ def _model_options(config: Config, objective: Objective | None, rewards: RewardP
     held = [reward for reward in rewards.where(in_episode=False).rewards if reward.source is None] if rewards else []
     options |= {"reward.judge_model" if reward.style == "judge" else "reward.model" for reward in held}
     return ["model.name", *(option for option in sorted(options) if attrgetter(option)(config))]
+
+
+def _with_what_python_gives(config: Config, given: dict[str, Any], trains: bool) -> Config:
+    """The options of such a run still name the recipe's data and rewards, so they do not repeat it alone."""
+    needed = (name for name in config.from_python if trains or name in EVALUATION_ARGUMENTS)
+    if missing := [f"`{name}`" for name in needed if given.get(name) is None]:
+        raise UserError(
+            f"These options are those of a run that was given {' and '.join(missing)} from Python. Pass that to "
+            f"rayrl.{'train' if trains else 'evaluate'} again, or set from_python to [] to use what the options name."
+        )
+    return config.model_copy(update={"from_python": tuple(sorted(k for k, v in given.items() if v is not None))})
 
 
 def _check_outputs(config: Config) -> None:

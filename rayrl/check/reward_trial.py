@@ -64,8 +64,11 @@ def require_working_rewards(plan: RewardPlan, config: Config, prompts: Sequence[
         bench.require_a_score_for_each_source()
 
 
-def try_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tokenizer: Any) -> Iterator[str]:
-    """Lines that show how well each reward tells a ground truth from a wrong answer. It refuses what a run would."""
+def try_rewards(
+    plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tokenizer: Any, trial_rows: Sequence[Prompt] = ()
+) -> Iterator[str]:
+    """Lines that show how well each reward tells a ground truth from a wrong answer on `prompts`. It refuses what a
+    run would, which tries `trial_rows`."""
     shown, rewards = plan.where(in_episode=False).rewards, _functions_of(plan)
     if not (shown and config.reward.trial):
         return
@@ -73,7 +76,7 @@ def try_rewards(plan: RewardPlan, config: Config, prompts: Sequence[Prompt], tok
     bench = _Bench(plan, rewards, config, tokenizer)
 
     async def best_trial(reward: Reward) -> Trial | None:
-        await bench.require_working(reward, prompts)
+        await bench.require_working(reward, trial_rows or prompts)
         return await bench.best_trial(reward, answered or prompts)
 
     trials = bench.for_each_reward(best_trial) if rewards else {}

@@ -78,7 +78,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
         if agent:
             yield from try_episode(agent, chat, examples[0])
-        yield from try_rewards(plan, config, examples, tokenizer)
+        yield from try_rewards(plan, config, examples, tokenizer, ready.trial_rows)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
     yield f"\n{placement.describe()}"

@@ -9,12 +9,12 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-import fsspec
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
-from rayrl import notices
+from rayrl import notices, storage
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.storage import reaching
 
 from .arrow_files import arrow_rows, parquet_rows
 from .json_files import json_rows
@@ -44,7 +44,7 @@ def read_file(path: Path, config: DataConfig, once: notices.Once) -> Rows:
     if suffix in (".xls", ".ods"):
         raise UserError(f"{path} is a spreadsheet that rayrl cannot read; save it as .xlsx or CSV.")
     try:
-        with reaching(path), _open_bytes(path) as raw:
+        with _open_bytes(path) as raw:
             if suffix in _BINARY:
                 yield from _BINARY[suffix](raw, path)
                 return
@@ -56,7 +56,7 @@ def read_file(path: Path, config: DataConfig, once: notices.Once) -> Rows:
             raise UserError(f"{path} holds Parquet or Arrow data; give it a name that ends in .parquet or .arrow.")
         encoding = marked if (marked := json.detect_encoding(head)) != "utf-8" else config.encoding
         looks_like_json = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n").startswith(("{", "["))
-        with reaching(path), io.TextIOWrapper(_open_bytes(path), encoding, "surrogateescape") as text:
+        with io.TextIOWrapper(_open_bytes(path), encoding, "surrogateescape") as text:
             if suffix in JSON_SUFFIXES or (suffix not in DATA_SUFFIXES and looks_like_json):
                 yield from json_rows(text, path, config)
             else:
@@ -66,11 +66,10 @@ def read_file(path: Path, config: DataConfig, once: notices.Once) -> Rows:
 
 
 def _open_bytes(path: Path) -> IO[bytes]:
-    files, name = (fsspec.filesystem("file"), path) if isinstance(path, Path) else (path.fs, path.path)
     if path.suffix.lower() != ".zip":
-        return files.open(name, compression="infer")
+        return compr[infer_compression(path.name)](storage.reading(path), mode="r")
     # fsspec would read the first entry, whatever else there is.
-    with zipfile.ZipFile(path if isinstance(path, Path) else files.open(name)) as archive:
+    with zipfile.ZipFile(storage.reading(path)) as archive:
         names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
         if len(names) != 1:
             raise UserError(f"{path} holds {len(names)} files; unpack it and give the folder.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from rayrl.config.data import DataConfig
 from rayrl.errors import UserError
-from rayrl.storage import is_url, path_of, reaching
+from rayrl.storage import exists, is_file, is_folder, is_url, matching, path_of, size_of
 
 from .arithmetic import arithmetic_rows
 from .arrow_files import row_reader, with_undecoded_images
@@ -114,12 +114,13 @@ def _from_path(text: str, reader: ShapeReader, split: str) -> Source:
 
 
 def _whole(name: str, text: str, reader: ShapeReader, split: str) -> Source:
-    if is_url(text):
-        try:
-            with reaching(text):
-                return _from_url(name, text, reader, split)
-        except OSError as error:
-            raise UserError(f"{text} cannot be read: {error}") from None
+    try:
+        return (_from_url if is_url(text) else _from_this_machine)(name, text, reader, split)
+    except OSError as error:
+        raise UserError(f"{text} cannot be read: {error}") from None
+
+
+def _from_this_machine(name: str, text: str, reader: ShapeReader, split: str) -> Source:
     base, *parts = [text] if os.path.exists(text) else re.split(r":(?![^\[]*\])", text)  # not within brackets
     if base == "builtin" and parts:
         split = parts[1] if len(parts) > 1 else split
@@ -132,18 +133,18 @@ def _whole(name: str, text: str, reader: ShapeReader, split: str) -> Source:
 
     path = Path(base)
     name = name or _name_of(path.absolute())
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+    if exists(path / "state.json") or exists(path / "dataset_dict.json"):
         return _from_datasets(name, text, base, parts, split, reader)
-    if base and path.is_dir():
+    if base and is_folder(path):
         files = files_of_split(path, parts[-1] if parts else None, split)
     elif os.path.exists(text):
-        if not path.is_file():
+        if not is_file(path):
             raise UserError(f"{text} is not a regular file; rayrl needs to read it more than once.")
         files = [path]
     elif _is_hub_id(base) and len(parts) <= 2:
         return _from_datasets(name, text, base, parts, split, reader)
     else:
-        files = sorted(Path(match) for match in glob.glob(text, recursive=True) if os.path.isfile(match))
+        files = sorted(matching(Path("/" if text.startswith("/") else ""), text.lstrip("/")))
         refuse_mixed_splits(text, files, split)
     if not files:
         raise UserError(f"No file matches {text!r} (looking from {Path.cwd()}).")
@@ -154,14 +155,14 @@ def _from_url(name: str, text: str, reader: ShapeReader, split: str) -> Source:
     """A file, a folder, `folder:SPLIT` or a glob."""
     with_split = re.fullmatch(r"(.+://.+/[^/]*):(\w+)", text)
     path = path_of(with_split[1] if with_split else text)
-    if with_split or ("*" not in text and not path.is_file() and path.is_dir()):
+    if with_split or ("*" not in text and is_folder(path)):
         files = files_of_split(path, with_split and with_split[2], split)
     elif "*" in text:
         root, _, _ = text.partition("*")[0].rpartition("/")
-        files = sorted((file for file in path_of(root).glob(text[len(root) + 1 :]) if file.is_file()), key=str)
+        files = sorted(matching(path_of(root), text[len(root) + 1 :]), key=str)
         refuse_mixed_splits(text, files, split)
     else:
-        files = [path] if path.is_file() else []
+        files = [path] if is_file(path) else []
     if not files:
         raise UserError(f"No file matches {text!r}.")
     return _from_files(name or _name_of(path), text, files, reader)
@@ -172,11 +173,12 @@ def _from_files(name: str, label: str, files: list[Path], reader: ShapeReader) -
         for file in files:
             yield from read_file(file, reader.config, reader.once)
 
-    num_bytes = sum(file.stat().st_size or 0 for file in files)
+    num_bytes = sum(size_of(file) or 0 for file in files)
     return Source(name, label, rows, reader, reader.config.streaming, num_bytes=num_bytes)
 
 
 def _name_of(path: Path) -> str:
+    path = Path(str(path).partition("?")[0]) if is_url(path) else path  # a query may hold a key
     return re.sub(r"[^\w.-]+", "_", uncompressed(path).stem).strip("_") or "data"
 
 

@@ -37,6 +37,7 @@ class Survey:
     source: Source
     is_complete: bool = True  # whether every row was read
     examples: list[Record] = field(default_factory=list)  # the first usable rows
+    by_source: dict[str, list[Prompt]] = field(default_factory=dict)  # the first few of each `data_source`
     prompt_lengths: list[int] = field(default_factory=list)  # one for each usable row
     response_lengths: list[int] = field(default_factory=list)
     longest: int = 0  # the tokens of a prompt with its response
@@ -56,7 +57,10 @@ class Survey:
             return None
         self.other_columns |= dict.fromkeys(example.other_columns)
         self.examples += [record] * (len(self.examples) < NUM_EXAMPLES)
-        self.prompt_lengths.append(len((record if isinstance(record, Prompt) else record.prompt).token_ids))
+        prompt = record if isinstance(record, Prompt) else record.prompt
+        if len(rows := self.by_source.setdefault(prompt.source, [])) < NUM_EXAMPLES:
+            rows.append(prompt)
+        self.prompt_lengths.append(len(prompt.token_ids))
         self.response_lengths += [] if isinstance(record, Prompt) else [len(c.token_ids) for c in record.completions]
         self.longest = max(self.longest, num_tokens(record))
         return record

@@ -26,7 +26,8 @@ MAX_THUMBNAILS = 8  # of a prompt or an episode
 _OF_EPISODES = ("ending", "messages", "num_opening", "turn_rewards")
 
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def _on_disk(method: Callable[Concatenate["RunLogs", P], T]) -> Callable[Concatenate["RunLogs", P], T]:

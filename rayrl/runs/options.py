@@ -39,13 +39,16 @@ KEPT_UNLESS_GIVEN = (
     "data.max_prompt_tokens",
     "data.max_tokens",
     "data.max_skipped_share",
+    "data.train_on_eval",
+    "data.repeatable",
     "agent.max_tokens",
     "optim.lr",
     "checkpoint.every_minutes",
     "from_python",
     "lora.export",
 )
-BEFORE_THE_OPTION = {"data.max_skipped_share": 1.0}  # what applied to a run whose record lacks it
+# What applied to a run whose record lacks the option.
+BEFORE_THE_OPTION = {"data.max_skipped_share": 1.0, "data.train_on_eval": True, "data.repeatable": False}
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ def listing(folder: Any) -> dict[str, bool]:
         if not is_url(folder):
             with os.scandir(folder) as entries:
                 return {entry.name: entry.is_dir() for entry in entries}
-        found = {info["name"].rstrip("/"): info["type"] == "directory" for info in folder.fs.ls(folder.path, True)}
+        found = {
+            info["name"].rstrip("/"): info["type"] == "directory" for info in folder.fs.ls(folder.path, detail=True)
+        }
         own = folder.path.strip("/")  # a store may list a file, or a folder's marker, under the folder's own name
         return {name.rpartition("/")[2]: kind for name, kind in found.items() if name.strip("/") != own}
 

@@ -13,6 +13,7 @@ import PIL.Image
 import pytest
 
 import rayrl
+from rayrl.check.inputs import inputs_of
 from rayrl.check.preflight import prepare
 from rayrl.data import json_codec, read_rows
 from rayrl.data.counting import MOST, counting_rows
@@ -20,7 +21,7 @@ from rayrl.errors import UserError
 from rayrl.images import pixels_of, read_image
 from rayrl.records import Completion, ScoredGroup, deal
 from rayrl.runs.group_file import packed_groups, read_groups
-from rayrl.runs.resuming import as_begun
+from rayrl.runs.resuming import IMAGES, as_begun
 from tests.tiny_vision import IMAGE_ID, as_file, picture, turn
 
 A, B = picture(0), picture(1, (20, 50))
@@ -145,6 +146,17 @@ def test_the_models_own_image_token_in_text_is_no_picture(opened, caplog):
 def test_a_misspelt_option_of_the_processor(opened):
     with pytest.raises(UserError, match=re.escape("image_processor_kwargs.do_splitting is no option")):
         opened([{"prompt": "Q", "image": A}], **{"data.image_processor_kwargs.do_splitting": False})
+
+
+def test_a_runs_fingerprint_follows_the_files_of_its_images(tiny_vlm, tmp_path):
+    def found(image):
+        image.save(path := tmp_path / "a.png")
+        config = rayrl.load_config(None, {"model.name": tiny_vlm(), "algo": "sft"})
+        return inputs_of(prepare(config, dataset=[{"prompt": "Q", "response": "A", "image": str(path)}]), {}).data[
+            IMAGES
+        ]
+
+    assert found(A) == found(A) != found(picture(2))
 
 
 def test_rows_differ_by_their_pictures(opened):

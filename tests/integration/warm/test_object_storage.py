@@ -15,18 +15,10 @@ import rayrl
 from rayrl.config.data import DataConfig
 from rayrl.data import read_rows
 from rayrl.runs import RunFolder
-from tests.integration.object_store import MINIO, running_s3
 from tests.integration.warm.runs import ROWS, assert_as_if_unbroken, train
 from tests.unit.runs.samples import make_config
 
-pytestmark = pytest.mark.skipif(not MINIO, reason="needs MinIO's server: `minio` on the PATH")
 LINES = "\n".join(map(json.dumps, ROWS)).encode()
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    with running_s3(tmp_path_factory.mktemp("s3")) as bucket:
-        yield bucket
 
 
 def names(folder):
@@ -59,6 +51,7 @@ def test_a_run_on_two_ranks_resumes_on_one_with_nothing_on_disk(bucket, tiny_lla
     result = train(tiny_llama, "s3://runs/a", options)
     assert str(result.final_dir) == "s3://runs/a/final" and os.listdir(tmp_path) == []
     assert_as_if_unbroken(result, tiny_llama, "sft")
+    assert (bucket / "a/logs/learner-0.log").read_text()
     assert {"config.yaml", "report.html", "tb"} <= set(names(bucket / "a")) and "attempts" not in names(bucket / "a")
     assert train(tiny_llama, "s3://runs/a", options).metrics == result.metrics
     with pytest.raises(rayrl.UserError, match="is not a run's folder"):
