@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+from rayrl import redaction
 from rayrl.records import Completion, GroupSummary, RolloutGroup, ScoredGroup, Verdict, episode_metrics
 
 from .groups import without_turn_rewards
@@ -86,7 +87,7 @@ def combine(
         for reward, each in own.items():
             if isinstance(each, Score):
                 logged |= {f"{reward.name}/{key}": value for key, value in each.metrics.items()}
-                notes[index] |= {f"{reward.name}/{key}": text for key, text in each.notes.items()}
+                notes[index] |= {f"{reward.name}/{key}": redaction.mask(text) for key, text in each.notes.items()}
             else:
                 notes[index][f"{reward.name}/failure"] = each.kind
         for name, value in logged.items():

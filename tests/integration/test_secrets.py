@@ -84,6 +84,7 @@ def test_a_run_that_is_killed_has_left_no_key(tiny_agent, tmp_path):
             "reward": {"functions": "mine.py:grade", "kwargs": {"grade": arguments}, "pass_env": "HF_TOKEN"},
             "sampling": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 12},
             **{"eval.max_prompts": 4, "checkpoint.every": 1, "checkpoint.snapshot_every": 1, "cluster.threads": 1},
+            "reward.num_workers": 1,
             "reward.trial": False,  # what the reward printed there would be on the terminal
         }
         (tmp_path / "task.yaml").write_text(yaml.safe_dump(config))

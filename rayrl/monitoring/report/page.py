@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jinja2
 
+from rayrl import storage
 from rayrl.errors import UserError
-from rayrl.runs.atomic import write_file
 
 from . import charts, panels
 from .reading import read_run
@@ -50,9 +50,9 @@ def write_report(run_dirs: Sequence[Path]) -> Path:
     )
     target = paths[0] / "report.html"
     try:
-        write_file(target, html.encode(errors="replace"))
+        storage.write(target, html.encode(errors="replace"))
     except OSError as error:
-        raise UserError(f"{target} cannot be written: {error.strerror}") from None
+        raise UserError(f"{target} cannot be written: {error.strerror or error}") from None
     return target
 
 

@@ -65,7 +65,7 @@ def test_console_logging_nests_and_disarms_control_characters(capsys):
             logger.info("四 %s", "\x1b[2J\r\x9b\u202e")
         logger.info("100% of https://me:password@host/")
     logger.info("not shown")
-    assert capsys.readouterr().err == "四 \\x1b[2J\\r\\x9b\\u202e\n100% of https://host/\n"
+    assert capsys.readouterr().err == "四 \\x1b[2J\\r\\x9b\\u202e\n100% of https://me:***@host/\n"
     assert logger.handlers == [] and logger.propagate
 
 
