@@ -136,7 +136,7 @@ class Lease:
         if not (numbers := self._numbers()):
             return 0, {}
         file: Any = self._file(numbers[-1])
-        read = partial(file.fs.cat_file, file.path, 0, 4096) if storage.is_url(file) else file.read_bytes
+        read = partial(file.fs.cat_file, file.path, start=0, end=4096) if storage.is_url(file) else file.read_bytes
         try:  # in one request, since its owner may rewrite it at any moment
             return numbers[-1], json.loads(storage.call(file, read))
         except (FileNotFoundError, ValueError):  # just released, or not yet filled
