@@ -58,6 +58,15 @@ STEP_MUST_END = Notice(
     "since step {saved_step} is lost, and it resumes from there."
 )
 MERGING = _info("Merging the adapter into the {weights} of {model}.")
+SAVING_FLOAT32 = _info("Saving in float32, since bfloat16 would lose over a tenth of what was learned.")
+COMPUTES_IN_FLOAT32 = Notice(
+    "Computing in float32, since bfloat16 would lose over a tenth of what {model} has learned. "
+    "`--model.dtype bfloat16` is faster, and takes less memory."
+)
+SAVED_OPTION_USED = _info("{option} is {value}, as in the run that trained this model.")
+SAVED_OPTION_UNUSED = _info(
+    "The starting model was trained with {option} {value}. This run has none unless you give it."
+)
 ANSWERS_WRITTEN = _info("The answers are in {folder}.")
 PUSHED = _info("Pushed the model to {repo}.")
 
@@ -143,6 +152,7 @@ FORMAT_1_READS_DIFFERENTLY = Notice(
     "version of rayrl understands its rows otherwise: see `rayrl data`."
 )
 VALUES_NOT_SAVED = _info("Checkpoints leave out the data's {type} values; a resume reads those rows again.")
+BEST_SET_ASIDE = Notice("best/ was chosen by another evaluation, so it is now {folder}, and the search starts anew.")
 STARTING_AGAIN = Notice(
     "The last attempt reached step {step} but left no checkpoint, so training starts again. Its logs are now in "
     "{folder}."
@@ -158,8 +168,11 @@ LIMIT_BEFORE_SCORE = Notice(
     "An episode of {row} reached a limit before it gave a score. Such an episode gets the lowest score of its group, "
     "if that has any."
 )
+TOOL_FAILED = Notice("{name} raised on {row}. The model gets the error as the result of its call.\n{detail}")
+TOO_MANY_KINDS = Notice("{name} has failed in {count} ways. Further ones are only counted.")
 CLOSE_FAILED = Notice("The environment's `close` failed:\n{detail}")
 ENGINE_REFUSED = Notice("An engine refused {row}. Such groups get no score, and are counted: {error}")
+GROUP_GIVEN_UP = Notice("An actor was lost each of the {count} times that {row} was launched, so it gets no score.")
 TEACHER_REFUSED = Notice("The teacher refused a group. Such groups are left out, and counted: {error}")
 NO_ACCURACY = Notice("{name} gets no accuracy at step {step}: {cause}.")
 NOT_FINITE = Notice("Step {step}: the gradient was not finite, so an update was skipped.")
@@ -168,6 +181,8 @@ ALL_MASKED = Notice("Step {step}: every token of an update was masked, so it was
 # Faults of actors and of storage
 RESTARTING = Notice("Restarting {name}: {reason}.")
 GIVEN_UP = Notice("{name} is no longer restarted.")
+GIVEN_UP_FOR_NOW = Notice("{name} keeps failing. If the run goes on without it, it is tried again in {minutes:g} min.")
+GROUPS_LOST = Notice("{count} scored groups were lost with their node, and are generated again.")
 SAVED_AFTER_ERROR = _info("Step {step} is saved. Once the cause is mended, the same command resumes from there.")
 NOT_SAVED_AFTER_ERROR = Notice("The error came in the middle of step {step}, so nothing is saved. {loss}")
 SAVE_FAILED = Notice("Step {step} could not be saved ({error}). Earlier checkpoints are whole.")
@@ -176,5 +191,9 @@ PRUNE_FAILED = Notice("Step {step} is saved, but older checkpoints could not be 
 CHECKPOINT_DAMAGED = Notice("{folder} is damaged ({damage}). {fate}; going back to step {step}.")
 LOG_HAS_GAP = Notice("{path} has lost rows since step {step} was saved; it will have a gap.")
 LOGS_NOT_SENT = Notice("The logs could not be sent to {remote} ({error}). They are in {local}.")
-NOT_LOCKED = Notice("{path} cannot be locked ({cause}): make sure that no other run uses it.")
-NOT_MASKED = Notice("{path} could not be checked for secrets ({cause}).")
+LEASE_HELD = _info("{folder} was last used on {host}. Waiting up to {seconds:g} s to see whether that run has ended.")
+MASKED_FOR_MODEL = Notice(
+    "An observation held a key, and the model reads *** in its place. If it is part of the task, set "
+    "agent.mask_secrets false."
+)
+WITHHELD = _info("Your {code} run without {names}. If they need one, name it in {option}.")
