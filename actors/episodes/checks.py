@@ -5,23 +5,13 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
+from rayrl.agents.sizes import size_of
 from rayrl.data import json_codec
 from rayrl.errors import Unusable
 from rayrl.images import as_written
 from rayrl.records import Messages
 
-MAX_DEPTH = 64  # pickle, Ray, the logs and checkpoints all recurse
 MAX_STOPS, MAX_STOP_CHARS = 64, 1000  # an engine looks for each after every token
-
-
-def size_of(value: Any) -> int:
-    """About the characters that it takes to write it. Raises ValueError if it is nested too deeply."""
-    size, level = 0, [value]
-    for _ in range(MAX_DEPTH):
-        size += sum(len(each) if isinstance(each, str) else 1 for each in level)
-        if not (level := [item for each in level for item in _items(each)]):
-            return size
-    raise ValueError(f"A message, a tool call or a result is nested over {MAX_DEPTH} deep.")
 
 
 def require_savable(messages: Messages) -> None:
@@ -41,9 +31,3 @@ def stop_strings(options: Mapping[str, Any]) -> list[str]:
     if len(stop) > MAX_STOPS or not all(isinstance(each, str) and len(each) <= MAX_STOP_CHARS for each in stop):
         raise Unusable(f"`stop` may be at most {MAX_STOPS} strings of up to {MAX_STOP_CHARS:,} characters")
     return [each.encode(errors="replace").decode() for each in stop]
-
-
-def _items(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return [*value, *value.values()]
-    return value if isinstance(value, list | tuple | set | frozenset) else ()

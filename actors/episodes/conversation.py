@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from rayrl import notices
 from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
-from rayrl.agents.link import CHARS_PER_TOKEN, Report, Schema, Turn, ends_of
+from rayrl.agents.link import Report, Schema, Turn
 from rayrl.agents.plan import AgentPlan
+from rayrl.agents.sizes import CHARS_PER_TOKEN, ends_of, size_of
 from rayrl.agents.transcript import Transcript, as_completion, with_images
 from rayrl.agents.writing import Writer
 from rayrl.errors import LimitReached, Refused, Unusable, UserError
@@ -27,7 +28,7 @@ from rayrl.rewards.results import Failure, failed
 from rayrl.rewards.view import Group
 from rayrl.seeds import derive_seed
 
-from .checks import require_savable, size_of, stop_strings, wanted_tokens
+from .checks import require_savable, stop_strings, wanted_tokens
 
 # Options that change what is sampled, each with the values that do not.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -196,14 +197,14 @@ class Conversation:
 
     async def _refuse_if_huge(self, messages: Messages, arguments: Mapping[str, Any]) -> None:
         """Tokenising holds up the actor for a second a megabyte, so a prompt that cannot fit is found without that."""
-        size, most = size_of([as_written(messages), arguments]), self._config.longest_rollout
-        if size - self._num_chars > LONG_CHARS and (
-            size > CHARS_PER_TOKEN * most or await self._has_more_tokens(messages, arguments, 2 * most)
-        ):
+        max_tokens = self._config.longest_rollout
+        size = size_of([as_written(messages), arguments], max_chars := max(LONG_CHARS, CHARS_PER_TOKEN * max_tokens))
+        has_grown = size - self._num_chars > LONG_CHARS
+        if size > max_chars or (has_grown and await self._has_more_tokens(messages, arguments, 2 * max_tokens)):
             self.transcript.limit = "max_tokens"
-            self._refuse_if_first(f"{size:,} characters")
+            self._refuse_if_first(f"{size:,} characters or more")
             raise LimitReached("max_tokens")
-        self._num_chars = min(size, CHARS_PER_TOKEN * most)
+        self._num_chars = size
 
     async def _has_more_tokens(self, messages: Messages, arguments: Mapping[str, Any], limit: int) -> bool:
         writer, count = self._setting.writer, 0

@@ -15,6 +15,7 @@ from rayrl.data.messages import MAX_TURNS, read_messages
 from rayrl.errors import LimitReached, Refused, Unusable, UserError
 from rayrl.images import unwrapped
 from rayrl.models.chat import call_arguments
+from rayrl.models.markup import REASONING_KEYS
 
 from .conversation import Conversation
 
@@ -169,6 +170,8 @@ def _response(body: dict[str, Any], asked: ChatRequest) -> web.Response:
 
 def _as_held(message: dict[str, Any]) -> dict[str, Any]:
     """Without what clients add to a reply that they send back, which a template might write out."""
+    if odd := [key for key in REASONING_KEYS if not isinstance(message.get(key, ""), str)]:
+        raise UserError(f"A message's `{odd[0]}` must be text, not {message[odd[0]]!r:.80}.")
     if "images" in message:
         if not isinstance(message["images"], list):
             raise UserError(f"A message's `images` must be a list, not {message['images']!r:.80}.")

@@ -19,7 +19,6 @@ from rayrl.rewards.groups import joined
 from rayrl.rewards.results import Failure, failed
 from rayrl.seeds import derive_seed
 
-from .checks import size_of
 from .conversation import Conversation, Setting
 from .endpoint import Endpoint
 from .pool import Worker, WorkerPool
@@ -105,7 +104,6 @@ class Episodes:
                 self.running[conversation] = worker = await self._pool.begin(job)
                 if isinstance(report := await self._serve(worker, conversation), Failure):
                     return Report(failure=report)
-            size_of(report.extra_info)
             # An exception may have left anything half done. At a limit, it is only the client's for the refusal.
             is_reusable = not report.has_leaked and (not report.failure or bool(conversation.transcript.limit))
             return report

@@ -22,9 +22,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from rayrl.agents.link import Job, Policy, Report, ends_of
+from rayrl.agents.link import Job, Policy, Report
 from rayrl.agents.plan import AgentPlan
 from rayrl.agents.programs import Program
+from rayrl.agents.sizes import ends_of
 from rayrl.errors import UserError
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import failed

@@ -3,13 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rayrl.images import PLACE
 from rayrl.records import Completion, Image, Messages, Prompt
 from rayrl.rewards.results import Failure, Result
 from rayrl.rewards.view import Group
 
 Schema = dict[str, Any]  # of a tool, in OpenAI's form
-CHARS_PER_TOKEN = 32  # a text with more for each token that it may have is not worth tokenising
 
 
 @dataclass(frozen=True)
@@ -63,12 +61,3 @@ class Policy(Protocol):
 
     def as_group(self) -> Group:
         """The episode so far, for a reward function."""
-
-
-def ends_of(observation: str, max_tokens: int) -> tuple[str, int]:
-    """Without the middle of a text that is far too long, and how many characters that had. Pictures then come first."""
-    half, num_images = CHARS_PER_TOKEN * max_tokens // 2, observation.count(PLACE)
-    if (num_gone := len(observation) - num_images - 2 * half) <= 0:
-        return observation, 0
-    text = observation.replace(PLACE, "")
-    return PLACE * num_images + text[:half] + text[-half:], num_gone

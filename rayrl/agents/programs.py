@@ -18,8 +18,9 @@ from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Failure, Score, failed, read_score
 
 from . import openrlhf
-from .link import CHARS_PER_TOKEN, Job, Policy, Report
+from .link import Job, Policy, Report
 from .plan import AgentPlan, load_tools
+from .sizes import CHARS_PER_TOKEN, size_of
 from .tools import Tool, answer_calls, as_message, is_observation
 from .verl import VerlTool, for_episode
 
@@ -75,7 +76,9 @@ class Program:
             has_verl = any(isinstance(tool, VerlTool) for tool in self._tools.values())
             found = counts | ({"tool_rewards": data.tool_rewards} if has_verl else {}) | data.extra_fields
             # As plain data: the processes that it passes through have not loaded the user's classes.
-            self._report.extra_info = json.loads(json.dumps(found, default=_plain, skipkeys=True))
+            found = json.loads(json.dumps(found, default=_plain, skipkeys=True))
+            size_of(found)  # which refuses what is nested too deeply to pass on
+            self._report.extra_info = found
 
     def _if_long_cut(self, message: dict[str, Any]) -> dict[str, Any]:
         is_long = len(message["content"]) > CHARS_PER_TOKEN * self._plan.config.agent.max_observation_tokens

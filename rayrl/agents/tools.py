@@ -13,8 +13,9 @@ import numpy as np
 import PIL.Image
 
 from rayrl.errors import UserError
-from rayrl.images import PART_TYPES, PLACE, read_image, unwrapped
+from rayrl.images import PART_TYPES, PLACE, read_unless_stored, unwrapped
 from rayrl.records import Image, Messages
+from rayrl.rewards.results import failed
 from rayrl.rewards.signatures import is_async
 
 from .link import Report, Schema, Turn
@@ -82,6 +83,8 @@ def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, 
     with_threads.shutdown(wait=False)
     if any(isinstance(result, Future) or inspect.isawaitable(result) for result in results):
         results = runner.run(_settle(results))
+    for error in (failed(each) for each in results if isinstance(each, BaseException) and each.__traceback__):
+        report.tool_errors.setdefault(error.place, error)
     results += map(ValueError, turn.bad_calls)
     report.num_tool_errors += sum(isinstance(result, BaseException) for result in results)
     labels = [{"name": call["function"]["name"], "tool_call_id": call["id"]} for call in calls]
@@ -99,7 +102,7 @@ def as_message(role: str, result: Any) -> dict[str, Any]:
         return {"role": role, "content": str(result)}
     items = result if isinstance(result, list | tuple) else [result]
     is_image = [not (isinstance(item, str) or _is_text_part(item)) for item in items]
-    images = list(map(read_image, itertools.compress(items, is_image)))
+    images = list(map(read_unless_stored, itertools.compress(items, is_image)))
     texts = (PLACE if skip else x if isinstance(x, str) else x["text"] for x, skip in zip(items, is_image, strict=True))
     return {"role": role, "content": "".join(texts), **({"images": images} if images else {})}
 

@@ -14,7 +14,7 @@ from rayrl.records import Messages
 
 from .call_form import writes, written_call
 from .calls import CALL_FORM, reads_back
-from .link import ends_of
+from .sizes import ends_of
 
 _TAG = re.compile(r"<\S+>|\[\S+\]")
 

@@ -38,7 +38,7 @@ class RewardConfig(NamesModels):
     timeout: PositiveFloat = 10.0
     """Seconds that one call may run."""
     max_memory_gb: PositiveFloat = 4.0
-    """Memory that a worker may take beyond what it holds once the functions are loaded."""
+    """Memory that a worker, or any one process that it starts, may take beyond what it held once loaded."""
     max_failures: PositiveInt = 32
     """Stop when a function has failed on this many completions in a row, over at least three groups."""
     trial: bool = True

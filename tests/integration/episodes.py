@@ -17,8 +17,11 @@ from rayrl.actors.episodes.runner import Episodes
 from rayrl.actors.reward.scorer import Scorer
 from rayrl.check.preflight import prepare
 from rayrl.models.chat import Chat
+from rayrl.monitoring.report import panels
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
+from rayrl.rewards.questions import as_text
 from rayrl.runs.group_file import packed_groups
+from rayrl.runs.jsonl import read_rows
 from rayrl.runs.logs import RunLogs
 
 FOREIGN = Path(__file__).parent / "foreign"
@@ -136,11 +139,16 @@ def post(base_url, api_key, body, timeout=None):
 
 
 def pass_on(group, folder):
-    """Does what the other actors, a checkpoint and the logs do with a scored group."""
+    """Does what the other actors, a checkpoint, the logs and the report do with a scored group."""
     group = pickle.loads(pickle.dumps(group))
     list(packed_groups([(0, group)]))
     with closing(RunLogs(folder)) as logs:
         logs.write_samples(1, [group])
+    (row,) = read_rows(folder / "samples.jsonl")
+    (folder / "samples.jsonl").unlink()
+    for written, completion in zip(row["completions"], group.completions, strict=True):
+        panels.turns(row, written)
+        as_text(completion.episode.messages)
 
 
 def one_episode(model, write, options=None, **given):

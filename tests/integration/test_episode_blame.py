@@ -5,17 +5,20 @@ import contextlib
 import json
 import re
 import shutil
-from unittest.mock import patch
+from unittest.mock import AsyncMock, MagicMock, patch
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from rayrl.actors.engines.base import Generation
 from rayrl.actors.episodes.conversation import Conversation
 from rayrl.actors.workers import ToWorker
+from rayrl.agents import call_form
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.tools import schema_of
 from rayrl.agents.writing import Writer
+from rayrl.errors import Refused
 from tests.integration.episodes import call, found_the_cup, look, one_episode, pass_on, post, said, scripted, serving
 
 ROOMY = {"sampling.max_new_tokens": 1500, "agent.max_tokens": 1900, "data.max_prompt_tokens": 99}
@@ -91,11 +94,14 @@ def tool_run(long_agent, tmp_path_factory):
         yield episode
 
 
-@pytest.mark.parametrize("depth", [100, 300, 600])
-def test_a_call_that_is_nested_too_deeply_fails_its_episode(tool_run, agent_run, depth):
+@pytest.mark.parametrize(
+    ("depth", "parsers_limit", "ending"), [(600, call_form.MAX_DEPTH, "done"), (300, 999, "error")]
+)
+def test_a_deeply_nested_call_costs_its_episode_at_most(tool_run, agent_run, depth, parsers_limit, ending):
     asked = {"messages": HELLO, "tools": [schema_of(look)]}
-    for found in (tool_run(nested_call(depth)), agent_run([asked], nested_call(depth))):
-        assert (found.episode.ending, said(found.episode, "assistant")) == ("error", [nested_call(depth)])
+    with patch.object(call_form, "MAX_DEPTH", parsers_limit):
+        for found in (tool_run(nested_call(depth)), agent_run([asked], nested_call(depth))):
+            assert found.episode.ending == ending and nested(depth) in said(found.episode, "assistant")[0]
     assert tool_run(call(key="a")).score == 1
 
 
@@ -103,6 +109,7 @@ def test_a_call_that_is_nested_too_deeply_fails_its_episode(tool_run, agent_run,
     ("body", "ending"),
     [
         ({"messages": [HELLO[0] | {"images": False}]}, "done"),
+        ({"messages": [HELLO[0] | {"reasoning_content": 5}]}, "done"),
         ({"messages": HELLO, "stop": ["x"] * 10_000}, "done"),
         ({"messages": calling(nested(300))}, "error"),
         ({"messages": [*HELLO, {"role": "assistant", "tool_calls": "{'name': 'a', 'id': 1j}"}, *HELLO]}, "error"),
@@ -137,6 +144,18 @@ def test_only_the_engines_own_failure_is_raised(agent_run, tiny_agent):
         one_episode(tiny_agent, die, tools=[look], rewards=found_the_cup)
 
 
+@pytest.mark.parametrize("reader", ["decode", "markup.read"])
+def test_a_single_reply_that_cannot_be_read_costs_its_group_and_no_engine(reader):
+    from rayrl.actors.rollout import RolloutActor
+
+    actor = RolloutActor.__new__(RolloutActor)  # without Ray
+    actor._episodes, actor._version = None, 0
+    actor._chat = MagicMock(**{"decode.return_value": "", f"{reader}.side_effect": RecursionError})
+    actor._engine = AsyncMock(**{"generate.return_value": [Generation([7], [-1.0], True)]})
+    with pytest.raises(Refused, match="could not be read"):
+        asyncio.run(actor.generate(MagicMock(stop=())))
+
+
 def test_what_an_executor_passes_on_fails_its_own_episode(tiny_agent, tmp_path):
     from rayrl.agents.openrlhf import AgentInstanceBase, MultiTurnAgentExecutor
 
@@ -164,6 +183,24 @@ def test_what_an_executor_passes_on_fails_its_own_episode(tiny_agent, tmp_path):
         found = [run.group(row) for row in range(len(rows))]
     assert [each.episode.ending for each in found] == ["error"] * 8 + ["done"]
     assert "must be text" in found[0].scored.notes[0]["episode/traceback"]
+
+
+def test_what_a_tool_leaves_for_rewards_fails_its_episode_if_it_could_not_be_passed_on(tiny_agent):
+    class Deep:
+        tool_schema = schema_of(look)
+
+        async def create(self, create_kwargs):
+            return "id"
+
+        async def execute(self, instance_id, arguments, agent_data):
+            agent_data.extra_fields["deep"] = json.loads(nested(300))
+
+        async def release(self, instance_id): ...
+
+        __call__ = execute
+
+    found = one_episode(tiny_agent, scripted(call(key="a"), "Done"), tools=[Deep()], rewards=lambda completion: 1)
+    assert found.episode.ending == "error" and "nested over" in found.scored.notes[0]["episode/traceback"]
 
 
 @contextlib.contextmanager

@@ -65,6 +65,21 @@ def test_a_run_with_episodes_resumes_as_if_unbroken_and_evaluates(tiny_agent, tm
     assert rayrl.evaluate(config, eval_dataset=ROWS[:2], **TOOLS)["eval/tool_calls"] > 0
 
 
+def test_each_kind_of_fault_is_in_the_samples_also_when_every_episode_fails(tiny_agent, tmp_path):
+    class Broken:
+        def reset(self, wanted):
+            self.wanted = wanted
+
+        def step(self, action):
+            return {}["key"] if self.wanted == "a" else 1 / 0
+
+    with pytest.raises(rayrl.RunError, match="in a row"):
+        train(tiny_agent, tmp_path, {"reward.max_failures": 24}, environment=Broken)
+    rows = read_rows(tmp_path / "samples.jsonl")
+    tracebacks = [each["notes"].get("episode/traceback") for row in rows for each in row["completions"]]
+    assert sorted(each.splitlines()[-1][:8] for each in tracebacks if each) == ["KeyError", "ZeroDivi"]
+
+
 @pytest.mark.parametrize(
     "options",
     [
