@@ -249,7 +249,12 @@ class Run:
         metrics |= {"time/elapsed": state.elapsed, "cluster/restarts": self.supervisor.num_restarts}
         if (progress := self._progress(state.step, state.num_rows)) is not None:
             metrics["train/progress"] = progress
-        state.ended_early = await self._in_monitors_thread(self.monitor.step, state.step, metrics)
+        try:
+            state.ended_early = await self._in_monitors_thread(self.monitor.step, state.step, metrics)
+        except OSError:
+            if state.step and self.folder.logs.last_step != state.step:  # a step that the logs lack is not saved
+                state.step, self._is_ahead = state.step - 1, True
+            raise
 
     async def _evaluate(self) -> Metrics:
         state, start = self._state, time.monotonic()

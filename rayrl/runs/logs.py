@@ -48,6 +48,7 @@ class RunLogs:
     def __init__(self, path: Path, mirror: "Mirror | None" = None) -> None:
         self._path, self._mirror = path, mirror
         self._events: EventFile | None = None
+        self.last_step: int | None = None  # whose metrics this object has written
 
     def _append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self._path / name).open("ab") as file:
@@ -56,6 +57,7 @@ class RunLogs:
     @_on_disk
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         self._append("metrics.jsonl", [{"step": step, **metrics}])
+        self.last_step = step
         self._event_file(step).write_metrics(step, metrics)
 
     @_on_disk

@@ -88,9 +88,8 @@ class Saboteur:
         frame = sys._getframe(1)
         if frame.f_code.co_name != "call_once" or not str(frame.f_locals["path"]).startswith(self.home):
             return (at_once if frame.f_code.co_name == "call_once" else storage.in_thread)(function, *arguments)
-        self.places.append(
-            tuple((f.f_code.co_name, f.f_lineno) for f, _ in walk_stack(frame) if "/rayrl/" in f.f_code.co_filename)
-        )
+        stack = () if self.kind else walk_stack(frame)
+        self.places.append(tuple((f.f_code.co_name, f.f_lineno) for f, _ in stack if "/rayrl/" in f.f_code.co_filename))
         is_hit = len(self.places) - 1 == self.number
         self.is_dead |= is_hit and self.kind == "death"
         if self.is_dead:
