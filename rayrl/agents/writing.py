@@ -71,11 +71,12 @@ class Writer:
         """Of a part of `render`'s text."""
         head, *rest = self._marks.split(text)
         token_ids = self._encode(head) if is_first else self._encode_within(head)
+        encode = functools.cache(self._encode_within)  # a text may repeat a token thousands of times
         for number, following in zip(rest[::2], rest[1::2], strict=True):
             token = self._tokens[int(number)]
             for half in (token[:1], token[1:]):
-                token_ids += self._encode_within(half, split_special_tokens=True)
-            token_ids += self._encode_within(following)
+                token_ids += encode(half, split_special_tokens=True)
+            token_ids += encode(following)
         bos = [self._tokenizer.bos_token_id] if is_first and self._chat.adds_bos else []
         return token_ids if token_ids[:1] == bos else bos + token_ids
 
