@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 BUILT_IN = ("math_answer", "exact_match", "regex_format", "length", "base_rl", "reward_model", "http")
 EPISODE = ""  # among the results that an episode brings, the key of its own failure
+TOOL_ERRORS = "/tools"  # and of a list of its tools' failures, which went back to the model
 PENALTIES = ("overlong_penalty", "missing_eos_penalty")
 
 
@@ -83,6 +84,7 @@ class RewardPlan:
     prelude: str | None = None  # a function to call before the rewards are loaded
     needs_scores: bool = True  # to train on a completion
     keeps_flat: bool = False  # the algorithm learns from such groups too
+    pass_env: tuple[str, ...] = ()  # of the run's own secrets, those that the workers get
 
     @property
     def code(self) -> dict[str, Code]:
@@ -153,7 +155,9 @@ def prepare_rewards(
     wants_gpu = holds_model if config.use_gpu is None else config.use_gpu
     packed = shipping.pack(filter, "filter") if filter else None
     paths = os.getcwd(), shipping.import_paths()
-    return RewardPlan(tuple(rewards), wants_gpu, *paths, config.kwargs, packed, needs_scores=needs_scores)
+    passed = (*config.pass_env, *(name for name in (config.api_key_env, config.judge_api_key_env) if name))
+    plan = RewardPlan(tuple(rewards), wants_gpu, *paths, config.kwargs, packed, needs_scores=needs_scores)
+    return replace(plan, pass_env=passed)
 
 
 def _name(function: Any) -> str:
