@@ -95,6 +95,9 @@ class LearnerActor(ActorProcess):
             notices.relayed()(message=notice)
         return self._learner.sequence_ranks.size
 
+    def fetch(self, *parts: Tokens) -> None:
+        """Ray brings the arguments to this node, or raises."""
+
     def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | Exception | None:
         """If the step was abandoned: None, or the error that was the cause."""
         from .learner import Abandoned
@@ -139,6 +142,7 @@ class LearnerActor(ActorProcess):
             if self._rank == 0:
                 self._client.call("load_adapter", ray.put(adapter))
         self._release_gpu_memory()
+        self._client.raise_if_any_failed()
 
     def checksums(self) -> dict[str, int]:
         """On rank 0, those of the present weights and adapter, whether or not they were sent."""
@@ -174,14 +178,16 @@ class LearnerActor(ActorProcess):
         self._learner.load(folder)
 
     def export(self, folder: Path) -> None:
+        from rayrl.cluster import progress
+        from rayrl.runs.model_upload import upload_model
+
         from . import mesh
-        from .model.export import upload_model
 
         if not is_url(folder):
             return self._learner.backend.export(folder)
         with tempfile.TemporaryDirectory(prefix="rayrl-export-") as own:  # only rank 0 writes there
             self._learner.backend.export(Path(own))
-            mesh.on_first_rank(lambda: upload_model(Path(own), folder))
+            mesh.on_first_rank(lambda: upload_model(Path(own), folder, progress.advance))
 
     def _weights(self) -> Iterator[tuple[str, Any]]:
         """In the engines' type, so that an update too small to change them there changes no checksum."""
