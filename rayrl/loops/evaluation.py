@@ -15,7 +15,9 @@ from rayrl.errors import Refused
 from rayrl.records import Completion, Metrics, Prompt, ScoredGroup
 from rayrl.rewards.questions import as_text
 from rayrl.runs.logs import RunLogs
+from rayrl.sampling import MAX_LAUNCHES
 from rayrl.seeds import derive_seed
+from rayrl.storage import off_loop
 
 from .scores import answer_metrics, failures_in, limit_reached, without_scores
 from .trainer import Trainer
@@ -39,7 +41,7 @@ class AnswerEvaluator:
         results = {}
         for name, prompts in self._sets.items():
             groups = await self._answer_all(prompts)
-            await asyncio.to_thread(self._logs.write_answers, step, name, groups)
+            await off_loop(self._logs.write_answers, step, name, groups)
             results[name] = answer_metrics(groups, self._config.samples, self._functions)
             if cause := self._why_no_accuracy(groups):
                 notices.NO_ACCURACY(name=name, step=step, cause=cause)
@@ -86,12 +88,14 @@ class AnswerEvaluator:
 
     async def _answer_all(self, prompts: Sequence[Prompt]) -> list[ScoredGroup]:
         groups: dict[int, ScoredGroup] = {}
-        while missing := [row for row in range(len(prompts)) if row not in groups]:
+        for _ in range(MAX_LAUNCHES):
+            if not (missing := [row for row in range(len(prompts)) if row not in groups]):
+                break
             await self._engines.recover()
             engines = itertools.cycle(sorted(self._engines.available))
             answers = await asyncio.gather(*(self._answer(prompts[row], next(engines)) for row in missing))
             groups |= {row: answer for row, answer in zip(missing, answers, strict=True) if answer}
-        return [groups[row] for row in range(len(prompts))]
+        return [groups.get(row) or self._unanswered(prompt) for row, prompt in enumerate(prompts)]
 
     async def _answer(self, prompt: Prompt, engine: int) -> ScoredGroup | None:
         """None if it is to be tried again."""
@@ -108,11 +112,14 @@ class AnswerEvaluator:
             _, group = await self._rewards.score([await self._engines.generate(engine, request)], evaluation=True)
             return (await self._rewards.fetch([group]))[0]
         except Refused:
-            nothing = Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
-            unscored = (None,) * config.samples
-            return ScoredGroup(prompt, (nothing,) * config.samples, unscored, unscored)
+            return self._unanswered(prompt)
         except ActorLost:
             return None
+
+    def _unanswered(self, prompt: Prompt) -> ScoredGroup:
+        nothing = Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
+        unscored = (None,) * self._config.samples
+        return ScoredGroup(prompt, (nothing,) * self._config.samples, unscored, unscored)
 
 
 class LossEvaluator:

@@ -79,7 +79,7 @@ def listing(folder: Any) -> dict[str, bool]:
 
 def files_in(folder: Path) -> dict[str, Path]:
     """At any depth, by their names within it."""
-    files = {}
+    files: dict[str, Path] = {}
     for name, is_inner in listing(folder).items():
         inner = {f"{name}/{rest}": file for rest, file in files_in(folder / name).items()} if is_inner else None
         files |= {name: folder / name} if inner is None else inner
@@ -191,7 +191,7 @@ def write(target: Path, content: Content, on_progress: Progress = lambda: None) 
 def _in_parts(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
     """All but the last have PART_BYTES."""
     held = bytearray()
-    for piece in map(memoryview, pieces):
+    for piece in (memoryview(each) for each in pieces):
         while len(held) + len(piece) >= PART_BYTES:
             size = PART_BYTES - len(held)
             yield bytes(held) + piece[:size] if held else piece[:size]

@@ -8,8 +8,8 @@ import yaml
 from rayrl import UserError, load_config
 from rayrl.config.retuned import RETUNED
 from rayrl.runs import RunFolder
-from rayrl.runs.resuming import Inputs, as_begun, check_folder
 from rayrl.runs.options import KEPT_UNLESS_GIVEN, find_changes
+from rayrl.runs.resuming import Inputs, as_begun, check_folder
 
 RELEASED = """
 algo: dapo
