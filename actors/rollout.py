@@ -51,6 +51,7 @@ class RolloutActor(ActorProcess):
 
     async def ping(self) -> Report:
         if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
+            self._engine.check_alive()
             progress.advance()
         else:
             await self._engine.ping()
@@ -122,7 +123,9 @@ class RolloutActor(ActorProcess):
         self._adapter_checksums = file_checksums(files)
 
     async def sync_state(self, patience: float, timeout: float) -> tuple[SyncState, str]:
-        return await self._sync.state(self._engine.ping, patience, timeout)
+        state = await self._sync.state(self._engine.ping, patience, timeout)
+        self._engine.check_alive()  # vLLM never answers a call that its process died in
+        return state
 
     async def differing(self, checksums: dict[str, int]) -> list[str]:
         """The tensors and adapter files that some worker has not loaded with these checksums."""

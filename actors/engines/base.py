@@ -45,6 +45,9 @@ class Engine(Protocol):
     async def token_logprobs(self, token_ids: list[int]) -> list[float]:
         """The plain log-probs of token_ids[1:]."""
 
+    def check_alive(self) -> None:
+        """Raises if the engine is known to have died. It asks nothing of it, so it suits one that is in a sync."""
+
     async def ping(self) -> None:
         """Returns if the engine is alive. By then `progress` has moved if it has written tokens."""
 

@@ -71,8 +71,11 @@ class TransformersEngine:
             progress.advance()
             return await asyncio.to_thread(score)
 
-    async def ping(self) -> None:
+    def check_alive(self) -> None:
         """The engine lives in the actor's process, so reaching it is the proof."""
+
+    async def ping(self) -> None:
+        self.check_alive()
 
     async def pause(self) -> None:
         self._running.clear()

@@ -98,9 +98,12 @@ class VllmEngine:
         )
         return _chosen(output.prompt_logprobs)
 
-    async def ping(self) -> None:
+    def check_alive(self) -> None:
         if self._llm.errored:
             raise RuntimeError(DEAD)
+
+    async def ping(self) -> None:
+        self.check_alive()
         await self._llm.is_paused()  # answered by the engine's own process, between two of its steps
         written = sum(
             state.detokenizer.num_output_tokens() for state in self._llm.output_processor.request_states.values()

@@ -29,6 +29,9 @@ class Engine:
     is_dead = False
 
     async def ping(self):
+        self.check_alive()
+
+    def check_alive(self):
         if self.is_dead:
             raise RuntimeError("the engine's process ended")
 
@@ -37,8 +40,8 @@ class Engine:
 
     async def _call(self, method, *_):
         if method == self.method:
-            self.is_dead = self.fault == "dies"
-            await asyncio.sleep({"hangs": 3600, "times out": 0.6 * SYNC_TIMEOUT}.get(self.fault, 0))
+            self.is_dead = self.fault.startswith("dies")
+            await asyncio.sleep({"hangs": 3600, "dies in silence": 3600, "times out": 0.6 * SYNC_TIMEOUT}.get(self.fault, 0))
             raise RuntimeError(self.fault)
         return Received([], [{}]) if method == "finish_update" else [0.0]
 
@@ -132,6 +135,7 @@ async def sync_until_all_are_back(fleet):
         (WEIGHTS, [("receive", "raises"), ("receive", "dies")], None, 2, {"rollout-1"}),
         (WEIGHTS, [("receive", "hangs"), ("receive", "raises")], None, 2, {"rollout-1"}),
         (WEIGHTS, [("receive", "times out"), ("receive", "hangs")], None, 2, {"rollout-1"}),
+        (WEIGHTS, [("receive", "hangs"), ("receive", "dies in silence")], None, 2, {"rollout-1"}),
         (WEIGHTS[:2], [None, None], ActorLost("out of memory"), 3, {"the weight sync"}),
         (ADAPTER, [None, None], LearnersLost(), 0, set()),
         (WEIGHTS, [("receive", "raises"), None], LearnersLost(), 2, set()),
