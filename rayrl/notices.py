@@ -181,7 +181,7 @@ ALL_MASKED = Notice("Step {step}: every token of an update was masked, so it was
 # Faults of actors and of storage
 RESTARTING = Notice("Restarting {name}: {reason}.")
 GIVEN_UP = Notice("{name} is no longer restarted.")
-GIVEN_UP_FOR_NOW = Notice("{name} keeps failing. If the run goes on without it, it is tried again in {minutes:g} min.")
+GIVEN_UP_FOR_NOW = Notice("{name} keeps failing. If the run goes on, it is tried again in {minutes:.2g} min.")
 GROUPS_LOST = Notice("{count} scored groups were lost with their node, and are generated again.")
 SAVED_AFTER_ERROR = _info("Step {step} is saved. Once the cause is mended, the same command resumes from there.")
 NOT_SAVED_AFTER_ERROR = Notice("The error came in the middle of step {step}, so nothing is saved. {loss}")

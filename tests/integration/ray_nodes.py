@@ -2,7 +2,9 @@
 
 import os
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
+
+import ray
 
 from rayrl.cluster.connect import local_environment
 from tests.integration.commands import Command
@@ -11,6 +13,22 @@ from tests.integration.commands import Command
 def free_port():
     with closing(socket.create_server(("127.0.0.1", 0))) as listener:
         return listener.getsockname()[1]
+
+
+def lost_object():
+    """A reference to an object that is gone. Ray raises ObjectLostError for it, as for one on a lost node."""
+
+    class Owner:
+        def put(self):
+            return [ray.put(None)]
+
+    owner = ray.remote(num_cpus=0)(Owner).remote()
+    (ref,) = ray.get(owner.put.remote())
+    ray.kill(owner)
+    with suppress(ray.exceptions.ObjectLostError):
+        while True:
+            ray.get(ref)
+    return ref
 
 
 def cluster_environment(**more):

@@ -18,6 +18,7 @@ from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import RunError
 
 SYNC_TIMEOUT = 2
+SECONDS = {"hangs": 3600, "dies in silence": 3600, "times out": 0.6 * SYNC_TIMEOUT}  # until a fault raises
 WEIGHTS = [("start_update",), ("receive", {}), ("finish_update",)]
 ADAPTER = [("load_adapter", {})]
 
@@ -41,7 +42,7 @@ class Engine:
     async def _call(self, method, *_):
         if method == self.method:
             self.is_dead = self.fault.startswith("dies")
-            await asyncio.sleep({"hangs": 3600, "dies in silence": 3600, "times out": 0.6 * SYNC_TIMEOUT}.get(self.fault, 0))
+            await asyncio.sleep(SECONDS.get(self.fault, 0))
             raise RuntimeError(self.fault)
         return Received([], [{}]) if method == "finish_update" else [0.0]
 

@@ -1,30 +1,18 @@
 """Scored groups that are lost, as with their node, are generated again. The learners keep their steps."""
 
 import pytest
-import ray
 
 import rayrl
 from rayrl.cluster.rewards import RewardFleet
 from rayrl.loops.flow import GroupFlow
 from rayrl.runs.jsonl import read_rows
+from tests.integration.ray_nodes import lost_object
 from tests.integration.warm.runs import assert_as_if_unbroken, train
 
 
 @pytest.fixture(scope="module")
 def lost():
-    """A reference to an object that is gone."""
-
-    class Owner:
-        def put(self):
-            return [ray.put(None)]
-
-    owner = ray.remote(num_cpus=0)(Owner).remote()
-    (ref,) = ray.get(owner.put.remote())
-    ray.kill(owner)
-    with pytest.raises(ray.exceptions.ObjectLostError):
-        while True:
-            ray.get(ref)
-    return ref
+    return lost_object()
 
 
 def lose_a_group_of_batches(monkeypatch, lost, numbers, error=None):
