@@ -18,6 +18,7 @@ from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import RunError, UserError
 from rayrl.monitoring.report import write_report
 from rayrl.redaction import LEFT_OUT, Screen, differ, mask, mask_data, mask_source, without_secrets
+from rayrl.redaction.known import KNOWN, Known
 from rayrl.rewards import shipping
 from rayrl.rewards.code import code_of
 from rayrl.runs import RunFolder
@@ -25,14 +26,14 @@ from rayrl.runs.resuming import Inputs
 from tests.unit.runs.samples import make_config
 
 KEY, RENEWED = "made-up-key-0001", "made-up-key-0002"
-RANDOM = "q7Zk2mX9vB4nT6wL1cR8dF3h"
+RANDOM, UUID = "q7Zk2mX9vB4nT6wL1cR8dF3h", "0f8fad5b-d9cb-469f-a165-70867728950e"
 SHAPED = [f"sk-proj-{RANDOM}", f"hf_{RANDOM}abcdefghij", f"ghp_{RANDOM}abcdefghijkl", "AKIA" + "Q7ZK2MX9VB4NT6WL"]
 
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    for name in ("_known", "_variables", "_forms", "_unmistakable"):
-        monkeypatch.setattr(redaction, name, type(getattr(redaction, name))())
+    for name, value in vars(Known()).items():
+        monkeypatch.setattr(KNOWN, name, value)
 
 
 def as_kwargs(entries):
@@ -48,7 +49,7 @@ def left_in(folder, *keys):
     ("entries", "secret"),
     [
         *[({name: KEY}, KEY) for name in ("key", "openai_key", "judge_token", "apiKey", "X-Api-Key", "pat", "token")],
-        *[({"client": key}, key) for key in (*SHAPED, RANDOM, "0f8fad5b-d9cb-469f-a165-70867728950e")],
+        *[({"client": key}, key) for key in (*SHAPED, RANDOM, UUID)],
         ({"password": "sunshine"}, "sunshine"),
         ({"password": 73915046}, "73915046"),
         ({"judge_token": "made-up-words"}, "made-up-words"),
@@ -58,6 +59,13 @@ def left_in(folder, *keys):
         ({"credentials": {"value": "open-sesame"}}, "open-sesame"),
         ({"aws_secret_access_key": f"/{RANDOM}+abcdefghijklmn"}, RANDOM),
         ({"api_key_env": KEY}, KEY),
+        ({"api_key_prod": KEY}, KEY),
+        ({"header": f"X-Api-Key: {KEY}"}, KEY),
+        ({"header": "Basic bWU6bWFkZS11cA=="}, "bWU6bWFkZS11cA"),
+        ({"dsn": "host=db.invalid user=me password=sunshine"}, "sunshine"),
+        ({"dsn": f"Server=db.invalid;Pwd={KEY};"}, KEY),
+        ({"command": f"grader --fast --api-key {KEY}"}, KEY),
+        ({"settings": json.dumps({"api_key": KEY})}, KEY),
         ({"webhook": f"https://chat.invalid/services/T1/{KEY}"}, KEY),
         ({"url": f"https://grader.invalid/score?code={KEY}&n=2"}, KEY),
         ({"url": f"https://grader.invalid/score?n=2&x={RANDOM}"}, RANDOM),
@@ -86,6 +94,9 @@ ORDINARY = {
     **{"grader": "claude-3-5-sonnet-20241022", "base": "meta-llama/Llama-4-Scout-17B-16E-Instruct"},
     **{"sandbox": "registry.invalid/python:3.11-slim", "template": "Is it on https://example.org? Basic knowledge."},
     "tests": "/data/9f86d081884c7d659a2feaa0c55ad015/tests",
+    **{"metric_keys": ["eval/GSM8K", "HumanEval+"], "openai_key": "not-needed", "api_key_header": "X-Api-Key"},
+    "auth": {"host": "db.example.com", "region": "us-east-1"},
+    "rubric": "Basic PostgreSQL and Basic GSM8K-style sums. The secret: patience. Sort with key=operator.itemgetter",
     "library": "sk-learn-is-a-library-for-python-3",
     "urls": [
         "hf://datasets/org/name@main/a.jsonl?split=train",
@@ -115,6 +126,9 @@ def test_what_only_looks_like_a_secret_is_kept(monkeypatch):
     ("name", "value"),
     [
         *[(name, KEY) for name in ("MY_SERVICE_TOKEN", "WEATHER_KEY", "GH_PAT", "PGPASSWORD", "AWS_ACCESS_KEY_ID")],
+        *[(name, KEY) for name in ("OPENAI_API_KEY_PROD", "HF_TOKEN_READ", "SECRET_KEY_BASE")],
+        ("OPENAI_API_KEYS", f"{RENEWED},{KEY}"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", f"x-api-key={KEY},team=a"),
         ("DATABASE_URL", f"postgres://me:{KEY}@db.invalid/x"),
         ("AZURE_STORAGE_CONNECTION_STRING", f"AccountName=me;AccountKey={KEY};EndpointSuffix=invalid"),
         ("SETTINGS", json.dumps({"api_key": KEY})),
@@ -133,7 +147,7 @@ def test_a_secret_is_masked_as_a_url_or_a_string_would_write_it():
     assert mask(f"{quote(key, safe='')} {json.dumps(key)} {key!r}") == "*** \"***\" '***'"
 
 
-@pytest.mark.parametrize("password", ["postgres", "blue elephant", "my_project", "12345678"])
+@pytest.mark.parametrize("password", ["postgres", "blue elephant", "my_project", "12345678", "123456789012"])
 def test_a_password_of_plain_words_garbles_no_data(monkeypatch, password):
     monkeypatch.setenv("PGPASSWORD", password)
     redaction.learn()
@@ -181,6 +195,44 @@ def test_the_model_reads_data_as_it_is():
     assert Screen("", {}, is_on=False).text(SHAPED[0]) == SHAPED[0]
 
 
+@pytest.mark.parametrize(
+    ("line", "value", "is_read"),
+    [
+        ('tickets = [{{"key": "{}"}}]', "PROJ-1234", True),
+        ('read(Key="{}")', "invoices/INV-00123.pdf", True),
+        ('get("https://shop.invalid/?code={}")', "SAVE20NOW", True),
+        ('get("https://shop.invalid/?project={}")', UUID, True),
+        ('get("https://shop.invalid/?key={}")', UUID, False),
+        ('KEY = "{}"', "ab12cd34ef", False),
+        ('API_KEY = "{}"', "PROJ-1234", False),
+    ],
+)
+def test_what_may_as_well_be_an_id_is_kept_from_files_but_not_from_the_model(line, value, is_read):
+    redaction.learn_source(line.format(value))
+    assert mask(value) == mask_data(value) == "***"
+    assert Screen("", {}).text(value) == (value if is_read else "***")
+
+
+def test_the_model_reads_an_options_id_and_the_ordinary_lines_of_a_credential(monkeypatch):
+    monkeypatch.setenv("GOOGLE_CREDENTIALS", json.dumps({"type": "service_account", "private_key": KEY}, indent=1))
+    redaction.learn(as_kwargs({"target": UUID, "issue_key": "PROJ-1234"}))
+    text = f'{UUID} PROJ-1234 "type": "service_account", '
+    assert Screen("", {}).text(text + KEY) == text + "***"
+
+
+def test_a_run_does_not_inherit_an_earlier_ones_secrets():
+    with redaction.masking_secrets(as_kwargs({"api_key": KEY, "token": RENEWED})):
+        redaction.remember(RANDOM)
+        with redaction.masking_secrets({}):
+            pass
+        with redaction.masking_secrets({}):
+            assert mask(KEY) == "***"
+    assert mask(KEY) == "***"
+    redaction.learn_source(f'API_KEY = "{RENEWED}"')
+    with redaction.masking_secrets({}):
+        assert mask(f"{KEY} {RENEWED} {RANDOM}") == f"{KEY} *** ***"
+
+
 def test_only_the_tokens_of_a_secret_change():
     class Pairs:
         def encode(self, text, **_):
@@ -221,8 +273,7 @@ def test_the_copier_masks_the_last_words_of_a_process_that_is_killed(tmp_path, c
 def test_an_actor_learns_the_controllers_secrets_and_its_own_nodes(monkeypatch):
     redaction.learn(as_kwargs({"key": KEY, "api_key_env": "ONLY_THERE"}))
     sent = pickle.dumps(redaction.WithSecrets("reward-0"))
-    for name in ("_known", "_variables", "_forms"):
-        getattr(redaction, name).clear()
+    KNOWN.__init__()
     monkeypatch.setenv("ONLY_THERE", RENEWED)
     assert pickle.loads(sent) == "reward-0" and mask(f"{KEY} {RENEWED}") == "*** ***"
 
@@ -298,8 +349,7 @@ def test_a_run_whose_keys_were_saved_resumes_and_loses_them(tmp_path, caplog):
     parts["grade"] = parts["grade"].replace("me:***@", "").replace("***", KEY)
     (run / "run.json").write_text(json.dumps(status))
     (run / "code.json").write_text(json.dumps(code))
-    for name in ("_known", "_forms", "_unmistakable"):
-        getattr(redaction, name).clear()
+    KNOWN.__init__()
     assert KEY not in write_report([run]).read_text()
     assert resume(run, RENEWED) == 1 and not caplog.text and not left_in(run, KEY, RENEWED)
 
