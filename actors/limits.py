@@ -20,6 +20,7 @@ from rayrl.rewards.results import Failure
 
 MAX_FILES = 4096  # that one episode or call may open
 MAX_PROCESSES = 512  # that may run under a worker
+MAX_WITH_ENDED = 8192  # counting orphans that have ended, which hold only an id until the job is over
 LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")  # else each look reads all of /proc
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -46,7 +47,7 @@ class Usage(NamedTuple):
 def excess(pid: int, before_gb: float, max_memory_gb: float, option: str) -> Failure | None:
     """If the worker is over a limit."""
     usage = Usage.of(pid)
-    if usage.processes > MAX_PROCESSES:
+    if usage.processes > MAX_WITH_ENDED or (usage.processes > MAX_PROCESSES and _num_running(pid) > MAX_PROCESSES):
         return Failure("processes", f"It had over {MAX_PROCESSES} processes at once.")
     if usage.memory_gb - before_gb > max_memory_gb:
         return Failure("memory", f"It, or a process that it started, took over {max_memory_gb:g} GB ({option}).")
@@ -118,7 +119,8 @@ def reap() -> set[int]:
 
 
 def end_descendants() -> bool:
-    """Of this process, which has adopted orphans. Returns whether there were any."""
+    """Of this process, which has adopted orphans. Returns whether any was still running."""
+    reap()
     deadline, had_any = time.monotonic() + 5, False
     while (under := descendants(os.getpid())) and time.monotonic() < deadline:
         had_any = True
@@ -126,6 +128,10 @@ def end_descendants() -> bool:
         time.sleep(0.002)
         reap()
     return had_any
+
+
+def _num_running(pid: int) -> int:
+    return sum(_resident_gb(each) > 0 for each in descendants(pid))
 
 
 def _num_files(pid: int) -> int:

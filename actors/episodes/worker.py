@@ -37,8 +37,9 @@ from ..workers import ToActor, run_spawned
 
 # Its input closes when the rollout actor ends, however that dies. The workers then get a moment to close.
 GUARD = "trap '' TERM; read _; kill -s TERM 0; sleep 3; kill -s KILL 0"
-# What a worker may come to hold beyond what its first episode left: imports, clients and models.
+# What a worker may come to hold beyond what it has loaded: imports, clients and models.
 LEAKED_SHARE, LEAKED_FILES, LEAKED_THREADS = 0.03, 16, 8  # the first is of its memory
+MAX_LOADS = 8  # code that imports a new module in every episode leaks too
 OWN_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE)
 
 
@@ -67,23 +68,32 @@ class Link(ToActor):
 
 
 class Leaks:
-    """Tells, after each episode, whether this worker is to be renewed."""
+    """Tells, after each episode, whether this worker is to be renewed.
+
+    What one episode gains at a stroke was loaded, and not leaked, if it is the first such gain or came with an import.
+    """
 
     def __init__(self) -> None:
         self.usage = self._forked = Usage.of(os.getpid())
         self._warm: Usage | None = None
+        self._num_loads, self._num_modules = 0, len(sys.modules)
         self._limits = list(map(resource.getrlimit, OWN_LIMITS))
 
     def found(self) -> bool:
         if limits.end_descendants():  # the code may count on them, as on a browser that it keeps in a global
             return True
-        self.usage = Usage.of(os.getpid())
+        before, self.usage = self.usage, Usage.of(os.getpid())
         warm = self._warm = self._warm or self.usage
         allowed = Usage(LEAKED_SHARE * warm.memory_gb, LEAKED_FILES, LEAKED_THREADS)
         if self.usage.has_outgrown(warm, allowed):
             gc.collect()
             getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what has been freed
             self.usage = Usage.of(os.getpid())
+        may_load = self._num_loads < (MAX_LOADS if len(sys.modules) > self._num_modules else 1)
+        self._num_modules = len(sys.modules)
+        if may_load and self.usage.has_outgrown(before, allowed):
+            warm = self._warm = self.usage
+            self._num_loads += 1
         return (
             self.usage.has_outgrown(warm, allowed)
             or not 0 < self.usage.files <= self._forked.files + limits.files_worth_renewal()  # 0: none is left

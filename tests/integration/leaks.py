@@ -23,6 +23,15 @@ def act(what):
         case ["threads", count]:
             for _ in range(int(count)):
                 threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+        case ["load", name]:  # as a library that is imported where it is first needed
+            if name not in sys.modules:
+                sys.modules[name] = sys
+                act("memory 20")
+        case ["unawaited"]:
+            HELD.append(process := subprocess.Popen(["true"]))
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        case ["orphans"]:
+            subprocess.run("for i in $(seq 520); do (true &); done; sleep 0.6", shell=True, check=False)
         case ["daemon"]:
             return int(subprocess.check_output(DAEMON, shell=True))
         case ["hungry"]:

@@ -42,6 +42,18 @@ def test_a_worker_that_leaks_nothing_is_kept(episode):
     assert len({episode("nothing").score for _ in range(30)}) == 1
 
 
+@pytest.mark.parametrize("acts", [["load a", "nothing", "load b"], ["threads 16"], ["unawaited"]])
+def test_what_a_later_episode_loads_or_leaves_finished_keeps_the_worker(episode, acts):
+    episode("nothing", "exit")
+    assert len({episode(each).first for each in ["nothing", "nothing", *acts, "nothing"]}) == 1
+
+
+@pytest.mark.parametrize("leak", ["memory 20", "load module_{}"])
+def test_a_leak_does_not_pass_for_loading(episode, leak):
+    episode("nothing", "exit")
+    assert len({episode(leak.format(number)).first for number in range(11)}) > 1
+
+
 @pytest.mark.parametrize("leak", ["memory 1", "files 3", "threads 1"])
 def test_a_slow_leak_renews_the_worker_before_it_has_grown_by_a_twentieth(episode, leak):
     sizes = {}
@@ -66,6 +78,7 @@ def test_an_earlier_leak_takes_nothing_from_an_episodes_allowance(episode, leak)
         (["processes"], "processes"),
         (["files 5000"], "error"),
         (["reserve"], "done"),
+        (["orphans"], "done"),
         (["fork"], "done"),
     ],
 )
