@@ -24,6 +24,7 @@ _TAG_START = re.compile(r"<[^<>\s=\"]{2,}(?=[>\s=])|\[[A-Z_]{2,}\]")
 # Parsers search a reply anew at each tag and each broken object, so their time is linear only if those are few.
 MAX_REPEATS = 256
 MAX_DEPTH = 32  # of an argument, which templates and JSON encoders walk by recursion
+_BARE_CALL = re.compile(r'\{\s*"name"\s*:[^{}]{0,200}"(?:parameters|arguments)"\s*:')
 _SECOND_KEY, _SECOND_VALUE = "zQsecondQz", "zQvalueQz"
 
 
@@ -92,7 +93,8 @@ class CallForm:
             return text[:at] + self.values.sub(lambda each: each[1] + mark(each[2]) + each[3], text[at:]), hidden
         pieces, done = [], 0
         for start, end in _literals(text, at):
-            pieces += [text[done:start], TAG.sub(lambda tag: mark(tag[0]), text[start:end])]
+            gap = " " if 0 < done == start else text[done:start]  # vLLM misses an object that touches the one before
+            pieces += [gap, TAG.sub(lambda tag: mark(tag[0]), text[start:end])]
             done = end
         return "".join(pieces) + text[done:], hidden
 
@@ -113,7 +115,11 @@ class CallForm:
         return _typed(text, schema) if self.needs_types else text
 
     def around_calls(self, text: str) -> str | None:
-        """What a reply says before, between and after its calls; None where no tags tell."""
+        """What a reply says before, between and after its calls; None where that cannot be told."""
+        if not self.start and (calls := [span for span in _literals(text, 0) if _BARE_CALL.match(text, span[0])]):
+            edges = [0, *(edge for span in calls for edge in span), len(text)]
+            pieces = (text[start:end].strip() for start, end in zip(edges[::2], edges[1::2], strict=True))
+            return "\n".join(piece for piece in pieces if piece.strip(";,[]"))
         if not self.end:
             return None
         parts = re.split(rf"{re.escape(self.start)}.*?(?:{re.escape(self.end)}|\Z)", text, flags=re.DOTALL)

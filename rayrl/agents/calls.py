@@ -147,7 +147,7 @@ class Parser:
 
 def choose_parser(chat: Chat, name: str | None, for_tools: bool = True) -> str:
     """Without a name, the first that reads back calls as the template writes them. Raises UserError."""
-    written = written_call(chat)
+    written = written_call(chat).replace(MARK, "value")
     if name:
         make_parser(chat, name)
         if name != "hermes" and not reads_back(chat, name):

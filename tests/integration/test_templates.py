@@ -23,6 +23,7 @@ from rayrl.models.turn_ends import ASKING, TOOL, calling, common_start
 from rayrl.records import Completion
 from rayrl.rewards import math_answer
 from tests.tiny import tiny_tokenizer
+from tests.unit.agents.test_replies import BARE_CALLS, LISTS_TOOLS, NOTE, chat_of, template
 
 TRL = find_spec("trl")
 FILES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
@@ -292,3 +293,10 @@ def test_a_reply_with_reasoning_text_and_calls_reads_back_as_the_template_writes
         heard = dialogue.hear(question, as_sampled(chat, reply), [TYPED_TOOL], 0)
         assert [call["function"] for call in heard.turn.message["tool_calls"]] == wanted and not heard.turn.bad_calls
         assert (chat.markup.parts_of(heard.turn.message)[0], heard.content) == (why, said)
+
+
+def test_bare_calls_are_read_side_by_side_with_the_text_around_them():
+    chat = chat_of(template("{{ m.content }}" + BARE_CALLS, before=LISTS_TOOLS + "{# <|python_tag|> #}"))
+    calls = "".join(json.dumps({"name": "note", "parameters": {"text": text}}) for text in "ab")
+    reply = make_parser(chat, "llama3_json")(f"One. {calls} Two.", [NOTE])
+    assert ([call["arguments"]["text"] for call in reply.calls], reply.content) == (["a", "b"], "One.\nTwo.")
