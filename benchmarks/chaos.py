@@ -39,7 +39,7 @@ Fault = tuple[str, str, str]  # what, how, when
 PHASES = {"generating": "generate", "broadcasting": "send_weights", "training": "train", "saving": "save"}
 ACTORS = ("rollout actor", "reward actor", "learner")
 TOOL_FAULTS = ("leaking", "printing without end", "returning 50 MB")
-OUTAGE_SECONDS = {"answering 503": 20, "silent": 45}
+OUTAGE_SECONDS = {"answering 503": 20, "silent": 20}  # one save fails, and the next does not
 GIVEN_UP = ("rollout actor", "given up", "generating")  # it needs another engine, to go on meanwhile
 FAULTS: list[Fault] = [
     *itertools.product(ACTORS, ("killed", "frozen"), PHASES),
