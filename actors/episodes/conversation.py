@@ -100,7 +100,7 @@ class Conversation:
         arguments = {**arguments, **({"tools": tools} if tools else {})}
         await self._refuse_if_huge(messages, arguments)
         require_savable(messages := self._screen.messages(messages))
-        question = self._dialogue.ask(messages, arguments)
+        question = self._dialogue.ask(messages, self._screen.nested(arguments))
         self._num_opening = self._num_opening or len(messages)
         token_ids, images = await self._expanded(question.token_ids, images_in(messages))
         number, completion = await self._call(token_ids, options, images)

@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rayrl import notices
@@ -29,11 +29,7 @@ def mask_source(source: str) -> str:
 
 def mask_data(value: Any) -> Any:
     """For prompts and completions, or rows of them, in which only a value that is known to be secret is one."""
-    if isinstance(value, Mapping):
-        return {name: mask_data(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(mask_data, value))
-    return replaced(value, occurrences(value, KNOWN.in_files), MASK) if isinstance(value, str) else value
+    return _each_text(value, lambda text: replaced(text, occurrences(text, KNOWN.in_files), MASK))
 
 
 def secret_spans(text: str) -> list[Span]:
@@ -59,7 +55,16 @@ class Screen:
         return replaced(text, occurrences(text, self._secrets_in(text)), MASK)
 
     def messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [message | {"content": self.text(message["content"])} for message in messages]
+        return [
+            {name: item if name == "images" else self.nested(item) for name, item in message.items()}
+            for message in messages
+        ]
+
+    def nested(self, value: Any) -> Any:
+        """For calls and tools' schemas too."""
+        if isinstance(value, str):
+            return self.text(value)
+        return _each_text(value, self.text) if self._secrets_in(str(value)) else value
 
     def tokens(self, token_ids: list[int], tokenizer: Any) -> list[int]:
         """For code that keeps its own tokens. Only those that spell a secret change."""
@@ -85,6 +90,14 @@ class Screen:
         if found:
             _once(notices.MASKED_FOR_MODEL)
         return found
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _each_text(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def occurrences(text: str, secrets: Iterable[str]) -> list[Span]:

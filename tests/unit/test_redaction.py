@@ -233,6 +233,15 @@ def test_a_run_does_not_inherit_an_earlier_ones_secrets():
         assert mask(f"{KEY} {RENEWED} {RANDOM}") == f"{KEY} *** ***"
 
 
+def test_an_agents_calls_and_schemas_are_masked_too():
+    def message(key):
+        return {"content": "", "reasoning": key, "tool_calls": [{"function": {"arguments": {"key": key, "n": 1}}}]}
+
+    redaction.remember(KEY)
+    assert Screen("", {}).messages([message(KEY)]) == [message("***")]
+    assert Screen("", {}).nested({"tools": [{"default": KEY}]}) == {"tools": [{"default": "***"}]}
+
+
 def test_only_the_tokens_of_a_secret_change():
     class Pairs:
         def encode(self, text, **_):
