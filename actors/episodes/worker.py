@@ -77,7 +77,7 @@ class Leaks:
         self.usage = self._forked = Usage.of(os.getpid())
         self._warm: Usage | None = None
         self._num_loads, self._num_modules = 0, len(sys.modules)
-        self._limits = list(map(resource.getrlimit, OWN_LIMITS))
+        self._settings = _settings()
 
     def found(self) -> bool:
         if limits.end_descendants():  # the code may count on them, as on a browser that it keeps in a global
@@ -97,8 +97,22 @@ class Leaks:
         return (
             self.usage.has_outgrown(warm, allowed)
             or not 0 < self.usage.files <= self._forked.files + limits.files_worth_renewal()  # 0: none is left
-            or self._limits != list(map(resource.getrlimit, OWN_LIMITS))
+            or self._settings != _settings()
         )
+
+
+def _settings() -> list[object]:
+    """Those of this process that could fail its next episode. A higher recursion limit cannot."""
+    os.umask(umask := os.umask(0o022))
+    outputs = [os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2)]
+    are_closed = map(_is_closed, (sys.__stdout__, sys.__stderr__))
+    return [*map(resource.getrlimit, OWN_LIMITS), min(sys.getrecursionlimit(), 1000), umask, *outputs, *are_closed]
+
+
+def _is_closed(stream: Any) -> bool:
+    with suppress(ValueError):  # it was detached from its buffer
+        return stream.closed
+    return True
 
 
 def fork_workers(connection: socket.socket) -> None:

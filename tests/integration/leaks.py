@@ -47,6 +47,16 @@ def act(what):
             os.chdir("/")
             os.environ["WANDERED"], sys.stdout = "1", None
             signal.alarm(1)
+        case ["close"]:
+            os.close(1)
+        case ["close", "stream"]:
+            sys.stdout.close()
+        case ["detach"]:
+            HELD.append(sys.stdout.detach())
+        case ["umask"]:
+            os.umask(0o777)
+        case ["recursion", limit]:
+            sys.setrecursionlimit(int(limit))
         case ["home"]:
             assert os.getcwd() != "/" and sys.stdout and not signal.alarm(0)
         case ["clean"]:

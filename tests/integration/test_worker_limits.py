@@ -42,7 +42,7 @@ def test_a_worker_that_leaks_nothing_is_kept(episode):
     assert len({episode("nothing").score for _ in range(30)}) == 1
 
 
-@pytest.mark.parametrize("acts", [["load a", "nothing", "load b"], ["threads 16"], ["unawaited"]])
+@pytest.mark.parametrize("acts", [["load a", "nothing", "load b"], ["threads 16"], ["unawaited", "recursion 9999"]])
 def test_what_a_later_episode_loads_or_leaves_finished_keeps_the_worker(episode, acts):
     episode("nothing", "exit")
     assert len({episode(each).first for each in ["nothing", "nothing", *acts, "nothing"]}) == 1
@@ -96,6 +96,12 @@ def test_an_episodes_processes_end_with_it(episode, ending):
 def test_what_an_episode_changes_does_not_reach_the_next(episode):
     episode("nothing")
     assert episode("wander").score == episode("home", "clean").score
+
+
+@pytest.mark.parametrize("change", ["close", "close stream", "detach", "umask", "recursion 200"])
+def test_a_worker_whose_settings_could_fail_the_next_episode_is_renewed(episode, change):
+    found = episode(change)
+    assert found.episode.ending == "done" and found.first != episode("nothing").first
 
 
 def test_an_episodes_output_is_capped(tiny_agent, capfd):
