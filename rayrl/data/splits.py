@@ -25,8 +25,8 @@ def files_of_split(folder: Path, asked: str | None, default: str) -> list[Path]:
     """A folder's data files. If their names tell of several splits, only one: test rows must not be trained on."""
     found = {
         file: name
-        for name, file in sorted(files_in(folder).items(), key=lambda pair: pair[1].parts)
-        if file.name not in _METADATA_FILES and not any(part.startswith((".", "~$")) for part in name.split("/"))
+        for name, file in sorted(files_in(folder, hidden=False).items(), key=lambda pair: pair[1].parts)
+        if file.name not in _METADATA_FILES and not any(part.startswith("~$") for part in name.split("/"))
     }
     files = _with_suffix(found, DATA_SUFFIXES) or _with_suffix(found, OTHER_SUFFIXES)
     if not files:

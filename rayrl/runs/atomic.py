@@ -24,7 +24,7 @@ def writing_folder(target: Path) -> Iterator[Path]:
             with suppress(OSError):  # not every shared file system has modes
                 storage.call(file, file.chmod, mode)
         for path in {*files, *(file.parent for file in files), partial}:
-            storage.sync(path)
+            storage.sync(path, storage.size_of(path) or 0)
         if storage.exists(target):
             storage.rename(target, old)
         storage.rename(partial, target)

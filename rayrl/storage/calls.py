@@ -30,19 +30,32 @@ def call(path: object, function: Callable[..., T], *arguments: Any) -> T:
     return retrying(path, lambda: call_once(path, function, *arguments))
 
 
-def call_once(path: object, function: Callable[..., T], *arguments: Any) -> T:
-    """Each store's library has errors of its own, as for a missing login. Here they become OSError."""
-    seconds = float(os.environ.get(TIMEOUT_VARIABLE, TIMEOUT_SECONDS))
+def call_once(path: object, function: Callable[..., T], *arguments: Any, patience: int = 1) -> T:
+    """Each store's library has errors of its own, as for a missing login. Here they become OSError.
+
+    `patience` multiplies the deadline.
+    """
+    seconds = patience * float(os.environ.get(TIMEOUT_VARIABLE, TIMEOUT_SECONDS))
     future = in_thread(function, *arguments)
     if not wait([future], seconds).done:
         raise NoAnswer(f"{path} gave no answer for {seconds:g} s ({TIMEOUT_VARIABLE})")
     try:
         return future.result()
+    except FileNotFoundError as error:  # fsspec raises it for any failure of a web server
+        if not (cause := error.__cause__) or not str(path).startswith(("http://", "https://")):
+            raise
+        if getattr(cause, "status", None) in (404, 410):
+            raise
+        raise _as_os_error(cause) from cause
     except Exception as error:
         if isinstance(error, OSError) or not is_url(path):
             raise
-        kind = PermissionError if "Credential" in type(error).__name__ else OSError
-        raise kind(f"{type(error).__name__}: {error}") from error
+        raise _as_os_error(error) from error
+
+
+def _as_os_error(error: BaseException) -> OSError:
+    is_refused = "Credential" in type(error).__name__ or getattr(error, "status", None) in (401, 403)
+    return (PermissionError if is_refused else OSError)(f"{type(error).__name__}: {error}")
 
 
 def retrying(path: object, attempt: Callable[[], T]) -> T:

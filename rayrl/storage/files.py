@@ -77,13 +77,25 @@ def listing(folder: Any) -> dict[str, bool]:
     return {}
 
 
-def files_in(folder: Path) -> dict[str, Path]:
-    """At any depth, by their names within it."""
+def files_in(folder: Path, hidden: bool = True) -> dict[str, Path]:
+    """At any depth, by their names within it. A link to a folder, such as `latest`, is not followed."""
     files: dict[str, Path] = {}
-    for name, is_inner in listing(folder).items():
-        inner = {f"{name}/{rest}": file for rest, file in files_in(folder / name).items()} if is_inner else None
-        files |= {name: folder / name} if inner is None else inner
+    for name, is_inner in (listing if hidden else _visible)(folder).items():
+        path = folder / name
+        if not is_inner:
+            files[name] = path
+        elif not _is_link(path):
+            files |= {f"{name}/{rest}": file for rest, file in files_in(path, hidden).items()}
     return files
+
+
+def _visible(folder: Path) -> dict[str, bool]:
+    """Without what systems keep in a folder, which often only they may read."""
+    return {name: kind for name, kind in listing(folder).items() if name[0] != "." and name != "lost+found"}
+
+
+def _is_link(path: Path) -> bool:
+    return not is_url(path) and call(path, path.is_symlink)
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
@@ -91,7 +103,7 @@ def matching(folder: Path, pattern: str) -> list[Path]:
     first, _, rest = pattern.partition("/")
     if not has_magic(first):
         return matching(folder / first, rest) if rest else [folder / first] * is_file(folder / first)
-    names = {name: kind for name, kind in listing(folder).items() if first.startswith(".") or name[0] != "."}
+    names = (listing if first.startswith(".") else _visible)(folder)
     if first == "**":
         below = (file for name, kind in names.items() if kind for file in matching(folder / name, pattern))
         return sorted({*matching(folder, rest or "*"), *below}, key=str)
@@ -142,10 +154,9 @@ def reading(path: Path, read_ahead: int = PART_BYTES // 2) -> IO[bytes]:
 
 def _parts_of(path: Path) -> Iterator[bytes]:
     with reading(path, 1) as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        while (left := size - file.tell()) and (part := file.read(min(left, PART_BYTES))):
+        while len(part := file.read(PART_BYTES)) == PART_BYTES:  # a web server need not tell the size
             yield part
+        yield part
 
 
 def read(path: Path) -> bytes:
@@ -252,8 +263,8 @@ def make_folder(folder: Path) -> None:
         call(folder, lambda: folder.mkdir(parents=True, exist_ok=True))
 
 
-def sync(path: Path) -> None:
-    """Has a disk keep a file, or a folder's names, whatever happens to the machine."""
+def sync(path: Path, size: int = 0) -> None:
+    """Has a disk keep a file, or a folder's names, whatever happens to the machine. `size` bytes may be unwritten."""
 
     def fsync() -> None:
         descriptor = os.open(path, os.O_RDONLY)
@@ -262,7 +273,7 @@ def sync(path: Path) -> None:
         finally:
             os.close(descriptor)
 
-    call(path, fsync)
+    call_once(path, fsync, patience=1 + size // (PARTS_PER_SYNC * PART_BYTES))
 
 
 def rename(source: Path, target: Path) -> None:
@@ -284,7 +295,7 @@ def remove(file: Any) -> None:
 
 def remove_tree(path: Path) -> None:
     """A file, or a folder with all in it. A link is not followed."""
-    if not is_url(path) and (call(path, path.is_symlink) or not is_folder(path)):
+    if _is_link(path) or not (is_url(path) or is_folder(path)):
         return remove(path)
     for name, is_inner in listing(path).items():
         (remove_tree if is_inner else remove)(path / name)

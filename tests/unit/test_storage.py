@@ -3,6 +3,7 @@ import errno
 import glob
 import os
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayrl import storage
+from rayrl.data.splits import files_of_split
+from rayrl.runs.atomic import writing_folder
 from rayrl.storage import calls, files
 
 
@@ -77,3 +80,58 @@ def test_deleting_a_folder_follows_no_link(tmp_path):
     (tmp_path / "gone/link").symlink_to(tmp_path / "kept")
     storage.remove_tree(tmp_path / "gone")
     assert list(storage.files_in(tmp_path)) == ["kept/file"]
+
+
+def test_a_link_to_a_folder_does_not_double_its_files(tmp_path):
+    (tmp_path / "v2").mkdir()
+    (tmp_path / "v2/a.jsonl").touch()
+    for name, target in {"latest": "v2", "here": ".", "b.jsonl": "v2/a.jsonl"}.items():
+        (tmp_path / name).symlink_to(target)
+    assert list(storage.files_in(tmp_path)) == ["b.jsonl", "v2/a.jsonl"]
+    assert storage.matching(tmp_path, "*.jsonl") == [tmp_path / "b.jsonl"]
+
+
+@pytest.mark.parametrize("name", ["lost+found", ".Trash-0"])
+def test_a_data_folder_may_hold_a_private_folder_of_the_system(tmp_path, monkeypatch, name):
+    def scandir(folder, scandir=os.scandir):
+        if folder.name == name:
+            raise PermissionError
+        return scandir(folder)
+
+    (tmp_path / name).mkdir()
+    (tmp_path / "a.jsonl").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert files_of_split(tmp_path, None, "train") == storage.matching(tmp_path, "**") == [tmp_path / "a.jsonl"]
+
+
+def test_a_web_servers_error_is_not_absent(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(int(self.path[1:]))
+            self.end_headers()  # with no length
+            self.wfile.write(b"content" * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    monkeypatch.setattr(calls, "RETRY_WAITS", ())
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        root = storage.path_of(f"http://127.0.0.1:{server.server_port}")
+        assert storage.read(root / "200") == b"content" and not storage.exists(root / "404")
+        for status, kind in {"503": OSError, "403": PermissionError}.items():
+            with pytest.raises(kind, match=status):
+                storage.exists(root / status)
+        server.shutdown()
+
+
+def test_a_large_file_gets_longer_to_reach_the_disk(tmp_path, monkeypatch):
+    def wait(futures, seconds, wait=calls.wait):
+        deadlines.append(seconds)
+        return wait(futures)
+
+    deadlines = []
+    monkeypatch.setattr(calls, "wait", wait)
+    with writing_folder(tmp_path / "final") as folder, (folder / "weights").open("wb") as file:
+        file.truncate(2 << 30)
+    assert max(deadlines) == 9 * calls.TIMEOUT_SECONDS
