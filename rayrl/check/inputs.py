@@ -15,7 +15,7 @@ from rayrl.data.sources import Source
 from rayrl.errors import UserError
 from rayrl.records import Prompt
 from rayrl.rewards.code import code_of
-from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, Inputs
+from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, UNREAD, Inputs
 
 from .preflight import Prepared
 
@@ -36,7 +36,7 @@ def inputs_of(ready: Prepared, functions: Mapping[str, Any]) -> Inputs:
     }
     sources = (survey.source for survey in data.surveys) if data.chat.vision else ()
     if images := [each for source in sources for each in _images_of(source, config)]:
-        found[IMAGES] = _digest(images)
+        found[IMAGES] = " ".join(images)
     return Inputs(code, ready.models, found)
 
 
@@ -56,8 +56,8 @@ def _images_of(source: Source, config: DataConfig) -> list[str]:
 
     def checksum(image: Any) -> str:
         with suppress(UserError):  # the run stops at such an image, unless its row is left out
-            return hashlib.sha256(image.read(config.max_image_pixels).data).hexdigest()
-        return ""
+            return hashlib.sha256(image.read(config.max_image_pixels).data).hexdigest()[:8]
+        return UNREAD
 
     if source.is_user_code:
         return []

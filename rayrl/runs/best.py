@@ -28,8 +28,14 @@ class Best:
             self._write({"step": step, "score": unrecorded, "measure": self._measure})
         if self._version() and (record := self._record()).get("measure") != self._measure:
             name = f"best-step-{record.get('step', step)}-{record.get('measure', 'earlier')[:7]}"
-            storage.rename(self._folder, aside := self._folder.with_name(name))
+            while storage.exists(aside := self._folder.with_name(name)):
+                name += "+"
+            storage.rename(self._folder, aside)
             notices.BEST_SET_ASIDE(folder=aside)
+
+    def clear(self) -> None:
+        storage.remove(self._file)
+        storage.remove_tree(self._folder)
 
     def is_beaten_by(self, score: float) -> bool:
         return not (record := self._record()) or score > record["score"]

@@ -25,8 +25,8 @@ def record_code(folder: Path, codes: Codes, step: int | None) -> None:
         old, new = before.get(what), codes.get(what)
         if old is None or new is None:
             notices.CODE_ADDED_OR_REMOVED(step=step, with_or_without="without" if old is None else "with", what=what)
-        elif changed := sorted(name for name in old.keys() | new.keys() if _differs(old.get(name), new.get(name))):
-            notices.CODE_CHANGED(what=what, step=step, parts=", ".join(changed), file=CODE_FILE)
+        elif changed := _changed_parts(old, new):
+            notices.CODE_CHANGED(what=what, step=step, parts=changed, file=CODE_FILE)
     if not stretches or before != codes:
         stretches.append({"from_step": step or 0, "code": codes})
     if stretches != saved:
@@ -39,11 +39,11 @@ def changed_code(folder: Path, codes: Codes) -> list[str]:
         return []
     before, codes = masked_code(stretches[-1]["code"]), masked_code(codes)
     pairs = {what: (before.get(what, {}), codes.get(what, {})) for what in sorted(before.keys() | codes.keys())}
-    return [
-        f"the code of {what}"
-        for what, (old, new) in pairs.items()
-        if any(_differs(old.get(name), new.get(name)) for name in old.keys() | new.keys())
-    ]
+    return [f"the code of {what} ({parts})" for what, pair in pairs.items() if (parts := _changed_parts(*pair))]
+
+
+def _changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    return ", ".join(sorted(name for name in old.keys() | new.keys() if _differs(old.get(name), new.get(name))))
 
 
 def _stretches(folder: Path) -> list[dict[str, Any]]:

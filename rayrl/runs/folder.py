@@ -171,7 +171,7 @@ class RunFolder:
         """With no checkpoint the run starts again. What it had trained is moved out of the way, not deleted."""
         last_step = max((row["step"] for row in self.history()), default=0)
         if last_step == 0:
-            return
+            return self.best.clear()  # it is the starting model, which may now be another
         self._push(whole=True)
         taken, found = storage.listing(self.home / "attempts"), storage.listing(self.home)
         attempt = self.home / "attempts" / next(str(n) for n in itertools.count(1) if str(n) not in taken)

@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -103,7 +104,9 @@ class RunLogs:
 
     def rewind(self, step: int, sizes: Mapping[str, int]) -> None:
         """Forget all that was written after `sync` returned these sizes, at this step."""
-        for name in self._truncate(step, sizes):
+        with self._mirror.paused() if self._mirror else nullcontext():
+            later = self._truncate(step, sizes)
+        for name in later:
             if self._mirror:
                 self._mirror.delete(name)
             else:

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
@@ -78,6 +78,10 @@ class Mirror:
                 self.require_owner()
             for name in sorted(due, key=lambda name: name != "run.json"):  # without it, a folder is not a run's
                 self._send(name, stamps[name], whole)
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """Nothing is sent meanwhile. A log that shrank while it was sent would be stored with a gap."""
+        return self._pushing
 
     def delete(self, name: str) -> None:
         """A file, here and in the store."""

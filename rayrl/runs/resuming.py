@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from .options import BEFORE_THE_OPTION, KEPT_UNLESS_GIVEN, Change, by_dotted_nam
 
 STATUS = "run.json"
 EVALUATION_DATA, TRAINING_DATA, IMAGES = "the evaluation data", "the training data", "the training data's images"
+UNREAD = "-"  # in place of an image's checksum
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def check_folder(home: Path, config: Config, inputs: Inputs) -> list[Change]:
             return []
         changes = find_changes(status["options"], config.model_dump(mode="json"))
         if status["finished"]:
-            others = [*changed_code(home, inputs.code), *changed(status["data"], inputs.data)]
+            changes = [change for change in changes if not change.name.startswith("hub.")]  # a push comes after
+            others = [*changed_code(home, inputs.code), *_changed_data(status["data"], inputs.data)]
             _refuse_finished(home, changes, [*others, *changed(status["models"], inputs.models)])
             return []
         steps = checkpoints_of(home, config).steps()
@@ -107,13 +110,20 @@ def check_folder(home: Path, config: Config, inputs: Inputs) -> list[Change]:
         )
     # A checkpoint compares the training data itself, since it knows which rows have been drawn.
     files = [f"the files of {key}" for key in changed(status["models"], inputs.models)]
-    files += [IMAGES] * (IMAGES in changed(status["data"], inputs.data))
+    files += [IMAGES] * (IMAGES in _changed_data(status["data"], inputs.data))
     if any(steps) and files:
         raise UserError(
             f"The run in {home} cannot resume, because {' and '.join(files)} have changed since it began. "
             "Restore them, or use another output_dir."
         )
     return changes + [Change(name, "as they were", "changed") for name in files]
+
+
+def _changed_data(earlier: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
+    """Each image has its own checksum. One that could not be read, then or now, says nothing: it may be mended."""
+    pairs = zip_longest(earlier.get(IMAGES, "").split(), found.get(IMAGES, "").split())
+    are_same = all(old == new or UNREAD in (old, new) for old, new in pairs)
+    return [key for key in changed(earlier, found) if not (key == IMAGES and are_same)]
 
 
 def _refuse_finished(home: Path, changes: list[Change], others: list[str]) -> None:

@@ -5,6 +5,7 @@ import pytest
 from rayrl import storage
 from rayrl.errors import RunError, UserError
 from rayrl.loops import run as loop
+from rayrl.runs.best import Best
 from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, Inputs
 from tests.unit.runs.stand_in_run import Learners, StandInRun, weight_of
 
@@ -124,3 +125,42 @@ def test_a_run_of_slow_steps_saves_every_hour(tmp_path, monkeypatch):
     run = StandInRun(tmp_path, max_steps=5)
     monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: 2000.0 * len(run.kl_coeffs)}))
     assert run.start() and run.saved == [0, 2, 4, 5]
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+def test_a_start_that_trained_nothing_leaves_no_best_to_beat(tmp_path, in_store):
+    home = storage.path_of(f"memory://{tmp_path.name}/run") if in_store else tmp_path
+    run = StandInRun(home, (0.9,), eval=BEST | {"before": True})
+    run.start(stop_at=0, inputs=inputs())
+    run.scores = (0.1, 0.2, 0.5, 0.3)
+    assert run.start(inputs=inputs(model="b")) and weight_of(home / "best") == 2
+
+
+def test_a_best_that_is_set_aside_replaces_no_other(tmp_path):
+    for weight, measure in enumerate("abab"):
+        (best := Best(tmp_path, measure)).begin(0, None)
+        with best.replacing(5, 0.5):
+            (tmp_path / "best").mkdir()
+            for name in ("config.json", "model.safetensors"):
+                (tmp_path / "best" / name).write_text(str(weight))
+    assert sorted(file.read_text() for file in tmp_path.glob("best*/model.safetensors")) == list("0123")
+
+
+def test_an_image_that_could_not_be_read_may_be_mended(tmp_path):
+    run = StandInRun(tmp_path)
+    run.start(stop_at=1, inputs=inputs(**{IMAGES: "a - c"}))
+    with pytest.raises(UserError, match="images have changed"):
+        run.start(inputs=inputs(**{IMAGES: "a b d"}))
+    assert run.start(inputs=inputs(**{IMAGES: "a b -"}))
+
+
+def test_a_finished_run_may_be_pushed_elsewhere(tmp_path):
+    run = StandInRun(tmp_path)
+    assert run.start() and run.start(hub={"repo": "me/model", "private": False})
+
+
+def test_a_finished_run_names_the_state_of_a_reward_that_has_changed(tmp_path):
+    run, state = StandInRun(tmp_path), lambda calls: Inputs({"the reward R": {"R": "class R", "R.calls": calls}})
+    run.start(inputs=state("0"))
+    with pytest.raises(UserError, match=r"the code of the reward R \(R.calls\)"):
+        run.start(inputs=state("8"))

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import wait
 
 import pytest
 
@@ -138,3 +139,21 @@ def test_a_store_that_deletes_nothing_still_saves(tmp_path, monkeypatch, caplog)
             with run.saving(step, {}):
                 pass
         assert run.restore().step == 2 and "could not be deleted" in caplog.text
+
+
+def test_a_log_is_not_wound_back_while_it_is_sent(remote, monkeypatch):
+    def write(target, content, write=storage.write):
+        if target.name == "groups.jsonl" and not rewinds:
+            rewinds.append(storage.in_thread(run.logs.rewind, 1, {"groups.jsonl": len(b'{"step": 1}\n')}))
+            wait(rewinds, 0.1)
+        return write(target, content)
+
+    rewinds, rows = [], [{"step": step} for step in range(1, 6)]
+    with RunFolder(remote, make_config()) as run:
+        run.logs.write_groups(rows[:4])
+        monkeypatch.setattr(storage, "write", write)
+        run._push()
+        rewinds[0].result()
+        run.logs.write_groups(rows[1:])
+        run._push()
+        assert list(map(json.loads, pulled(remote, "groups.jsonl").splitlines())) == rows
