@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import nullcontext
 from traceback import walk_stack
 from unittest.mock import patch
 
@@ -40,6 +41,15 @@ def impatient(monkeypatch, tmp_path):
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.001)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.fixture
+def plain_options(monkeypatch):
+    """Masking the options and writing them as YAML would take most of each start."""
+    monkeypatch.setattr("rayrl.runs.folder.yaml.safe_dump", lambda options, **_: json.dumps(options))
+    monkeypatch.setattr("rayrl.runs.folder.masking_secrets", nullcontext)
+    for module in ("folder", "options"):
+        monkeypatch.setattr(f"rayrl.runs.{module}.without_secrets", dict)
 
 
 def survives(home, heal, caplog):
@@ -87,7 +97,7 @@ class Saboteur:
     def in_thread(self, function, *arguments):
         frame = sys._getframe(1)
         if frame.f_code.co_name != "call_once" or not str(frame.f_locals["path"]).startswith(self.home):
-            return (at_once if frame.f_code.co_name == "call_once" else storage.in_thread)(function, *arguments)
+            return at_once(function, *arguments)
         stack = () if self.kind else walk_stack(frame)
         self.places.append(tuple((f.f_code.co_name, f.f_lineno) for f, _ in stack if "/rayrl/" in f.f_code.co_filename))
         is_hit = len(self.places) - 1 == self.number
@@ -104,7 +114,7 @@ class Saboteur:
 
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["each-place", "each-call"])
 @pytest.mark.parametrize("where", ["disk", "store"])
-def test_a_run_survives_each_failed_call(where, every, tmp_path, monkeypatch, caplog):
+def test_a_run_survives_each_failed_call(where, every, tmp_path, monkeypatch, caplog, plain_options):
     """The short form takes the last call from each place in the code."""
     root = tmp_path / "runs" if where == "disk" else storage.path_of(f"memory://{tmp_path.name}")
     counter = Saboteur(root, monkeypatch)
