@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from rayrl.errors import Unusable
@@ -93,8 +94,7 @@ class CallForm:
             return text[:at] + self.values.sub(lambda each: each[1] + mark(each[2]) + each[3], text[at:]), hidden
         pieces, done = [], 0
         for start, end in _literals(text, at):
-            gap = " " if 0 < done == start else text[done:start]  # vLLM misses an object that touches the one before
-            pieces += [gap, TAG.sub(lambda tag: mark(tag[0]), text[start:end])]
+            pieces += [text[done:start], TAG.sub(lambda tag: mark(tag[0]), text[start:end])]
             done = end
         return "".join(pieces) + text[done:], hidden
 
@@ -128,6 +128,12 @@ class CallForm:
 
 HERMES_FORM = CallForm("<tool_call>", "</tool_call>", markers=("<tool_call>", "</tool_call>"))
 HARMONY_FORM = CallForm(markers=("<|channel|>", "<|message|>"))
+
+
+def set_apart(text: str) -> str:
+    """With a space between JSON objects that touch, of which vLLM's parser for Llama misses the second."""
+    cuts = [end for (_, end), (start, _) in pairwise(_literals(text, 0)) if end == start]
+    return " ".join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
 
 def _literals(text: str, at: int) -> Iterator[tuple[int, int]]:
