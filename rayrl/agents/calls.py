@@ -245,7 +245,7 @@ def _by_vllm(cls: Any, tokenizer: Any, text: str, tools: list[Schema]) -> _Found
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
     request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")
-    found = cls(tokenizer, request.tools).extract_tool_calls(text, request)
+    found = cls(tokenizer, request.tools).extract_tool_calls(set_apart(text), request)
     return _Found(found.content or "", [_checked(call.function.model_dump()) for call in found.tool_calls], [])
 
 
