@@ -22,6 +22,7 @@ from .call_form import (
     MAX_REPEATS,
     CallForm,
     is_too_deep,
+    set_apart,
     writes,
     written_call,
     written_reply,

@@ -52,13 +52,13 @@ def plain_options(monkeypatch):
         monkeypatch.setattr(f"rayrl.runs.{module}.without_secrets", dict)
 
 
-def survives(home, heal, caplog):
-    """A run is stopped at step 2 and resumed, with a fault somewhere. Then `heal` ends the fault."""
-    run = StandInRun(home, SCORES, **OPTIONS)
+def survives(run, heal, caplog, stops=(2, None)):
+    """A run starts once for each of `stops`, with a fault somewhere. Then `heal` ends the fault."""
+    home, best = run.home, run.scores.index(max(run.scores))
     caplog.clear()
     try:
-        run.start(stop_at=2)
-        run.start()
+        for step in stops:
+            run.start(stop_at=step)
     except Died:
         pass
     except (OSError, RunError, UserError) as error:
@@ -70,7 +70,7 @@ def survives(home, heal, caplog):
         assert not saved or weight_of(home / "best") or (lost_best and saved == 1)
     assert run.start() and weight_of(home / "final") == 3
     assert [json.loads(line)["step"] for line in (home / "metrics.jsonl").read_text().splitlines()] == [0, 1, 2, 3]
-    assert weight_of(home / "best") in ((2, 3) if lost_best else (2,))  # 3 beats what is left if 2 is lost
+    assert weight_of(home / "best") in ((2, 3) if lost_best else (best,))  # the two highest
     assert "damaged" not in caplog.text and "gap" not in caplog.text
 
 
@@ -125,7 +125,9 @@ def test_a_run_survives_each_failed_call(where, every, tmp_path, monkeypatch, ca
     assert len(numbers) > 50
     for number, kind in itertools.product(numbers, ("error", "death", "lost")[: 2 + every]):
         try:
-            survives(root / "run", Saboteur(root, monkeypatch, number, kind).heal, caplog)
+            survives(
+                StandInRun(root / "run", SCORES, **OPTIONS), Saboteur(root, monkeypatch, number, kind).heal, caplog
+            )
         except BaseException as error:
             error.add_note(f"{kind} at call {number}: {places[number]}")
             raise
@@ -183,14 +185,30 @@ def failing(proxy, numbers, kind="503"):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("kind", ["error", "death"])
-def test_a_run_survives_each_failed_request_to_s3(s3, kind, caplog):
-    """To a store, a process's death is that no further request arrives."""
-    (bucket, proxy), count = s3, failing(s3[1], ())
-    run = StandInRun(bucket / f"whole-{kind}", SCORES, **OPTIONS)
-    assert (run.start(stop_at=2), run.start()) == (False, True)
-    for number in range(next(count)):
+def test_a_run_survives_each_failed_request_to_s3(s3, kind, caplog, plain_options):
+    """The last step of a stopped run: a resume, a new `best/`, a save, a prune and `final/`. To a store, a process's
+    death is that no further request arrives, so only the requests that change something differ in that."""
+    (bucket, proxy), scores, methods = s3, sorted(SCORES), []
+
+    def stopped(name):
+        failing(proxy, ())
+        bucket.fs.pipe({f"{bucket.path}/{kind}-{name}/{key}".replace("//", "/"): data for key, data in stored.items()})
+        run = StandInRun(bucket / f"{kind}-{name}", scores, **OPTIONS)
+        run.saved = [2]
+        return run
+
+    failing(proxy, ())
+    assert not StandInRun(bucket / kind, scores, **OPTIONS).start(stop_at=2)
+    stored = {name: storage.read(file) for name, file in storage.files_in(bucket / kind).items()}
+    whole = stopped("whole")
+    proxy.fault = lambda method, path: methods.append(method)
+    assert whole.start() and (whole.resumed_from, whole.saved) == (2, [2, 3])
+    numbers = [number for number, method in enumerate(methods) if kind == "error" or method not in ("GET", "HEAD")]
+    print(f"{len(numbers)} of {len(methods)} requests")
+    for number in numbers:
+        run = stopped(number)
         failing(proxy, [number] if kind == "error" else range(number, 10**9))
-        survives(bucket / f"{kind}-{number}", lambda: failing(proxy, ()), caplog)
+        survives(run, lambda: failing(proxy, ()), caplog, stops=[None])
 
 
 def test_no_shard_of_data_is_dropped_for_an_error(s3):
