@@ -235,7 +235,7 @@ class Conversation:
         needed = Counter(word for name, *keys in calls for word in keys or [name])
         if any(letters.count(word) < count for word, count in needed.items()):
             raise Unusable(f"the chat template leaves out a tool call, or some of its arguments ({_OTHER_TEMPLATE})")
-        if any(name not in letters for name, *_ in calls):
+        if any(name not in letters for name, *_ in calls) and self._has_choice_of_tools():
             raise Unusable(f"the chat template leaves out a tool call's name ({_OTHER_TEMPLATE})")
         for turn in turns:
             parts = markup.parts_of(turn | {"content": turn["content"].translate(self._shown)})
@@ -251,13 +251,17 @@ class Conversation:
                 return "the text beside a tool call" if calls else "the text of the assistant's turn"
         return None
 
+    def _has_choice_of_tools(self) -> bool:
+        called = {call["function"].get("name") for turn in self._messages for call in turn.get("tool_calls") or ()}
+        return max(len(called), len(self._arguments.get("tools") or ())) > 1
+
     def _closes_reasoning(self, head: str) -> bool:
         start, end = self._chat.markup.tags
         return not self._chat.markup.has_channels and start in head and end in head[: head.rindex(start)]
 
     def _check_tools(self) -> None:
         """A row may describe its tools in a message as well, and then needs no template for them."""
-        if not self._arguments.get("tools") or self._chat.ends.writes_tools:
+        if not self._arguments.get("tools") or self._chat.ends.names_tools:
             return
         said = "".join(m["content"] for m in self._messages if m["role"] in ("system", "developer", "user"))
         described = (tool.get("function", tool) for tool in self._arguments["tools"])

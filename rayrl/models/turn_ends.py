@@ -78,6 +78,11 @@ class TurnEnds:
         parts = called(arguments, RESULT).split(MARK)
         self.call = self._of_call(parts[1] if len(parts) == 3 else "", called(arguments).partition(MARK)[2])
         self.writes_tools = "zQtoolQz" in render([*start, user], [TOOL])
+        named = {
+            "type": "function",
+            "function": {"name": MARK, "description": "A", "parameters": {"type": "object", "properties": {}}},
+        }
+        self.names_tools = self.writes_tools or MARK in render([*start, ASKING], [named])  # maybe with no description
 
     def of(self, message: dict[str, Any]) -> Ending:
         return self.call if message.get("tool_calls") else self.reply

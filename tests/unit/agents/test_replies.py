@@ -441,12 +441,6 @@ ASKED, TOOLS = turn("user", "Q"), {"tools": [schema_of(note)]}
             "the text beside",
         ),
         (
-            template("{{ m.content }}{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls }}"),
-            [ASKED, turn("assistant", **CALLS)],
-            {},
-            "a tool call's name",
-        ),
-        (
             CUTS.replace("{{ m.content", "</think>{{ m.content"),
             [ASKED, turn("assistant", "<think>Why</think>So")],
             {},
@@ -469,3 +463,15 @@ def test_an_episodes_turn_that_the_template_leaves_out_is_refused():
     writer = Writer(chat_of(template(turns="messages if m.role != 'system'")), "hermes")
     with pytest.raises(Unusable, match="leaves out a `system` turn"):
         writer.render([turn("system", "Be brief."), ASKED], {})
+
+
+def test_a_template_may_list_only_tools_names_and_leave_the_only_tool_unnamed_in_a_call():
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    chat = chat_of(template("{{ m.content }}" + calls, before=LISTS_TOOLS.replace("description", "name")))
+    call = {"type": "function", "function": {"name": "note", "arguments": {"text": "a"}}}
+    messages = [turn("user", "Hi"), turn("assistant", tool_calls=[call])]
+    ((text, [(start, end)]),) = Conversation(chat, messages, {"tools": [NOTE]}).sequences([False, True])
+    assert text.startswith("note") and text[start:end] == '{"text": "a"}</s>'
+    other = {"type": "function", "function": NOTE["function"] | {"name": "erase"}}
+    with pytest.raises(Unusable, match="a tool call's name"):
+        Conversation(chat, messages, {"tools": [NOTE, other]}).sequences([False, True])
