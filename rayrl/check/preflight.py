@@ -77,8 +77,8 @@ def prepare(
 ) -> Prepared:
     """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
     generates = ALGORITHMS[config.algo].online or not trains
-    config = _with_what_python_gives(config, given, trains)
-    for name in () if generates else ("filter", "rewards", "judge"):
+    config = _with_what_python_gives(config, given if generates else given | {"rewards": None}, trains)
+    for name in () if generates else ("filter", "judge"):
         if given.get(name):
             raise UserError(f"algo {config.algo} samples no groups, so it cannot take `{name}`.")
     check_environment(chosen_engine(config) if generates and starts_here else None)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from rayrl import notices
 from rayrl.config.data import DataConfig
-from rayrl.errors import Unusable, UserError
+from rayrl.errors import Excluded, Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.models.vision import Vision
 from rayrl.records import Prompt
@@ -138,15 +138,17 @@ def _eval_sources(sources: list[Source], split: list[Cursor]) -> Iterable[tuple[
 def _is_within(cursor: Cursor, eval_source: Source, screen: Screen) -> bool:
     """Whether a training source is this evaluation set, or has no row beside those that `screen` leaves out for it."""
 
-    def is_usable(example: Example) -> bool:
-        try:
-            return bool(screen.render(example, example.number, 0, cursor.source.name))
-        except Unusable:
-            return False
-
     if cursor.source.label == eval_source.label:
         return True
-    return not cursor.source.is_stream and not any(map(is_usable, cursor.examples()))
+    is_any_left_out = False
+    for example in () if cursor.source.is_stream else cursor.examples():
+        try:
+            screen.render(example, example.number, 0, cursor.source.name)
+        except Unusable as reason:
+            is_any_left_out |= isinstance(reason, Excluded)
+        else:
+            return False
+    return is_any_left_out
 
 
 def _has_pictures(tables: list[Cursor], eval_sources: list[Source], limit: int | None) -> bool:

@@ -39,8 +39,9 @@ def test_a_reasoning_run_with_format_and_accuracy_rewards(tiny_llama, tmp_path, 
     }
     rewards = [format_reward, "math_answer", lambda token_ids: token_ids[0] % 2]
     held_out = [{"prompt": "What is 1 + 1?", "answer": 2}]
-    result = train(tiny_llama, tmp_path, options, rewards=rewards, eval_dataset=held_out, callbacks=[Watcher()])
-    assert Watcher.events == [(0, 2), (2, True), (3, 2)]
+    data = {"dataset": [row | {"answer": 7} for row in ROWS], "eval_dataset": held_out}
+    result = train(tiny_llama, tmp_path, options, rewards=rewards, callbacks=[Watcher()], **data)
+    assert Watcher.events == [(0, 2), (2, True), (3, 2), (3, True)]
     assert [row["mine/twice"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [0, 2, 4, 6]
     assert {f"eval/by_function/{name}" for name in ("format_reward", "math_answer", "custom")} <= result.metrics.keys()
     notes = {
