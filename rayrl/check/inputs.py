@@ -11,6 +11,7 @@ from typing import Any
 from rayrl.config.data import DataConfig
 from rayrl.data import Data
 from rayrl.data.cursor import row_text
+from rayrl.data.shapes import Example
 from rayrl.data.sources import Source
 from rayrl.errors import UserError
 from rayrl.records import Prompt
@@ -46,7 +47,7 @@ def _training_rows(data: Data, config: DataConfig) -> Iterator[str]:
         if not survey.source.is_stream:
             yield str(state["fixed"])
         elif not survey.source.is_user_code:
-            yield from (str(state["num_bytes"]), *map(row_text, itertools.islice(survey.source.examples(), FIRST_ROWS)))
+            yield from (str(state["num_bytes"]), *map(row_text, _first_rows(survey.source, FIRST_ROWS)))
         elif config.repeatable:
             yield from (row_text(_prompt_of(row)) for row in survey.examples)
 
@@ -61,10 +62,15 @@ def _images_of(source: Source, config: DataConfig) -> list[str]:
 
     if source.is_user_code:
         return []
-    rows = itertools.islice(source.examples(), MAX_IMAGES if source.is_stream else None)
+    rows = _first_rows(source, MAX_IMAGES if source.is_stream else None)
     images = [image for example in rows for image in example.pictures]
     with ThreadPoolExecutor(16) as threads:
         return list(threads.map(checksum, images[:: math.ceil(len(images) / MAX_IMAGES) or 1]))
+
+
+def _first_rows(source: Source, count: int | None) -> Iterator[Example]:
+    with suppress(UserError):  # a stream's broken row stops the run only if that gets so far
+        yield from itertools.islice(source.examples(), count)
 
 
 def _prompt_of(row: Any) -> Prompt:

@@ -69,5 +69,7 @@ def test_a_save_that_fails_is_not_called_saved(tiny_llama, tmp_path):
             (tmp_path / "checkpoints").touch()
             os.kill(os.getpid(), signal.SIGTERM)
 
-    with pytest.raises(rayrl.RunError, match=r"could not be saved\. Steps? 1 .*lost; the same command starts again"):
+    with pytest.raises(
+        rayrl.RunError, match=r"could not be saved \(.*\)\. Steps? 1 .*lost; the same command starts again"
+    ):
         train(tiny_llama, tmp_path, {"algo": "sft"}, callbacks=[block_and_stop])

@@ -12,7 +12,9 @@ from tests.tiny import tiny_model, tiny_tokenizer
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
-    AutoModelForSequenceClassification.from_config(tiny_model().config).save_pretrained(folder)
+    config = tiny_model().config
+    config.id2label = {0: "NEGATIVE", 1: "POSITIVE"}
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
 

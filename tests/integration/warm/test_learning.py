@@ -42,7 +42,8 @@ def test_a_request_that_vllm_refuses_costs_its_group_alone(tiny_llama, tmp_path,
     generate = EngineFleet.generate
     with patch.object(EngineFleet, "generate", spoil):
         config = config_for(tiny_llama, tmp_path / "run", algo="grpo")
-        result = rayrl.train(config, dataset=rows, eval_dataset=rows[:4], rewards=lambda token_ids: token_ids[0] % 2)
+        held_out = [row | {"prompt": f"Write {row['prompt']}"} for row in rows[:4]]
+        result = rayrl.train(config, dataset=rows, eval_dataset=held_out, rewards=lambda token_ids: token_ids[0] % 2)
     assert_whole_run(tmp_path / "run", len(rows))
     assert [row["prompt_id"] for row in read_jsonl(tmp_path / "run/groups.jsonl") if row["fate"] != "trained"] == [3]
     assert (result.metrics["cluster/restarts"], result.metrics["eval/unscored_share"]) == (0, 0.25)
