@@ -163,7 +163,7 @@ def main() -> None:
     notes = (
         f"Each figure is a median over {WINDOW} steps. Every call of the tool leaks 200 KB and a file, and half of "
         f"them a process.\n\n{sent_table}\n\nA checkpoint is saved every 50 steps; `final/` is not counted. The logs "
-        f"end at {samples[-1]['logs']:.1f} MB; each is sent whole again when it has grown by a quarter. The run "
+        f"end at {samples[-1]['logs']:.1f} MB; each is sent whole again when it has doubled. The run "
         f"took {samples[-1]['seconds'] / 60:.0f} minutes, and left no process. {machine()}"
     )
     if num_steps == STEPS:

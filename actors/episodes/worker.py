@@ -82,7 +82,8 @@ class Leaks:
     def found(self) -> bool:
         if limits.end_descendants():  # the code may count on them, as on a browser that it keeps in a global
             return True
-        before, self.usage = self.usage, Usage.of(os.getpid())
+        last, self.usage = self.usage, Usage.of(os.getpid())
+        before = last if self._warm else self.usage  # the first episode's gain uses up no load
         warm = self._warm = self._warm or self.usage
         allowed = Usage(LEAKED_SHARE * warm.memory_gb, LEAKED_FILES, LEAKED_THREADS)
         if self.usage.has_outgrown(warm, allowed):

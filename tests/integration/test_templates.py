@@ -143,6 +143,7 @@ def test_a_tool_loop_reads_calls_as_the_template_writes_them(name, joins):
     written = '<tool_call>{"name": "tool", "arguments": {"key": "zQmarkQz"}}</tool_call>'
     if written_call(chat):
         written = written_reply(chat, calling({"key": "zQmarkQz"})[-1])[1]
+        written = written.replace("<think>\n\n", "<think>\nHm\n")  # Qwen3 drops an empty thought from the history
     messages, calls = [turn("user", "Hi")], []
     replies = [written, "Seven"]
     if name == "gptoss":
