@@ -109,7 +109,12 @@ def measure(folder: Path, num_steps: int) -> list[Sample]:
         while command.process.poll() is None:
             if step < (step := int([0, *re.findall(r"^step (\d+)/", command.output, re.MULTILINE)][-1])) < num_steps:
                 samples.append(sample(controller) | {"step": step, "sent": sent_to(proxy)})
-                print(f"step {step} after {time.monotonic() - start:.0f} s", end="\r", flush=True)
+                size = samples[-1]["memory"].get("controller", 0)
+                print(
+                    f"step {step} after {time.monotonic() - start:.0f} s, controller {size:.0f} MiB",
+                    end="\r",
+                    flush=True,
+                )
             time.sleep(0.25)
         assert "Restarting" not in (output := command.finish()), output  # it fails if a process is left
         files = bucket.fs.du(bucket.path, total=False)

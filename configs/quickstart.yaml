@@ -1,7 +1,7 @@
 # A 135M model learns short arithmetic. It needs no GPU.
 algo: dapo
 output_dir: runs/quickstart
-max_steps: 15
+max_steps: 2
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

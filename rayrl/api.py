@@ -20,7 +20,7 @@ from rayrl.config import Config
 from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import RunError, UserError
-from rayrl.imports import frozen_heap
+from rayrl.imports import frozen_heap, keep_heap_small
 from rayrl.loops.controller import Training, evaluate_model
 from rayrl.loops.stop import StopRequest
 from rayrl.monitoring.console import console_logging
@@ -129,6 +129,7 @@ def evaluate(
 
 def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float) -> tuple[str, str] | None:
     _try_rewards(ready)
+    keep_heap_small()
     with connect(ready.config.cluster.dashboard), frozen_heap():
         stop = StopRequest()
         training = Training(*_place(ready, train=True), folder, callbacks, stop, started)

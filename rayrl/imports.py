@@ -1,8 +1,11 @@
-"""Importing torch, transformers and vLLM is most of the time that a process takes to start."""
+"""Importing torch, transformers and vLLM is most of the time that a process takes to start, and most of its heap."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
 @contextmanager
@@ -30,3 +33,14 @@ def frozen_heap() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what has been freed."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
+def keep_heap_small() -> None:
+    """Left to adapt these limits, glibc lets each thread's heap keep the largest buffers that it has ever held."""
+    for parameter in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+        getattr(ctypes.CDLL(None), "mallopt", max)(parameter, 1 << 18)

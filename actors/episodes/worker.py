@@ -5,7 +5,6 @@ So a fault or a leak costs one episode at most, and a new worker takes milliseco
 """
 
 import asyncio
-import ctypes
 import gc
 import importlib
 import os
@@ -27,6 +26,7 @@ from rayrl.agents.plan import AgentPlan
 from rayrl.agents.programs import Program
 from rayrl.agents.sizes import ends_of
 from rayrl.errors import UserError
+from rayrl.imports import release_freed_memory
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import failed
 
@@ -88,7 +88,7 @@ class Leaks:
         allowed = Usage(LEAKED_SHARE * warm.memory_gb, LEAKED_FILES, LEAKED_THREADS)
         if self.usage.has_outgrown(warm, allowed):
             gc.collect()
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what has been freed
+            release_freed_memory()
             self.usage = Usage.of(os.getpid())
         may_load = self._num_loads < (MAX_LOADS if len(sys.modules) > self._num_modules else 1)
         self._num_modules = len(sys.modules)

@@ -14,6 +14,7 @@ from rayrl.cluster.rewards import StoredGroup
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config import Config
 from rayrl.errors import RunError
+from rayrl.imports import release_freed_memory
 from rayrl.monitoring import Monitor
 from rayrl.records import Metrics, StepSettings
 from rayrl.runs import RunFolder
@@ -28,6 +29,7 @@ from .trainer import Batch, Trainer
 
 MAX_FAILED_SAVES = 3  # in a row
 MAX_NON_FINITE_STEPS = 3  # likewise
+RELEASE_MEMORY_EVERY = 10  # steps
 SAVE_AGAIN_SECONDS = 600  # after a save has failed, unless one is due sooner
 
 
@@ -183,6 +185,8 @@ class Run:
         if self._save_is_due() and not await self._save() and len(self._save_errors) >= MAX_FAILED_SAVES:
             self._has_ended = True
             raise RunError(f"The last {MAX_FAILED_SAVES} saves failed ({self._save_errors[-1]}). {self._lost()}")
+        if self._is_due(RELEASE_MEMORY_EVERY):
+            release_freed_memory()
 
     def _save_is_due(self) -> bool:
         config, seconds = self.config.checkpoint, time.monotonic() - self._saved_at
