@@ -18,7 +18,7 @@ async def run(base_url, api_key, model, prompt, answer):
 
 
 def main(overrides=None):
-    config = rayrl.load_config("quickstart", {"output_dir": "runs/agent_endpoint"} | (overrides or {}))
+    config = rayrl.load_config("quickstart", {"output_dir": "runs/agent_endpoint", "max_steps": 15} | (overrides or {}))
     result = rayrl.train(config, agent=run)
     print(f"Accuracy: {result.initial_metrics['eval/accuracy']:.1%} -> {result.metrics['eval/accuracy']:.1%}")
     return result

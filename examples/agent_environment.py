@@ -20,7 +20,12 @@ class Guess:
 
 
 def main(overrides=None):
-    options = {"output_dir": "runs/agent_environment", "agent.max_turns": 4, "sampling.max_new_tokens": 8}
+    options = {
+        "output_dir": "runs/agent_environment",
+        "max_steps": 15,
+        "agent.max_turns": 4,
+        "sampling.max_new_tokens": 8,
+    }
     config = rayrl.load_config("quickstart", options | (overrides or {}))
     rows = [{"secret": secret} for secret in range(1, 10)]
     result = rayrl.train(config, environment=Guess, dataset=rows, eval_dataset=rows)

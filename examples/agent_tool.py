@@ -17,7 +17,7 @@ def calculate(a: float, operator: Literal["+", "-", "*", "/"], b: float) -> floa
 
 
 def main(overrides=None):
-    options = {"output_dir": "runs/agent_tool", "sampling.max_new_tokens": 64}
+    options = {"output_dir": "runs/agent_tool", "max_steps": 15, "sampling.max_new_tokens": 64}
     config = rayrl.load_config("quickstart", options | {"agent.max_turns": 3} | (overrides or {}))
     result = rayrl.train(config, tools=[calculate])
     print(f"{result.metrics['agent/tool_calls']:.1f} calls an episode. The model is in {result.final_dir}")
