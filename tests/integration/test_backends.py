@@ -531,7 +531,7 @@ def check_qlora_chain(model, folder):
     first = make(model, "zero0", lora=LORA | {"quantize": True})
     train(first, ROWS[:2], 0.01)
     first.export(folder)
-    second = make(folder, "zero0", lora=LORA | {"quantize": True})
+    second = make(folder / "adapter", "zero0", lora=LORA | {"quantize": True})  # where `prepare` sends such a run
     close(logits(second.policy.run), logits(first.policy.run))
     close(logits(engine_view(second, model, folder)), logits(first.policy.run), atol=1e-4)
 
