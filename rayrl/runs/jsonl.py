@@ -33,7 +33,7 @@ def spread_rows(path: Path, limit: int) -> list[Row]:
     """Evenly spaced rows, the first and last among them, from a file that may be larger than memory."""
     if not storage.exists(path):
         return []
-    with storage.reading(path, read_ahead=1 << 20) as file:
+    with storage.reading(path) as file:
         ends = np.cumsum([0, *(len(line) for line in file if line.endswith(b"\n"))])
         count = len(ends) - 1
         rows = []

@@ -17,6 +17,7 @@ from .calls import call, call_once, in_thread, retrying
 from .paths import is_url
 
 PART_BYTES = 16 << 20  # the most that one call reads or writes
+DISK_READ_BYTES = 1 << 18
 PARTS_PER_SYNC = 16  # or the last fsync of a large file could outlast the deadline
 
 Bytes = bytes | memoryview
@@ -112,8 +113,11 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 
 
 class _Reader(io.RawIOBase):
-    def __init__(self, path: Any) -> None:
-        self._path, self._position = path, 0
+    """It reads ahead itself: `BufferedReader` passes text's small reads straight on, and each would be a request."""
+
+    def __init__(self, path: Any, read_ahead: int) -> None:
+        self._path, self._position, self._read_ahead = path, 0, read_ahead
+        self._start, self._held = 0, b""
         self._file: IO[bytes] = call(
             path, lambda: path.fs.open(path.path, "rb", cache_type="none") if is_url(path) else path.open("rb", 0)
         )
@@ -134,9 +138,11 @@ class _Reader(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         def fetch() -> bytes:
             self._file.seek(self._position)
-            return self._file.read(min(len(buffer), PART_BYTES))
+            return self._file.read(min(max(len(buffer), self._read_ahead), PART_BYTES))
 
-        part = call(self._path, fetch)
+        if not 0 <= self._position - self._start < len(self._held):
+            self._start, self._held = self._position, call(self._path, fetch)
+        part = memoryview(self._held)[self._position - self._start :][: len(buffer)]
         buffer[: len(part)] = part
         self._position += len(part)
         return len(part)
@@ -147,9 +153,9 @@ class _Reader(io.RawIOBase):
         super().close()
 
 
-def reading(path: Path, read_ahead: int = PART_BYTES // 2) -> IO[bytes]:
+def reading(path: Path, read_ahead: int | None = None) -> IO[bytes]:
     """A file that can seek. From a store it fetches only what is read, and `read_ahead` bytes."""
-    return io.BufferedReader(_Reader(path), read_ahead)
+    return io.BufferedReader(_Reader(path, read_ahead or (PART_BYTES // 2 if is_url(path) else DISK_READ_BYTES)))
 
 
 def _parts_of(path: Path) -> Iterator[bytes]:

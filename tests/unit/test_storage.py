@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import glob
+import io
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -135,3 +136,12 @@ def test_a_large_file_gets_longer_to_reach_the_disk(tmp_path, monkeypatch):
     with writing_folder(tmp_path / "final") as folder, (folder / "weights").open("wb") as file:
         file.truncate(2 << 30)
     assert max(deadlines) == 9 * calls.TIMEOUT_SECONDS
+
+
+def test_lines_from_a_store_are_fetched_in_few_requests(tmp_path, monkeypatch):
+    storage.write(file := storage.path_of(f"memory://{tmp_path.name}/rows"), b"a row\n" * 100_000)
+    requests = []
+    monkeypatch.setattr(files, "call", lambda path, function: requests.append(path) or function())
+    with io.TextIOWrapper(storage.reading(file)) as text:
+        assert list(text) == ["a row\n"] * 100_000
+    assert len(requests) == 3  # to open it, to read it, and to find its end
