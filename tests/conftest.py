@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from rayrl.device import CPU
 from tests.integration.rank_pool import RankPool
 from tests.tiny import save_tiny_model, save_tiny_scorer
 from tests.tiny_agent import save_tiny_agent
@@ -102,3 +103,13 @@ def public_data():
     if "RAYRL_TEST_DATA" not in os.environ:
         pytest.skip("set RAYRL_TEST_DATA to a folder with the public data sets")
     return Path(os.environ["RAYRL_TEST_DATA"])
+
+
+@pytest.fixture
+def one(rank_pool):
+    return rank_pool(1, CPU).run
+
+
+@pytest.fixture
+def ranks(rank_pool):
+    return rank_pool(2, CPU).run

@@ -167,12 +167,12 @@ class Run:
             state.kl_coeff = adapt_kl_coeff(config.loss, state.kl_coeff, metrics["policy/kl"])
         if metrics.get("train/skipped_updates"):
             notices.NOT_FINITE(step=state.step)
-        if not metrics.get("train/empty_updates"):
+        if metrics.get("train/empty_updates"):
+            notices.ALL_MASKED(step=state.step)
+        else:
             is_lost = metrics.get("train/skipped_updates") and not metrics["train/grad_norm"]
             state.num_non_finite = state.num_non_finite + 1 if is_lost else 0
             failure = failure or (self._not_finite() if state.num_non_finite >= MAX_NON_FINITE_STEPS else None)
-        if metrics.get("train/empty_updates"):
-            notices.ALL_MASKED(step=state.step)
         try:
             if failure:
                 raise failure
@@ -212,9 +212,8 @@ class Run:
             raise self._not_finite()
         is_due = self._state.evaluated_step != self.step and not self.stopping
         if is_due and (metrics := await self.stop.unless_requested(self._evaluate())):
-            await self._in_monitors_thread(
-                self.monitor.amend, self.step, metrics
-            )  # the last step did not know that it was the last
+            # The last step did not know that it was the last.
+            await self._in_monitors_thread(self.monitor.amend, self.step, metrics)
         self._has_ended = True
         is_saved = await self._save(with_groups=self.stopping)
         if self.stopping and not is_saved:

@@ -25,7 +25,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.config.schema import Config
-from rayrl.device import CPU
 from rayrl.errors import UserError
 from rayrl.learners.backends import create_backend
 from rayrl.learners.model import export
@@ -55,16 +54,6 @@ NORM = "model.norm.weight"
 ROWS = torch.randint(3, 300, (8, 1, 12), generator=torch.Generator().manual_seed(0))
 exact = partial(assert_close, rtol=0, atol=0)
 close = partial(assert_close, rtol=1e-4, atol=2e-5)
-
-
-@pytest.fixture
-def one(rank_pool):
-    return rank_pool(1, CPU).run
-
-
-@pytest.fixture
-def ranks(rank_pool):
-    return rank_pool(2, CPU).run
 
 
 @pytest.fixture(scope="module")

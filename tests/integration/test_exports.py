@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rayrl.config.schema import Config
-from rayrl.device import CPU
 from rayrl.learners.backends import base, create_backend
 from tests.integration.rank_pool import own_device
 from tests.integration.test_backends import (
@@ -30,16 +29,6 @@ from tests.integration.test_backends import (
 from tests.tiny import save_tiny_model, tiny_model, tiny_tokenizer
 
 SMALL_STEP, LARGE_STEP = 1e-5, 0.02
-
-
-@pytest.fixture
-def one(rank_pool):
-    return rank_pool(1, CPU).run
-
-
-@pytest.fixture
-def ranks(rank_pool):
-    return rank_pool(2, CPU).run
 
 
 @pytest.fixture(scope="module")
