@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rayrl.agents.plan import AgentPlan
+from rayrl.agents.spec import AgentSpec
 from rayrl.cluster import progress
-from rayrl.cluster.actor_process import ActorProcess, Report
+from rayrl.cluster.actor_process import ActorProcess, Heartbeat
 from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.cluster.sync_state import SyncRecord, SyncState
 from rayrl.errors import Refused, RunError
@@ -25,7 +25,7 @@ from .episodes.runner import Episodes
 
 
 class RolloutActor(ActorProcess):
-    def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None, agent: AgentPlan | None = None) -> None:
+    def __init__(self, name: str, spec: EngineSpec, logs_dir: Path | None, agent: AgentSpec | None = None) -> None:
         super().__init__(name, logs_dir)
         self._spec, self._agent = spec, agent
         self._episodes: Episodes | None = None
@@ -49,7 +49,7 @@ class RolloutActor(ActorProcess):
             self._episodes = Episodes(self._agent, self._chat, self._sample, lambda: self._version)
             await self._episodes.start()
 
-    async def ping(self) -> Report:
+    async def ping(self) -> Heartbeat:
         if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
             self._engine.check_alive()
             progress.advance()

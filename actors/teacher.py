@@ -24,7 +24,7 @@ class TeacherActor(RolloutActor):
 
         async def taught(completion: Completion) -> Completion:
             logprobs = b""
-            for token_ids, trained in completion.strands(prompt_ids):
+            for token_ids, trained in completion.sequences(prompt_ids):
                 every = np.array(await self._engine.token_logprobs(token_ids.tolist()), np.float32)
                 logprobs += every[trained - 1].tobytes()
             return replace(completion, teacher_logprobs=logprobs)

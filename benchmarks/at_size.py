@@ -25,9 +25,9 @@ from benchmarks.stand_ins import InstantEngine, InstantLearner
 from rayrl.cluster import placement
 from rayrl.cluster.connect import connect
 from rayrl.cluster.supervision import Supervisor
-from rayrl.loops import trainer, wiring
-from rayrl.loops.flow import GroupFlow
-from rayrl.loops.run import Run
+from rayrl.sessions import trainer, wiring
+from rayrl.sessions.buffer import RolloutBuffer
+from rayrl.sessions.run import Run
 from tests.tiny import save_tiny_model
 
 NUM_RANKS, NUM_ENGINES = 64, 4
@@ -66,7 +66,7 @@ def watch() -> dict[str, list[float]]:
 
         setattr(owner, name, timed)
 
-    for owner, name in ((GroupFlow, "next_batch"), (trainer.Trainer, "train"), (Run, "_save"), (Run, "restore")):
+    for owner, name in ((RolloutBuffer, "next_batch"), (trainer.Trainer, "train"), (Run, "_save"), (Run, "restore")):
         time_calls(owner, name)
     plan_step, run = trainer.plan_step, Supervisor.run
 

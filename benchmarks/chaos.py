@@ -209,12 +209,12 @@ class Saboteur:
 
     def install(self) -> None:
         from rayrl.cluster import supervision
-        from rayrl.cluster.engines import EngineFleet
-        from rayrl.cluster.learners import LearnerGroup
-        from rayrl.cluster.rewards import RewardFleet
-        from rayrl.loops.flow import GroupFlow
+        from rayrl.cluster.engines import EngineWorkerGroup
+        from rayrl.cluster.learners import LearnerWorkerGroup
+        from rayrl.cluster.rewards import RewardWorkerGroup
+        from rayrl.sessions.buffer import RolloutBuffer
 
-        count_restart, read, deal = supervision.Supervisor.count_restart, RewardFleet.read, RewardFleet.deal
+        count_restart, read, deal = supervision.Supervisor.count_restart, RewardWorkerGroup.read, RewardWorkerGroup.deal
 
         def blame(supervisor: Any, name: str, reason: object) -> None:
             print(f"blamed: {name}", flush=True)
@@ -223,13 +223,17 @@ class Saboteur:
         def as_stored(group: Any) -> Any:
             return group._replace(ref=self._nothing) if group.ref in self._gone else group
 
-        RewardFleet.read = lambda fleet, group: read(fleet, as_stored(group))
-        RewardFleet.deal = lambda fleet, groups, *args: deal(fleet, list(map(as_stored, groups)), *args)
+        RewardWorkerGroup.read = lambda fleet, group: read(fleet, as_stored(group))
+        RewardWorkerGroup.deal = lambda fleet, groups, *args: deal(fleet, list(map(as_stored, groups)), *args)
         supervision.Supervisor.count_restart, supervision.FIRST_RETRY_SECONDS = blame, 5
-        for owner, method in [(EngineFleet, "generate"), (RewardFleet, "score"), (GroupFlow, "next_batch")]:
+        for owner, method in [
+            (EngineWorkerGroup, "generate"),
+            (RewardWorkerGroup, "score"),
+            (RolloutBuffer, "next_batch"),
+        ]:
             self._wrap(owner, method)
         for method in ("send_weights", "train", "save"):
-            self._wrap(LearnerGroup, method)
+            self._wrap(LearnerWorkerGroup, method)
 
     def _wrap(self, owner: type, method: str) -> None:
         original = getattr(owner, method)
@@ -254,7 +258,7 @@ class Saboteur:
         self._quiet_steps += 1
         if self._quiet_steps < 3:
             return
-        engines, scorers = (self._roles[name]._actors for name in ("EngineFleet", "RewardFleet"))
+        engines, scorers = (self._roles[name]._actors for name in ("EngineWorkerGroup", "RewardWorkerGroup"))
         while any(actor.handle is None for actor in engines + scorers):
             await asyncio.sleep(0.2)
         while await asyncio.to_thread(outage, Path("outage")):
@@ -262,7 +266,7 @@ class Saboteur:
         if not (faults := json.loads(self._plan.read_text())):
             return
         what = faults[0][0]
-        handles = {"learner": self._roles["LearnerGroup"]._ranks, "reward actor": [one.handle for one in scorers]}
+        handles = {"learner": self._roles["LearnerWorkerGroup"]._ranks, "reward actor": [one.handle for one in scorers]}
         pid = os.getpid()
         if what == "scored groups" and self._nothing is None:
             self._nothing = await asyncio.to_thread(lost_object)
@@ -286,7 +290,7 @@ class Saboteur:
         self._strike(fault, int(victims[0].name.partition("-")[2]))
 
     async def _lose_groups(self, fault: Fault) -> None:
-        flow = self._roles["GroupFlow"]
+        flow = self._roles["RolloutBuffer"]
         while not flow.policy.waiting:
             self._quiet_steps = 0
             await asyncio.sleep(0.01)
@@ -297,7 +301,7 @@ class Saboteur:
         self._plan.write_text(json.dumps(json.loads(self._plan.read_text())[1:]))
         print(f"fault: {describe(fault)}", flush=True)
         if fault == GIVEN_UP:
-            fleet = self._roles["EngineFleet"]
+            fleet = self._roles["EngineWorkerGroup"]
             fleet._supervisor.use_up_restarts((victim := fleet._actors[-1]).name)
             victim.fail(victim.handle, "it was chosen")
         elif fault[0] == "store":

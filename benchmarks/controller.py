@@ -9,7 +9,7 @@ import psutil
 import rayrl
 from benchmarks.harness import cached, machine, save_bars, save_table, spread
 from benchmarks.stand_ins import InstantEngine, InstantLearner
-from rayrl.loops import wiring
+from rayrl.sessions import wiring
 from tests.tiny import save_tiny_model
 
 STEPS, PROMPTS_PER_STEP = 100, 64

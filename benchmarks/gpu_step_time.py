@@ -21,7 +21,7 @@ import torch
 from benchmarks.gpu.workload import GROUP_SIZE, Workload
 from benchmarks.harness import DTYPE, WORK, machine, run_module, save_table, spread, table
 from rayrl.cli.arguments import parse_arguments
-from rayrl.loops.wiring import LEARNER_ALLOCATOR
+from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
 NAME = "gpu_step_time"
 WORKLOADS = {  # the first has the shape of Qwen2.5-0.5B

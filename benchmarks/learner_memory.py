@@ -19,12 +19,12 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.harness import MODEL, cached, machine, save_bars, save_table, spread
-from rayrl.algorithms.plan import plan_step
+from rayrl.algorithms.sharding import plan_step
 from rayrl.config.loading import load_config
 from rayrl.config.objective import objective_of
 from rayrl.device import CPU, GPU
-from rayrl.loops.wiring import LEARNER_ALLOCATOR
 from rayrl.records import Completion, Prompt, ScoredGroup, StepSettings, deal
+from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
 PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = 40, 8, 24
 REPEATS = 3
@@ -54,7 +54,7 @@ def measure(model: str, prompts: int) -> dict[str, float]:
         objective = objective_of(config := load_config(None, options))
         learner = Learner(config, objective, device)
         groups = tuple(random_group(i, learner.backend.model.config.vocab_size) for i in range(prompts))
-        [share] = plan_step([group.outline for group in groups], objective, num_ranks=1)
+        [share] = plan_step([group.metadata for group in groups], objective, num_ranks=1)
         [tokens] = deal(dict(enumerate(groups)), [share.advantages])
         metrics = learner.train(StepSettings(version=0, lr=1e-6), share, tokens)
         torch.distributed.destroy_process_group()

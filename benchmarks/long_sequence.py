@@ -22,7 +22,7 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from benchmarks.harness import cached, machine, save_table, spread
-from rayrl.algorithms.plan import plan_step
+from rayrl.algorithms.sharding import plan_step
 from rayrl.config.loading import load_config
 from rayrl.config.objective import objective_of
 from rayrl.device import CPU, GPU
@@ -57,7 +57,7 @@ def on_rank(folder: str, width: int, checkpointing: bool, rank: int) -> dict[str
         tokens = np.random.default_rng(0).integers(VOCABULARY, size=length, dtype=np.int32)
         answer = Completion(tokens, np.zeros(0, np.float32), np.ones(length, bool))
         group = ScoredGroup(Prompt(0, 0, (1,), "", ""), (answer,), (1.0,), (1.0,))
-        [share] = plan_step([group.outline], objective, num_ranks=1)
+        [share] = plan_step([group.metadata], objective, num_ranks=1)
         before, began = memory_mib(peak=False), time.monotonic()
         learner.train(StepSettings(version=0, lr=1e-6), share, *deal({0: group}, [share.advantages]))
     found = {"mib": memory_mib(peak=True) - before, "seconds": time.monotonic() - began}

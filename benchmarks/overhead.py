@@ -4,7 +4,7 @@ from statistics import fmean
 
 from benchmarks.harness import arithmetic_task, machine, run_module, save_bars, save_table, spread
 from benchmarks.step_time import EQUAL_WORK
-from rayrl.loops.wiring import LEARNER_ALLOCATOR
+from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
 STEPS = 6
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import rayrl
 from benchmarks.harness import serve
-from rayrl.cluster.learners import LearnerGroup
+from rayrl.cluster.learners import LearnerWorkerGroup
 from rayrl.runs.jsonl import read_rows
 
 
@@ -20,14 +20,14 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
     steps: list[dict[str, float]] = []
 
     transfers: list[float] = []
-    send_weights = LearnerGroup.send_weights
+    send_weights = LearnerWorkerGroup.send_weights
 
     async def timed_send(*args: Any) -> None:
         start = time.perf_counter()
         await send_weights(*args)
         transfers.append(time.perf_counter() - start)
 
-    LearnerGroup.send_weights = timed_send
+    LearnerWorkerGroup.send_weights = timed_send
 
     def note(step: int, metrics: dict[str, float]) -> bool:
         steps.append({"step": step, "seconds": time.time() - started, "transfer": transfers[-1], **metrics})

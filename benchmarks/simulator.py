@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.harness import RESULTS, save_table
 from rayrl.config.sampling import SamplingConfig
 from rayrl.records import GroupSummary, Prompt, RolloutRequest, Verdict
-from rayrl.sampling import Launch, Outcome, SamplingPolicy
+from rayrl.sampling import Launch, Outcome, RolloutScheduler
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class Simulation:
 
     def __init__(self, config: SamplingConfig, workload: Workload, hardware: Hardware, steps: int, seed: int = 0):
         self._workload, self._hardware = workload, hardware
-        self._policy = SamplingPolicy(
+        self._policy = RolloutScheduler(
             config, workload.prompts(seed), num_engines=hardware.num_engines, seed=seed, max_steps=steps
         )
         self._engines = [_Engine(hardware) for _ in range(hardware.num_engines)]

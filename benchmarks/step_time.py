@@ -5,7 +5,7 @@ from statistics import fmean
 
 from benchmarks.harness import DTYPE, arithmetic_task, machine, run_module, save_bars, save_table, spread
 from benchmarks.time_to_accuracy import OFF, RELEASE
-from rayrl.loops.wiring import LEARNER_ALLOCATOR
+from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
 # The peer gets rayrl's allocator settings, and no gradient checkpointing.
 TRL = {

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from benchmarks.harness import arithmetic_task, machine, run_module, save_bars, save_table, spread
 from rayrl import load_config
-from rayrl.loops.wiring import LEARNER_ALLOCATOR
+from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import ray
 
 from rayrl import notices
 from rayrl.algorithms.objective import Objective
-from rayrl.algorithms.plan import Share
-from rayrl.cluster.actor_process import ActorProcess, Report
+from rayrl.algorithms.sharding import Share
+from rayrl.cluster.actor_process import ActorProcess, Heartbeat
 from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
@@ -47,7 +47,7 @@ class LearnerActor(ActorProcess):
         self._adapter_checksums: dict[str, int] | None = None
 
     @ray.method(concurrency_group="health")
-    def ping(self) -> Report:
+    def ping(self) -> Heartbeat:
         """Runs on a thread of its own, so it answers during a step."""
         return self._report()
 

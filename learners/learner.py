@@ -16,10 +16,10 @@ from torch import Tensor
 
 from rayrl import notices
 from rayrl.algorithms import LossInput
+from rayrl.algorithms.auxiliary import ADVANTAGES, OLD, OLD_TRUNCATED, REFERENCE, SAMPLER, AuxiliaryModel
 from rayrl.algorithms.losses import ValueInput
 from rayrl.algorithms.objective import Objective
-from rayrl.algorithms.plan import Share, Unit, Update
-from rayrl.algorithms.roles import ADVANTAGES, OLD, OLD_TRUNCATED, REFERENCE, SAMPLER, Role
+from rayrl.algorithms.sharding import Share, Unit, Update
 from rayrl.cluster import progress
 from rayrl.config import Config
 from rayrl.config.model import TeacherConfig
@@ -35,8 +35,8 @@ from .forward.images import Towers
 from .forward.micro_batch import MicroBatch
 from .forward.packing import count_micro_batches, cut
 from .forward.passes import ForwardPass, TokenLogprobs
+from .metrics import MetricAccumulator
 from .sample import Sample
-from .tally import Tally
 
 # What a rank computes, to no effect, when it has no samples but must keep pace with the others.
 FILLER = Sample.of_tokens([0, 0])
@@ -55,7 +55,7 @@ class _Step:
     samples: dict[Key, Sample]
     updated: bool = False  # the policy has moved on from `old`
     failure: UserError | RunError | None = None  # of the loss function, on this rank
-    tally: Tally = field(default_factory=Tally)
+    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Learner:
         self.others: list[_Trained] = []
         self._readers: dict[str, Model] = {}  # by the column that each writes
         self._warmup_steps = 0  # in which only the others are trained
-        for role in sorted(objective.roles - {OLD}, key=attrgetter("column")):
+        for role in sorted(objective.auxiliary - {OLD}, key=attrgetter("column")):
             self._add(role, config, device)
         models = [self.backend.policy, *self._readers.values()]
         asked = mesh.sequence_ranks(config.learner.sequence_parallel, device.kind)
@@ -103,10 +103,10 @@ class Learner:
         trained = [self._main] * (settings.version >= self._warmup_steps) + self.others
         # The first update sees the old policy itself, which is too late only for an estimate of the advantages.
         early = first_pass if self._objective.estimates_from_old else first_pass[1:] if self._main in trained else []
-        if OLD in self._objective.roles and early:
+        if OLD in self._objective.auxiliary and early:
             self._write_old([unit for update in early for unit in update.units], step)
         estimates = self._objective.estimate(list(step.samples.values()), settings.kl_coeff, self.sequence_ranks.total)
-        updates, applied, num_skipped = list(chain(*share.passes)), Tally(), 0
+        updates, applied, num_skipped = list(chain(*share.passes)), MetricAccumulator(), 0
         for update in updates:
             totals = [self._accumulate(model, update, step) for model in trained]
             self._updating = True  # before the last look, so that `abandon` never promises too much
@@ -173,7 +173,7 @@ class Learner:
         batch = self._forward.prepare([Sample.of_tokens(token_ids)])
         return self._forward(self.backend.policy, batch, Distribution()).logprobs[0].tolist()
 
-    def _add(self, role: Role, config: Config, device: Device) -> None:
+    def _add(self, role: AuxiliaryModel, config: Config, device: Device) -> None:
         section, model = getattr(config, role.name, None), config.model_of(role)
         if role.loss:
             assert section is not None
@@ -234,7 +234,7 @@ class Learner:
         if batch.samples[0] is FILLER:
             return found
         step.tally.add("train/tokens_computed", batch.num_tokens)
-        if not step.updated and OLD in self._objective.roles:
+        if not step.updated and OLD in self._objective.auxiliary:
             batch.write(OLD.column, found.logprobs)
             batch.write(OLD_TRUNCATED, found.truncated_logprobs)
         if not step.updated and SAMPLER in batch.samples[0].columns:
@@ -258,7 +258,7 @@ class Learner:
             partial(self._objective.total, kl_coeff=step.settings.kl_coeff), inputs, found.logprobs, step
         )
 
-    def _value_loss(self, batch: MicroBatch, step: _Step, role: Role | None = None) -> Tensor:
+    def _value_loss(self, batch: MicroBatch, step: _Step, role: AuxiliaryModel | None = None) -> Tensor:
         """Of a role, or else of the main model."""
         values = self._forward.output(
             self._readers[role.column] if role else self.backend.policy, batch, Distribution()

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rayrl.algorithms.roles import SAMPLER, TEACHER
+from rayrl.algorithms.auxiliary import SAMPLER, TEACHER
 from rayrl.models.vision import ImageIds
-from rayrl.records import Dealt, Strand
+from rayrl.records import Dealt, TokenSequence
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A completion with its prompt: one strand, or several if an episode's history was rewritten."""
+    """A completion with its prompt: one sequence, or several if an episode's history was rewritten."""
 
-    strands: tuple[Strand, ...]
+    sequences: tuple[TokenSequence, ...]
     advantage: float = 0.0
     version: int = 0  # of its oldest token
-    columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [T], over the strands in turn
+    columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [T], over the sequences in turn
     row: Mapping[str, Any] | None = None  # of the data, if the loss reads it
     turn_rewards: tuple[tuple[int, float], ...] = ()  # each with the place in the columns of its turn's last token
 
@@ -35,19 +35,19 @@ class Sample:
         columns = {SAMPLER: completion.logprobs[completion.mask]} if len(completion.logprobs) else {}
         if completion.teacher_logprobs:
             columns[TEACHER.column] = np.frombuffer(completion.teacher_logprobs, np.float32)
-        episode, strands = completion.episode, tuple(completion.strands(prompt_ids))
+        episode, sequences = completion.episode, tuple(completion.sequences(prompt_ids))
         earned = (
             zip((end - 1 for end in accumulate(episode.turn_lengths)), episode.turn_rewards, strict=False)
             if episode
             else ()
         )
-        return cls(strands, advantage, completion.first_version, columns, row, tuple(earned))
+        return cls(sequences, advantage, completion.first_version, columns, row, tuple(earned))
 
     @classmethod
     def of_tokens(cls, token_ids: Sequence[int]) -> "Sample":
         """Every token but the first is trained."""
-        return cls((Strand(np.array(token_ids, np.int32), np.arange(1, len(token_ids))),))
+        return cls((TokenSequence(np.array(token_ids, np.int32), np.arange(1, len(token_ids))),))
 
     @property
     def num_trained(self) -> int:
-        return sum(len(strand.trained) for strand in self.strands)
+        return sum(len(sequence.trained) for sequence in self.sequences)

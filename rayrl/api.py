@@ -9,10 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from rayrl import notices
-from rayrl.check.inputs import inputs_of
-from rayrl.check.preflight import Prepared, prepare
-from rayrl.check.resolve import resolve_hardware, resolve_paths
-from rayrl.check.reward_trial import require_working_rewards
 from rayrl.cluster.connect import connect
 from rayrl.cluster.nodes import cluster_gpus
 from rayrl.cluster.placement import Placement, available_resources, plan_placement
@@ -21,16 +17,20 @@ from rayrl.config.schema import with_options
 from rayrl.device import GPU
 from rayrl.errors import RunError, UserError
 from rayrl.imports import frozen_heap, keep_heap_small
-from rayrl.loops.controller import Training, evaluate_model
-from rayrl.loops.stop import StopRequest
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
+from rayrl.prepare.inputs import inputs_of
+from rayrl.prepare.preflight import Prepared, prepare
+from rayrl.prepare.resolve import resolve_hardware, resolve_paths
+from rayrl.prepare.reward_trial import require_working_rewards
 from rayrl.records import Metrics
 from rayrl.redaction import masking_secrets
 from rayrl.runs import RunFolder, hub
 from rayrl.runs.mirror import Mirror
 from rayrl.runs.resuming import as_begun
+from rayrl.sessions.controller import Training, evaluate_model
+from rayrl.sessions.stop import StopRequest
 from rayrl.storage import is_url, make_folder, path_of
 
 Function = Callable[..., Any]

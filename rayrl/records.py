@@ -82,7 +82,7 @@ class Completion:
     last_version: int = 0  # nor by a newer one
     # Where a conversation's history was rewritten, (offset, kept): the tokens from `offset` on follow only the first
     # `kept` of the sequence so far, which begins as the prompt.
-    forks: tuple[tuple[int, int], ...] = ()
+    branches: tuple[tuple[int, int], ...] = ()
     episode: Episode | None = None
     teacher_logprobs: bytes = b""  # float32, of the trained tokens, if the teacher has engines of its own
     images: tuple[Image, ...] = ()  # those of later turns, which `token_ids` has places for
@@ -94,13 +94,13 @@ class Completion:
         """Without an episode's observations."""
         return sum(self.episode.turn_lengths) if self.episode else len(self.token_ids)
 
-    def strands(self, prompt_ids: NDArray[np.int32]) -> Iterator["Strand"]:
+    def sequences(self, prompt_ids: NDArray[np.int32]) -> Iterator["TokenSequence"]:
         held = prompt_ids
-        for (start, kept), (end, _) in pairwise([(0, len(held)), *self.forks, (len(self.mask), 0)]):
+        for (start, kept), (end, _) in pairwise([(0, len(held)), *self.branches, (len(self.mask), 0)]):
             held = np.concatenate([held[:kept], self.token_ids[start:end]], dtype=np.int32)
             if len(trained := np.flatnonzero(self.mask[start:end]) + kept):
                 assert trained[0], "nothing predicts a sequence's first token"
-                yield Strand(held[: trained[-1] + 1], trained)
+                yield TokenSequence(held[: trained[-1] + 1], trained)
 
     def without_text(self) -> "Completion":
         return replace(self, text="", content=None, episode=self.episode and replace(self.episode, messages=[]))
@@ -111,7 +111,7 @@ class Completion:
         return _unpickle_completion, ([(each.tobytes(), each.dtype.str) for each in (token_ids, logprobs, mask)], *rest)
 
 
-class Strand(NamedTuple):
+class TokenSequence(NamedTuple):
     """One sequence as an engine read and wrote it, cut after the last trained token."""
 
     token_ids: NDArray[np.int32]
@@ -157,7 +157,7 @@ class RolloutGroup:
 
 
 @dataclass(frozen=True)
-class Outline:
+class GroupMetadata:
     """All that planning a step needs of a scored group. Each tuple has one entry per completion."""
 
     prompt_id: int
@@ -194,10 +194,10 @@ class ScoredGroup:
         return ScoredGroup(self.prompt, completions, scores, rewards, details, notes)
 
     @property
-    def outline(self) -> Outline:
+    def metadata(self) -> GroupMetadata:
         rows = [(len(each.mask), int(each.mask.sum()), each.finish_reason == "length") for each in self.completions]
         lengths, num_trained, truncated = zip(*rows, strict=True)
-        return Outline(self.prompt.id, len(self.prompt.token_ids), self.rewards, lengths, num_trained, truncated)
+        return GroupMetadata(self.prompt.id, len(self.prompt.token_ids), self.rewards, lengths, num_trained, truncated)
 
 
 @dataclass(frozen=True)
@@ -251,17 +251,17 @@ def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
 def join_sequences(
     sequences: Iterable[tuple[Sequence[int], NDArray[np.bool_]]], prompt_length: int
 ) -> tuple[NDArray[np.int32], NDArray[np.bool_], tuple[tuple[int, int], ...]]:
-    """A completion's `token_ids`, `mask` and `forks`, from masked sequences that begin with the same prompt."""
-    held, token_ids, masks, forks = None, [], [], []
+    """A completion's `token_ids`, `mask` and `branches`, from masked sequences that begin with the same prompt."""
+    held, token_ids, masks, branches = None, [], [], []
     for ids, mask in sequences:
         sequence, kept = np.array(ids, np.int32), prompt_length
         if held is not None:
             kept = min(common_prefix(held, sequence), int(mask.argmax()) if mask.any() else len(mask))
-            forks.append((sum(map(len, masks)), kept))
+            branches.append((sum(map(len, masks)), kept))
         held = sequence
         token_ids.append(sequence[kept:])
         masks.append(mask[kept:])
-    return np.concatenate(token_ids), np.concatenate(masks), tuple(forks)
+    return np.concatenate(token_ids), np.concatenate(masks), tuple(branches)
 
 
 def episode_metrics(completions: Iterable[Completion]) -> Metrics:

@@ -2,7 +2,7 @@
 
 from rayrl.imports import quick_imports
 from rayrl.models.chat import Chat
-from rayrl.models.source import load_shape
+from rayrl.models.source import load_model_config
 
 from .base import Engine, EngineSpec
 
@@ -12,7 +12,7 @@ async def create_engine(spec: EngineSpec, chat: Chat) -> Engine:
         with quick_imports(for_good=True):
             from .vllm_engine import VllmEngine
 
-        engine = VllmEngine(spec, load_shape(spec.model), chat)
+        engine = VllmEngine(spec, load_model_config(spec.model), chat)
         await engine.pass_on_notices()
         return engine
     from .transformers_engine import TransformersEngine

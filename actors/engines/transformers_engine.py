@@ -20,7 +20,7 @@ from rayrl.errors import Refused, UserError
 from rayrl.models import tower
 from rayrl.models.chat import Chat
 from rayrl.models.layers import class_of
-from rayrl.models.source import OWN_KERNELS, load_shape, resolve_model, use_plain_outputs
+from rayrl.models.source import OWN_KERNELS, load_model_config, resolve_model, use_plain_outputs
 from rayrl.records import Image, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
@@ -37,7 +37,7 @@ class TransformersEngine:
         self._chat = chat
         self._device = torch.device(spec.device.kind)
         self._dtype = getattr(torch, spec.rollout.dtype)
-        source, loader = resolve_model(spec.model), class_of(load_shape(spec.model), "tokens")
+        source, loader = resolve_model(spec.model), class_of(load_model_config(spec.model), "tokens")
         options = {"dtype": self._dtype, "output_loading_info": True, **OWN_KERNELS, **source.hub_kwargs}
         model, report = loader.from_pretrained(source.base, **options)
         if missing := report["missing_keys"]:  # transformers would draw them at random

@@ -12,8 +12,8 @@ from rayrl import notices
 from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.link import Report, Schema, Turn
-from rayrl.agents.plan import AgentPlan
 from rayrl.agents.sizes import CHARS_PER_TOKEN, ends_of, size_of
+from rayrl.agents.spec import AgentSpec
 from rayrl.agents.transcript import Transcript, as_completion, with_images
 from rayrl.agents.writing import Writer
 from rayrl.errors import LimitReached, Refused, Unusable, UserError
@@ -23,8 +23,8 @@ from rayrl.models.vision import ImageIds
 from rayrl.records import Completion, Episode, Image, Messages, RolloutGroup, RolloutRequest
 from rayrl.redaction import Screen
 from rayrl.rewards.groups import group_of
-from rayrl.rewards.plan import EPISODE, TOOL_ERRORS
 from rayrl.rewards.results import Failure, failed
+from rayrl.rewards.spec import EPISODE, TOOL_ERRORS
 from rayrl.rewards.view import Group
 from rayrl.seeds import derive_seed
 
@@ -48,7 +48,7 @@ IMAGE_NOT_SHOWN = (
 class Setting:
     """What all of an actor's episodes share."""
 
-    plan: AgentPlan
+    plan: AgentSpec
     chat: Chat
     writer: Writer
     parser: Parser

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from rayrl.agents.link import Job
-from rayrl.agents.plan import AgentPlan
+from rayrl.agents.spec import AgentSpec
 from rayrl.errors import RunError, UserError
 from rayrl.redaction import worker_environment
 from rayrl.rewards.results import Failure
@@ -81,7 +81,7 @@ class Worker(ToWorker):
 class WorkerPool:
     """It grows to as many workers as there are episodes at once."""
 
-    def __init__(self, plan: AgentPlan) -> None:
+    def __init__(self, plan: AgentSpec) -> None:
         self._plan = plan
         self._idle: list[Worker] = []
         self._busy: set[Worker] = set()  # with those that are closing

@@ -10,7 +10,7 @@ from typing import Any
 from rayrl import notices
 from rayrl.agents.calls import make_parser
 from rayrl.agents.link import Job, Report
-from rayrl.agents.plan import AgentPlan
+from rayrl.agents.spec import AgentSpec
 from rayrl.agents.writing import Writer
 from rayrl.errors import LimitReached, Refused, RunError, Unusable, UserError
 from rayrl.models.chat import Chat
@@ -29,7 +29,7 @@ class Episodes:
 
     def __init__(
         self,
-        plan: AgentPlan,
+        plan: AgentSpec,
         chat: Chat,
         sample: Callable[[RolloutRequest], Awaitable[RolloutGroup]],
         version: Callable[[], int] = lambda: 0,

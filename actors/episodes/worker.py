@@ -22,9 +22,9 @@ from functools import partial
 from typing import Any, cast
 
 from rayrl.agents.link import Job, Policy, Report
-from rayrl.agents.plan import AgentPlan
 from rayrl.agents.programs import Program
 from rayrl.agents.sizes import ends_of
+from rayrl.agents.spec import AgentSpec
 from rayrl.errors import UserError
 from rayrl.imports import release_freed_memory
 from rayrl.rewards.calling import Caller
@@ -120,7 +120,7 @@ def fork_workers(connection: socket.socket) -> None:
     subprocess.Popen(["/bin/sh", "-c", GUARD])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     link = Link(connection)
-    plan: AgentPlan = link.receive()
+    plan: AgentSpec = link.receive()
     try:
         plan.rewards.prepare_imports()
         program = Program(plan)
@@ -161,7 +161,7 @@ def _next_request(connection: socket.socket, wanted: set[int]) -> list[int]:
             return socket.recv_fds(connection, 1, 1)[1]
 
 
-def serve(link: Link, plan: AgentPlan, program: Program) -> None:
+def serve(link: Link, plan: AgentSpec, program: Program) -> None:
     runner = asyncio.Runner()  # one loop for the worker's life, since async clients stay bound to theirs
     rewards = load_callers(plan.rewards, runner)
     surroundings, environment, leaks = limits.Surroundings(), dict(os.environ), Leaks()

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rayrl.cluster.actor_process import ActorProcess, Report
-from rayrl.records import GroupSummary, Key, Outline, RolloutGroup, ScoredGroup, Tokens, deal
+from rayrl.cluster.actor_process import ActorProcess, Heartbeat
+from rayrl.records import GroupMetadata, GroupSummary, Key, RolloutGroup, ScoredGroup, Tokens, deal
 
 from .scorer import Scorer
 
@@ -21,12 +21,14 @@ class RewardActor(ActorProcess):
         await self._scorer.start()
         self._show("scoring")
 
-    async def ping(self) -> Report:
+    async def ping(self) -> Heartbeat:
         return self._report()
 
-    async def score(self, evaluation: bool, *parts: RolloutGroup) -> tuple[tuple[GroupSummary, Outline], ScoredGroup]:
+    async def score(
+        self, evaluation: bool, *parts: RolloutGroup
+    ) -> tuple[tuple[GroupSummary, GroupMetadata], ScoredGroup]:
         summary, group = await self._scorer.score(*parts, evaluation=evaluation)
-        return (summary, group.outline), group
+        return (summary, group.metadata), group
 
     async def deal(
         self, first: int, wanted: list[list[Key]], with_rows: bool, *groups: ScoredGroup

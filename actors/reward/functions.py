@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from rayrl import notices
 from rayrl.config.reward import RewardConfig
-from rayrl.rewards.plan import Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result
 from rayrl.rewards.signatures import ONE_AT_A_TIME
+from rayrl.rewards.spec import Reward, RewardSpec
 from rayrl.rewards.view import Group
 
 from .pool import Call, Lost, WorkerPool
@@ -20,7 +20,7 @@ Results = dict[int, Result]  # by the completion's index
 
 
 class Functions:
-    def __init__(self, plan: RewardPlan, config: RewardConfig, once: Callable[..., None]) -> None:
+    def __init__(self, plan: RewardSpec, config: RewardConfig, once: Callable[..., None]) -> None:
         num_workers = config.num_workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
         self._pool = WorkerPool(plan, num_workers, config.max_memory_gb, config.max_concurrent)
         self._requests = Allowance(config.requests_per_actor)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from rayrl.errors import RunError, UserError
 from rayrl.redaction import worker_environment
-from rayrl.rewards.plan import Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result
+from rayrl.rewards.spec import Reward, RewardSpec
 from rayrl.rewards.view import Group
 
 from ..limits import MAX_PROCESSES, Usage, descendants, excess, files_worth_renewal, kill_all
@@ -43,7 +43,7 @@ class Worker:
     concurrent = False
     _link: Any = None  # a ToWorker, once it has been started
 
-    def __init__(self, plan: RewardPlan, max_memory_gb: float, output: Output) -> None:
+    def __init__(self, plan: RewardSpec, max_memory_gb: float, output: Output) -> None:
         self._plan, self._max_memory_gb, self._output = plan, max_memory_gb, output
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -139,7 +139,7 @@ class SharedWorker(Worker):
 
     concurrent = True
 
-    def __init__(self, plan: RewardPlan, max_memory_gb: float, output: Output) -> None:
+    def __init__(self, plan: RewardSpec, max_memory_gb: float, output: Output) -> None:
         super().__init__(plan, max_memory_gb, output)
         self._answers: dict[int, asyncio.Future[list[Result] | Lost]] = {}
         self._numbers = itertools.count()
@@ -170,7 +170,7 @@ class SharedWorker(Worker):
 
 
 class WorkerPool:
-    def __init__(self, plan: RewardPlan, size: int, max_memory_gb: float, max_concurrent: int) -> None:
+    def __init__(self, plan: RewardSpec, size: int, max_memory_gb: float, max_concurrent: int) -> None:
         kinds = {reward.is_async and max_concurrent > 1 for reward in plan.rewards if reward.source is not None}
         self._output = Output()
         self._workers = [Worker(plan, max_memory_gb, self._output) for _ in range(size)]

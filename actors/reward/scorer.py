@@ -12,8 +12,8 @@ from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
 from rayrl.rewards import shipping
 from rayrl.rewards.combining import combine, limit_failure, without_need_of_scores
 from rayrl.rewards.groups import group_of, joined, without_turn_rewards
-from rayrl.rewards.plan import EPISODE, TOOL_ERRORS, Reward, RewardPlan
 from rayrl.rewards.results import Failure, Result, Score, failed
+from rayrl.rewards.spec import EPISODE, TOOL_ERRORS, Reward, RewardSpec
 from rayrl.rewards.view import Group
 
 from .faults import TOOLS, Fault, Faults
@@ -25,7 +25,7 @@ MIN_FAILED_GROUPS = 3  # one bad row must not stop a run, however large its grou
 class Scorer:
     def __init__(
         self,
-        plan: RewardPlan,
+        plan: RewardSpec,
         config: RewardConfig,
         *,
         max_new_tokens: int,
@@ -77,7 +77,7 @@ class Scorer:
             self._once(notices.LIMIT_BEFORE_SCORE, row=f"row {prompt.id} of {prompt.source}")
         if not self._plan.needs_scores:
             summary, scored = without_need_of_scores(summary, scored)
-        if self._plan.keeps_flat and any(reward is not None for reward in scored.rewards):
+        if self._plan.keeps_zero_variance and any(reward is not None for reward in scored.rewards):
             summary = replace(summary, keep=True)
         if summary.verdict == "failed" and not summary.failures and self._plan.needs_scores:
             self._once(notices.NO_REWARD_APPLIES, row=f"row {prompt.id} of {prompt.source}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayrl.errors import UserError
-from rayrl.rewards import RewardPlan, shipping
+from rayrl.rewards import RewardSpec, shipping
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.grading import formulas
 from rayrl.rewards.results import failed
@@ -19,7 +19,7 @@ from ..workers import ToActor, run_spawned
 READY, STOP_CLOCK, START_CLOCK = "ready", "stop clock", "start clock"
 
 
-def load_callers(plan: RewardPlan, runner: asyncio.Runner) -> dict[str, Caller]:
+def load_callers(plan: RewardSpec, runner: asyncio.Runner) -> dict[str, Caller]:
     """`runner` is for the worker's whole life, since async clients stay bound to their loop."""
     plan.prepare_imports()
     callers = {}

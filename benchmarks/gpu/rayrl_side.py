@@ -9,14 +9,14 @@ from typing import Any
 import rayrl
 from benchmarks.gpu.workload import GROUP_SIZE, LR, Workload, reward
 from benchmarks.harness import serve
-from rayrl.cluster.engines import EngineFleet
-from rayrl.cluster.learners import LearnerGroup
+from rayrl.cluster.engines import EngineWorkerGroup
+from rayrl.cluster.learners import LearnerWorkerGroup
 
 PHASES = {
-    "generate": (EngineFleet, "generate"),
-    "sleep": (EngineFleet, "make_room"),
-    "train": (LearnerGroup, "train"),
-    "sync": (EngineFleet, "sync"),
+    "generate": (EngineWorkerGroup, "generate"),
+    "sleep": (EngineWorkerGroup, "sleep"),
+    "train": (LearnerWorkerGroup, "train"),
+    "sync": (EngineWorkerGroup, "sync"),
 }
 PROFILE_ROWS = 12
 

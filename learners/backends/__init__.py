@@ -1,6 +1,6 @@
 """The libraries that spread training over ranks, behind one interface."""
 
-from rayrl.algorithms.roles import Head
+from rayrl.algorithms.auxiliary import Head
 from rayrl.config import Config
 from rayrl.device import Device
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rayrl import notices
-from rayrl.algorithms.roles import Head
+from rayrl.algorithms.auxiliary import Head
 from rayrl.config import Config
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.device import Device
 from rayrl.models.notes import ADAPTER_FOLDER
-from rayrl.models.source import load_shape, load_tokenizer, pad_id_of
+from rayrl.models.source import load_model_config, load_tokenizer, pad_id_of
 
 from .. import mesh
 from ..model.export import rounding_of_merge, stored_weights, write_companions, write_weights
@@ -147,7 +147,7 @@ class Backend(ABC):
         adapter = self._trained_adapter()
         if adapter and policy.earlier:
             adapter = join(policy.earlier, adapter)
-        if policy.head == "number":
+        if policy.head == "value":
             policy.stored_config.get_text_config().pad_token_id = pad_id_of(load_tokenizer(self._config.model))
         elif adapter and (lora.export == "adapter" or lora.quantize):
             files = adapter_files(adapter, policy.source, torch.float32)
@@ -185,7 +185,7 @@ class Backend(ABC):
         """Libraries make the masters from the weights in the compute type, which would lose what an earlier run saved
         in float32 or in an adapter."""
         policy, model = self._policy, self._config.model
-        has_more = policy.earlier or load_shape(model).dtype != policy.dtype
+        has_more = policy.earlier or load_model_config(model).dtype != policy.dtype
         if policy.adapted or policy.dtype == torch.float32 or not has_more:
             return
         exact = self._load(model.model_copy(update={"dtype": "float32"}), LoraConfig(), head=policy.head, sharded=True)

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rayrl.algorithms.roles import Head
+from rayrl.algorithms.auxiliary import Head
 from rayrl.config import Config
 from rayrl.device import Device
 

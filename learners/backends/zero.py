@@ -9,7 +9,7 @@ import deepspeed
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rayrl.algorithms.roles import Head
+from rayrl.algorithms.auxiliary import Head
 from rayrl.config import Config
 from rayrl.device import Device
 

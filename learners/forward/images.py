@@ -20,7 +20,7 @@ from .packing import Indices
 from .sequence import Slice
 
 # What a rank encodes, to no effect, when it has no picture but must keep pace with the others.
-FILLER = read_image(PIL.Image.new("RGB", (64, 64), "white"))
+DUMMY_IMAGE = read_image(PIL.Image.new("RGB", (64, 64), "white"))
 
 
 class Towers:
@@ -40,8 +40,8 @@ class Towers:
         """`token_ids` are [rows, nodes], with the pictures' ids. `paths` are sequences that cover them."""
         flat = token_ids.flatten()
         ids = np.unique(flat[flat < 0]).tolist()
-        encoded, filler = self._encode(model, [self.ids[id] for id in ids])
-        if not (encoded or filler):
+        encoded, dummy = self._encode(model, [self.ids[id] for id in ids])
+        if not (encoded or dummy):
             return {}
         sizes = [len(each.features) for each in encoded]
         rows = np.full(len(flat), -1)  # of the features, for each slot
@@ -50,7 +50,7 @@ class Towers:
                 slots = path[flat[path] == id]
                 rows[slots] = start + np.arange(len(slots)) % size  # a sequence may hold a picture twice
         rows = rows[own.start : own.stop]
-        features = torch.cat([each.features.to(self._device) for each in encoded + filler])
+        features = torch.cat([each.features.to(self._device) for each in encoded + dummy])
         inputs = tower.as_argument(model, features.index_select(0, torch.as_tensor(rows[rows >= 0]).to(self._device)))
         if ids and tower.has_grid(model):
             grids = {self.ids[id]: each.grid for id, each in zip(ids, encoded, strict=True)}
@@ -59,8 +59,8 @@ class Towers:
         return inputs
 
     def _encode(self, model: PreTrainedModel, images: list[Image]) -> tuple[list[tower.Encoded], list[tower.Encoded]]:
-        """And the filler, if it took the place of any. Ranks in lockstep thus each call the tower once."""
-        is_trained, filler = model in self._trained, []
+        """And the dummy, if it took the place of any. Ranks in lockstep thus each call the tower once."""
+        is_trained, dummy = model in self._trained, []
         known = {} if is_trained else self._kept[model]
         with torch.set_grad_enabled(is_trained and torch.is_grad_enabled()):
             if new := [image for image in images if image not in known]:
@@ -68,8 +68,8 @@ class Towers:
                     known[image] = found if is_trained else found._replace(features=found.features.cpu())
             elif self._lockstep:
                 whole = {} if tower.has_grid(model) else {"do_image_splitting": False}
-                filler = tower.encode(model, self._vision, [FILLER], self._device, **whole)
-        return [known[image] for image in images], filler
+                dummy = tower.encode(model, self._vision, [DUMMY_IMAGE], self._device, **whole)
+        return [known[image] for image in images], dummy
 
     def _positions(self, model: Any, token_ids: Indices, paths: list[Indices], grids: dict[Image, Any]) -> Indices:
         """[4, nodes]: the place in the sequence, and then time, row and column."""

@@ -18,7 +18,7 @@ from .sequence import Slice
 
 
 class MicroBatch:
-    """This rank's slice of one prefix tree if `packed`, else a padded row for each strand."""
+    """This rank's slice of one prefix tree if `packed`, else a padded row for each sequence."""
 
     def __init__(
         self,
@@ -29,10 +29,10 @@ class MicroBatch:
         towers: Towers | None = None,
     ) -> None:
         self.samples, self.packed, self._towers = samples, packed, towers
-        strands = [strand for sample in samples for strand in sample.strands]
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
         self.layers: dict[str, Any] = {}  # what stands in for those in which a token reads others
         if packed:
-            tree = build_tree(strands)
+            tree = build_tree(sequences)
             self.num_tokens, paths = len(tree.token_ids), tree.paths
             self._slice = own = Slice(self.num_tokens, ranks)
             self.layers["tree_attention"] = TreeAttention(tree, device, own)
@@ -40,10 +40,10 @@ class MicroBatch:
             self._token_ids, self._paths = tree.token_ids[None], tree.branches
             inputs = {"input_ids": own.of(self._token_ids), "position_ids": own.of(tree.positions[None])}
         else:
-            lengths = np.array([len(strand.token_ids) - 1 for strand in strands])
+            lengths = np.array([len(sequence.token_ids) - 1 for sequence in sequences])
             real = np.arange(lengths.max()) < lengths[:, None]
             token_ids = np.zeros(real.shape, np.int64)
-            token_ids[real] = np.concatenate([strand.token_ids[:-1] for strand in strands])
+            token_ids[real] = np.concatenate([sequence.token_ids[:-1] for sequence in sequences])
             inputs = {"input_ids": token_ids, "attention_mask": real.astype(np.int64)}
             self.num_tokens, paths = real.size, list(np.arange(real.size).reshape(real.shape))
             self._slice = own = Slice(self.num_tokens)
@@ -53,8 +53,8 @@ class MicroBatch:
         self._inputs = {name: torch.as_tensor(values, device=device) for name, values in inputs.items()}
 
         # Each trained token is a target, predicted at the node before it. The head wants them sorted by node.
-        nodes = np.concatenate([path[strand.trained - 1] for strand, path in zip(strands, paths, strict=True)])
-        targets = np.concatenate([strand.token_ids[strand.trained] for strand in strands], dtype=np.int64)
+        nodes = np.concatenate([path[sequence.trained - 1] for sequence, path in zip(sequences, paths, strict=True)])
+        targets = np.concatenate([sequence.token_ids[sequence.trained] for sequence in sequences], dtype=np.int64)
         order = np.argsort(nodes, kind="stable")
         self._own = slice(*np.searchsorted(nodes[order], [own.start, own.stop]).tolist())
         self.nodes, self.rows = np.unique(nodes[order][self._own] - own.start, return_inverse=True)

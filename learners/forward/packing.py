@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rayrl.records import Strand, common_prefix
+from rayrl.records import TokenSequence, common_prefix
 
 from ..sample import Sample
 
@@ -30,18 +30,18 @@ class Tree:
     token_ids: Indices  # [N], of each node
     positions: Indices  # [N], the node's depth
     ends: Indices  # [N], node j is read by the nodes j <= i < ends[j]
-    paths: list[Indices]  # for each strand, the node of each token but its last
+    paths: list[Indices]  # for each sequence, the node of each token but its last
     branches: list[Indices]  # the paths that add nodes, in the order in which they do
 
 
-def build_tree(strands: Sequence[Strand]) -> Tree:
+def build_tree(sequences: Sequence[TokenSequence]) -> Tree:
     paths: dict[int, Indices] = {}
     token_ids, positions, branches = [], [], []
-    ends = np.zeros(sum(len(strand.token_ids) for strand in strands), np.int64)
+    ends = np.zeros(sum(len(sequence.token_ids) for sequence in sequences), np.int64)
     size, previous, path = 0, np.empty(0, np.int32), np.empty(0, np.int64)
-    # In sorted order, no earlier strand shares more with a strand than the one just before it.
-    for i in sorted(range(len(strands)), key=lambda i: strands[i].token_ids[:-1].tobytes()):
-        inputs = strands[i].token_ids[:-1]
+    # In sorted order, no earlier sequence shares more with a sequence than the one just before it.
+    for i in sorted(range(len(sequences)), key=lambda i: sequences[i].token_ids[:-1].tobytes()):
+        inputs = sequences[i].token_ids[:-1]
         shared = common_prefix(previous, inputs)
         added = len(inputs) - shared
         paths[i] = path = np.concatenate([path[:shared], np.arange(size, size + added)])
@@ -51,7 +51,7 @@ def build_tree(strands: Sequence[Strand]) -> Tree:
             token_ids.append(inputs[shared:])
             positions.append(np.arange(shared, len(inputs)))
             branches.append(path)
-    in_order = [paths[i] for i in range(len(strands))]
+    in_order = [paths[i] for i in range(len(sequences))]
     return Tree(np.concatenate(token_ids, dtype=np.int64), np.concatenate(positions), ends[:size], in_order, branches)
 
 
@@ -97,7 +97,7 @@ def _prepare_filling(units: Sequence[Unit], packed: bool) -> Callable[[int], lis
 
 
 def _inputs(unit: Unit) -> list[NDArray[np.int32]]:
-    return [strand.token_ids[:-1] for sample in unit for strand in sample.strands]
+    return [sequence.token_ids[:-1] for sample in unit for sequence in sample.sequences]
 
 
 def _added_tokens(unit: Sequence[NDArray[np.int32]], previous: NDArray[np.int32]) -> int:

@@ -1,6 +1,6 @@
 """Convolutions, linear attention and state-space layers over a prefix tree.
 
-A convolution reads each node's ancestors. For a recurrence the tree is cut at its forks into segments, each of which
+A convolution reads each node's ancestors. For a recurrence the tree is cut at its branches into segments, each of which
 starts from its parent's last state. So a shared prompt is computed once, and no state passes between samples.
 The arithmetic is the model's own: transformers' functions, or the kernels that replace them, run on rearranged nodes.
 """

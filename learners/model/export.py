@@ -115,7 +115,7 @@ def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel,
         for name, content in (files | notes.as_file()).items():
             (folder / name).write_bytes(content)
         chat = Chat.of(config.model, config.data)
-        if loaded.head == "number":
+        if loaded.head == "value":
             chat.tokenizer.pad_token_id = pad_id_of(chat.tokenizer)
         else:
             _write_stop_ids(folder, copy.deepcopy(loaded.model.generation_config), chat.stop_ids)

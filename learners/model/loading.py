@@ -15,11 +15,18 @@ from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedConfig, PreTr
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 
-from rayrl.algorithms.roles import Head
+from rayrl.algorithms.auxiliary import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
-from rayrl.models.layers import blank_model, class_of, tower_parameters
-from rayrl.models.source import OWN_KERNELS, ModelSource, load_shape, resolve_model, use_plain_outputs, weight_files
+from rayrl.models.layers import class_of, meta_model, tower_parameters
+from rayrl.models.source import (
+    OWN_KERNELS,
+    ModelSource,
+    load_model_config,
+    resolve_model,
+    use_plain_outputs,
+    weight_files,
+)
 from rayrl.models.vision import has_tower
 from rayrl.seeds import derive_seed
 
@@ -68,7 +75,7 @@ class LoadedModel:
         if lora.rank:
             attach_frozen(self.model, self.earlier, device, self.dtype)
             self.adapted = add_adapter(self.model, lora, seed, model.trains_tower(lora))
-            if head == "number":
+            if head == "value":
                 self.model.score.requires_grad_(True)
         else:
             layers = {self.model.get_submodule(name): factors for name, factors in self.earlier.items()}
@@ -125,9 +132,9 @@ class LoadedModel:
 
 def _four_bits(model: ModelConfig, head: Head) -> BitsAndBytesConfig:
     """A head and a vision tower stay as they are."""
-    spared = ["score"] if head == "number" else None
-    if has_tower(load_shape(model)):
-        layers = {name.rpartition(".")[0] for name in tower_parameters(blank_model(model, head))}
+    spared = ["score"] if head == "value" else None
+    if has_tower(load_model_config(model)):
+        layers = {name.rpartition(".")[0] for name in tower_parameters(meta_model(model, head))}
         spared = [*(spared or ["lm_head"]), *sorted(layers)]
     return BitsAndBytesConfig(
         load_in_4bit=True,
@@ -144,7 +151,7 @@ def _from_files(
     """And whether its head is still to be drawn, as that of a language model which is to give numbers."""
     # In their stored type the tensors are views of the mapped files, so they take none of this rank's own memory.
     options: dict[str, Any] = {"dtype": "auto" if sharded else dtype, **OWN_KERNELS}
-    if head == "number":
+    if head == "value":
         options["num_labels"] = 1
     if four_bits:
         options |= {"device_map": {"": device}, "quantization_config": four_bits}

@@ -13,7 +13,7 @@ from rayrl.records import Image
 from rayrl.rewards.results import Score, read_score
 
 from .link import Job, Policy, Report
-from .plan import PORTING
+from .spec import PORTING
 
 STANDS_IN_FOR = ("AgentExecutorBase", "AgentInstanceBase", "MultiTurnAgentExecutor", "init_logger")
 

@@ -19,8 +19,8 @@ from rayrl.rewards.results import Failure, Score, failed, read_score
 
 from . import openrlhf
 from .link import Job, Policy, Report
-from .plan import AgentPlan, load_tools
 from .sizes import CHARS_PER_TOKEN, size_of
+from .spec import AgentSpec, load_tools
 from .tools import Tool, answer_calls, as_message, is_observation
 from .verl import VerlTool, for_episode
 
@@ -28,7 +28,7 @@ from .verl import VerlTool, for_episode
 class Program:
     """Loaded once. Each process that is forked from there then runs episodes with it, one at a time."""
 
-    def __init__(self, plan: AgentPlan) -> None:
+    def __init__(self, plan: AgentSpec) -> None:
         self._plan, home = plan, plan.rewards.home
         self._code: Any = plan.source and shipping.load(plan.source, home, plan.own_score or "environment")
         self._tools = dict(
@@ -181,7 +181,7 @@ class Program:
         return self._runner.run(wait()) if inspect.isawaitable(result) else result
 
 
-def _cached_tokenizer(plan: AgentPlan) -> Any:
+def _cached_tokenizer(plan: AgentSpec) -> Any:
     """The actor has just loaded it. A worker lacks the hub's token, and so must not ask the hub."""
     from huggingface_hub import constants
 

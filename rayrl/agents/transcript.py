@@ -85,13 +85,13 @@ class Transcript:
 
 
 def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int) -> Completion:
-    """A call that extends the one before, with its reply, joins it; any other forks where it differs.
+    """A call that extends the one before, with its reply, joins it; any other branches where it differs.
     `version` is the policy's, in case there was no call."""
     held, size = np.array(prompt_ids, np.int32), 0
-    token_ids, logprobs, mask, forks = [held[:0]], [np.zeros(0, np.float32)], [np.zeros(0, bool)], []
+    token_ids, logprobs, mask, branches = [held[:0]], [np.zeros(0, np.float32)], [np.zeros(0, bool)], []
     for read, reply, _ in calls:
         if (kept := common_prefix(held, read)) < len(held):
-            forks.append((size, kept))
+            branches.append((size, kept))
         num_new = len(read) - kept
         token_ids += [read[kept:], reply.token_ids]
         logprobs += [np.zeros(num_new, np.float32), reply.logprobs]
@@ -103,12 +103,12 @@ def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int
         np.concatenate(mask),
         first_version=min((call.reply.first_version for call in calls), default=version),
         last_version=max((call.reply.last_version for call in calls), default=version),
-        forks=tuple(forks),
+        branches=tuple(branches),
     )
 
 
 def with_images(prompt: Prompt, calls: Sequence[Call], version: int, ids: ImageIds) -> Completion:
-    """`as_completion`, where a call also forks at a picture that has changed."""
+    """`as_completion`, where a call also branches at a picture that has changed."""
     marked = [call._replace(prompt_ids=ids.written(call.prompt_ids, call.images)) for call in calls]
     found = as_completion(ids.written(np.array(prompt.token_ids, np.int32), prompt.images).tolist(), marked, version)
     return replace(found, token_ids=ids.erased(found.token_ids), images=ids.images_in(found.token_ids))

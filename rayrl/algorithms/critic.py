@@ -12,9 +12,9 @@ import numpy as np
 from rayrl.records import Metrics
 
 from .advantages import EPSILON, Values
+from .auxiliary import ADVANTAGES, OLD, REFERENCE, AuxiliaryModel
 from .losses import ValueInput
 from .options import LossConfig
-from .roles import ADVANTAGES, OLD, REFERENCE, Role
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,7 @@ def value_loss(batch: ValueInput, config: LossConfig) -> Tensor:
     return error.where(~is_clipped, bounded_error) / 2
 
 
-CRITIC = Role(VALUES, "critic.name", "number", value_loss)
+CRITIC = AuxiliaryModel(VALUES, "critic.name", "value", value_loss)
 
 
 def gae(rewards: Values, values: Values, gamma: float, lam: float) -> Values:

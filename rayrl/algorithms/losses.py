@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .auxiliary import OLD_TRUNCATED, SAMPLER
 from .options import LossConfig
-from .roles import OLD_TRUNCATED, SAMPLER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,25 +75,25 @@ class ValueInput:
 LossFunction = Callable[[Any, LossConfig], "Tensor"]
 
 
-def clipped(batch: LossInput, config: LossConfig) -> Tensor:
+def ppo_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """PPO's clipped objective, on each token's own ratio."""
     return -_surrogate(batch.ratio, batch, config)
 
 
-def sequence_clipped(batch: LossInput, config: LossConfig) -> Tensor:
+def gspo_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """GSPO-token: the ratio has the value of the sequence's geometric mean, and the gradient of the token's."""
     mean_log_ratio = (batch.logprobs - batch.old_logprobs).sum(dim=1, keepdim=True) / batch.lengths
     return -_surrogate((mean_log_ratio.detach() + (batch.logprobs - batch.logprobs.detach())).exp(), batch, config)
 
 
-def capped_reinforce(batch: LossInput, config: LossConfig) -> Tensor:
+def cispo_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """CISPO: the ratio is a capped weight, so that no token loses its gradient."""
     ratio = batch.ratio.detach()
     batch.metrics["policy/clip_high_share"] = ratio > config.cispo_cap
     return -ratio.clamp(max=config.cispo_cap) * batch.advantages * batch.logprobs
 
 
-def divergence_masked(batch: LossInput, config: LossConfig) -> Tensor:
+def dppo_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """DPPO: -A pi / mu, but for the tokens that have already moved too far from the sampler in A's direction."""
     assert batch.sampler_logprobs is not None
     logprobs = batch.logprobs + (batch.columns[OLD_TRUNCATED] - batch.old_logprobs)  # as the sampler renormalises
@@ -107,12 +107,12 @@ def divergence_masked(batch: LossInput, config: LossConfig) -> Tensor:
     return -(logprobs - batch.sampler_logprobs).where(~(high | low), -math.inf).exp() * batch.advantages
 
 
-def likelihood(batch: LossInput, config: LossConfig) -> Tensor:
+def sft_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """Cross-entropy."""
     return -batch.logprobs
 
 
-def preference(batch: LossInput, config: LossConfig) -> Tensor:
+def dpo_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """DPO or IPO."""
     assert batch.ref_logprobs is not None
     log_ratio = (batch.logprobs - batch.ref_logprobs).sum(dim=1)
@@ -126,7 +126,7 @@ def preference(batch: LossInput, config: LossConfig) -> Tensor:
     return (-margin).logaddexp(margin.new_zeros(())) + config.label_smoothing * margin
 
 
-def bradley_terry(batch: ValueInput, config: LossConfig) -> Tensor:
+def bradley_terry_loss(batch: ValueInput, config: LossConfig) -> Tensor:
     """A reward model's loss on each pair. A row has one value: that at the last token of its text."""
     chosen, rejected = batch.values[0::2, 0], batch.values[1::2, 0]
     batch.metrics["train/reward_margin"] = chosen - rejected

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from rayrl.errors import UserError
 from rayrl.records import Distribution, Metrics
 
+from .auxiliary import REFERENCE, TEACHER, AuxiliaryModel, Head
 from .losses import LossInput, ValueInput
 from .options import LossConfig
-from .roles import REFERENCE, TEACHER, Head, Role
 from .table import Algorithm
 from .terms import add_kl
 
@@ -36,9 +36,12 @@ class Objective:
         return self.algorithm.head
 
     @property
-    def roles(self) -> set[Role]:
+    def auxiliary(self) -> set[AuxiliaryModel]:
         weights = {REFERENCE: self.config.kl_coeff, TEACHER: self.config.distill_coeff}
-        return {*self.algorithm.roles, *(role for role, weight in weights.items() if weight and self.is_regularised)}
+        return {
+            *self.algorithm.auxiliary,
+            *(role for role, weight in weights.items() if weight and self.is_regularised),
+        }
 
     @property
     def skips_zeros(self) -> bool:
@@ -47,7 +50,7 @@ class Objective:
 
     @property
     def estimates_from_old(self) -> bool:
-        return self.config.kl_in_reward and REFERENCE in self.roles
+        return self.config.kl_in_reward and REFERENCE in self.auxiliary
 
     def estimate(self, samples: Sequence[Any], kl_coeff: float, over_ranks: Callable[[Any], Any]) -> Metrics:
         """Writes each token's advantage, if the algorithm has such. Every rank calls it."""
@@ -62,7 +65,7 @@ class Objective:
 
     def total(self, batch: Any, kl_coeff: float) -> Tensor:
         """What a micro-batch adds to its update's loss, before the denominator. `kl_coeff` is this step's."""
-        if TEACHER in self.roles:
+        if TEACHER in self.auxiliary:
             batch = _taught(batch, self.config.distill_coeff)
         loss, pairwise = self.algorithm.loss(batch, self.config), self.algorithm.pairwise
         shape = (len(batch.mask) // 2,) if pairwise else tuple(batch.mask.shape)
@@ -73,7 +76,7 @@ class Objective:
             loss = term(loss, batch, self._with(kl_coeff))
         return loss.sum() if pairwise else self._summed(loss, batch.mask)
 
-    def total_of(self, role: Role, batch: ValueInput) -> Tensor:
+    def total_of(self, role: AuxiliaryModel, batch: ValueInput) -> Tensor:
         """The same for a role that is trained."""
         assert role.loss is not None
         return self._summed(role.loss(batch, self.config), batch.mask)

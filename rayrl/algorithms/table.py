@@ -4,18 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .advantages import AdvantageFunction, centered, ignored, leave_one_out, standardized, unchanged
+from .auxiliary import OLD, REFERENCE, AuxiliaryModel, Head
 from .critic import CRITIC, Estimator, from_values
 from .losses import (
     LossFunction,
-    bradley_terry,
-    capped_reinforce,
-    clipped,
-    divergence_masked,
-    likelihood,
-    preference,
-    sequence_clipped,
+    bradley_terry_loss,
+    cispo_loss,
+    dpo_loss,
+    dppo_loss,
+    gspo_loss,
+    ppo_loss,
+    sft_loss,
 )
-from .roles import OLD, REFERENCE, Head, Role
 from .terms import POLICY_TERMS, Term, add_entropy, add_kl, report_kl
 
 
@@ -27,7 +27,7 @@ class Algorithm:
     whiten: bool = False  # standardise the advantages over the step's tokens
     online: bool = True  # it trains on its own samples
     pairwise: bool = False  # it trains on each group's best completion against its worst
-    roles: tuple[Role, ...] = ()
+    auxiliary: tuple[AuxiliaryModel, ...] = ()
     terms: tuple[Term, ...] = ()  # applied to the loss, in order
     scales_with_advantage: bool = True  # so a zero advantage, or a tie, need not be computed
     reads_rows: bool = False  # its loss gets each completion's row of data
@@ -61,36 +61,38 @@ def _policy_gradient(
         "loss.clip_high": clip[1],
         "sampling.mode": mode,
     }
-    return Algorithm(loss, defaults | (more or {}), advantage, whiten, roles=(OLD,), terms=POLICY_TERMS)
+    return Algorithm(loss, defaults | (more or {}), advantage, whiten, auxiliary=(OLD,), terms=POLICY_TERMS)
 
 
 ALGORITHMS = {
-    "grpo": _policy_gradient(clipped, standardized, "sequences"),
-    "dapo": _policy_gradient(clipped, standardized, "tokens", clip=(0.2, 0.28), mode="oversample"),
-    "dr_grpo": _policy_gradient(clipped, centered, "max_length"),
-    "gspo": _policy_gradient(sequence_clipped, standardized, "sequences", clip=(3e-4, 4e-4)),
-    "cispo": _policy_gradient(capped_reinforce, standardized, "tokens"),
-    "rloo": _policy_gradient(clipped, leave_one_out, "sequences"),
-    "reinforce_pp": _policy_gradient(clipped, centered, "tokens", whiten=True),
-    "dppo": replace(_policy_gradient(divergence_masked, standardized, "tokens"), terms=(add_kl, add_entropy)),
+    "grpo": _policy_gradient(ppo_loss, standardized, "sequences"),
+    "dapo": _policy_gradient(ppo_loss, standardized, "tokens", clip=(0.2, 0.28), mode="oversample"),
+    "dr_grpo": _policy_gradient(ppo_loss, centered, "max_length"),
+    "gspo": _policy_gradient(gspo_loss, standardized, "sequences", clip=(3e-4, 4e-4)),
+    "cispo": _policy_gradient(cispo_loss, standardized, "tokens"),
+    "rloo": _policy_gradient(ppo_loss, leave_one_out, "sequences"),
+    "reinforce_pp": _policy_gradient(ppo_loss, centered, "tokens", whiten=True),
+    "dppo": replace(_policy_gradient(dppo_loss, standardized, "tokens"), terms=(add_kl, add_entropy)),
     "ppo": replace(
-        _policy_gradient(clipped, unchanged, "tokens"),
-        roles=(OLD, CRITIC),
+        _policy_gradient(ppo_loss, unchanged, "tokens"),
+        auxiliary=(OLD, CRITIC),
         estimator=from_values,
         scales_with_advantage=False,
         scores="valued",
     ),
     "distill": replace(
-        _policy_gradient(clipped, ignored, "tokens", more={"loss.distill_coeff": 1.0}), scores="logged", lr=1e-5
+        _policy_gradient(ppo_loss, ignored, "tokens", more={"loss.distill_coeff": 1.0}), scores="logged", lr=1e-5
     ),
-    "sft": Algorithm(likelihood, {"loss.normalizer": "tokens"}, online=False, lr=2e-5),
-    "dpo": Algorithm(preference, {}, online=False, pairwise=True, roles=(REFERENCE,)),
+    "sft": Algorithm(sft_loss, {"loss.normalizer": "tokens"}, online=False, lr=2e-5),
+    "dpo": Algorithm(dpo_loss, {}, online=False, pairwise=True, auxiliary=(REFERENCE,)),
     "online_dpo": Algorithm(
-        preference,
+        dpo_loss,
         {"sampling.mode": "oversample", "sampling.group_size": 2},
         pairwise=True,
-        roles=(REFERENCE,),
+        auxiliary=(REFERENCE,),
         terms=(report_kl,),
     ),
-    "reward_model": Algorithm(bradley_terry, {}, online=False, pairwise=True, reads_rows=True, head="number", lr=1e-5),
+    "reward_model": Algorithm(
+        bradley_terry_loss, {}, online=False, pairwise=True, reads_rows=True, head="value", lr=1e-5
+    ),
 }

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from .auxiliary import OLD_TRUNCATED, SAMPLER
 from .losses import LossInput, importance_weight, kl_penalty
 from .options import LossConfig
-from .roles import OLD_TRUNCATED, SAMPLER
 
 if TYPE_CHECKING:
     from torch import Tensor

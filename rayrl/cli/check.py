@@ -10,12 +10,6 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat
 
 from rayrl import notices
-from rayrl.check.episode_trial import try_episode
-from rayrl.check.inputs import inputs_of
-from rayrl.check.memory import GIB, describe_memory, measure_model
-from rayrl.check.preflight import prepare
-from rayrl.check.resolve import chosen_engine, resolve_hardware, resolve_paths
-from rayrl.check.reward_trial import try_rewards
 from rayrl.cluster.gpus import local_gpu_bytes, local_gpus
 from rayrl.cluster.placement import Resources, available_resources, plan_placement
 from rayrl.config import Config
@@ -24,6 +18,12 @@ from rayrl.data.survey import Survey, percentiles
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
+from rayrl.prepare.episode_trial import try_episode
+from rayrl.prepare.inputs import inputs_of
+from rayrl.prepare.memory import GIB, describe_memory, measure_model
+from rayrl.prepare.preflight import prepare
+from rayrl.prepare.resolve import chosen_engine, resolve_hardware, resolve_paths
+from rayrl.prepare.reward_trial import try_rewards
 from rayrl.records import Prompt
 from rayrl.redaction import mask_data, masking_secrets
 from rayrl.runs.resuming import as_begun, check_folder
@@ -66,7 +66,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         if surveys:
             yield from _describe_surveys(label, surveys)
     examples = ready.first_rows
-    if ready.objective.head == "number":
+    if ready.objective.head == "value":
         for label, completion in zip(("Chosen", "Rejected"), examples[0].completions, strict=True):
             text = tokenizer.decode([*examples[0].prompt.token_ids, *completion.token_ids[:-1].tolist()])
             yield f"\n{label}, up to the token at which its score is read:\n{_quoted(text)}"

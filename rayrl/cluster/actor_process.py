@@ -21,7 +21,7 @@ from . import progress
 from .log_copier import start_copier
 from .supervision import News
 
-Report = tuple[list[News], int]  # and the progress
+Heartbeat = tuple[list[News], int]  # and the progress
 
 LOGS_ARE_LOCAL = "RAYRL_LOGS_ARE_LOCAL"  # set if only the controller's node need see the logs' folder
 MAX_RELAYED_BYTES = 1 << 20  # at one ping
@@ -54,7 +54,7 @@ class ActorProcess:
         held = "" if self._shown_version is None else f", policy version {self._shown_version}"
         print(f"{time.strftime('%F %T')} {self._name}: {state}{held}", flush=True)
 
-    def _report(self) -> Report:
+    def _report(self) -> Heartbeat:
         """Returns the new messages, and renews the gauge: Ray forgets one that is not set."""
         if self._shown_version is not None:
             self._gauge.set(self._shown_version, {"actor": self._name})

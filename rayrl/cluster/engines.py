@@ -10,16 +10,16 @@ from rayrl import notices
 from rayrl.errors import Refused, RunError
 from rayrl.records import RolloutRequest
 
-from .learners import LearnerGroup, LearnersLost
+from .learners import LearnersLost, LearnerWorkerGroup
 from .placement import Placement
-from .pool import ActorPool
 from .supervision import ActorLost, Handle, Ref, Replaceable, Supervisor
 from .sync_state import SyncState
+from .worker_group import WorkerGroup
 
 SETTLE_SECONDS = 10  # for an engine's part in a sync to end, once the learners' part has
 
 
-class EngineFleet(ActorPool):
+class EngineWorkerGroup(WorkerGroup):
     """`learners` is None when a model is only evaluated; `adapter` then holds its files, if it is one."""
 
     def __init__(
@@ -27,7 +27,7 @@ class EngineFleet(ActorPool):
         create: Callable[[str, int], Handle],
         placement: Placement,
         supervisor: Supervisor,
-        learners: LearnerGroup | None,
+        learners: LearnerWorkerGroup | None,
         max_gap: float,
         adapter: dict[str, bytes] | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class EngineFleet(ActorPool):
             raise
         return group
 
-    async def make_room(self) -> None:
+    async def sleep(self) -> None:
         """If the learners need the engines' hardware, holds the engines until the next sync."""
         if self._placement.shares_gpus and not self._held:  # an engine cannot start on a GPU that is training
             for actor in self._actors:

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from rayrl.algorithms.plan import Share
+from rayrl.algorithms.sharding import Share
 from rayrl.errors import RunError
 from rayrl.records import Metrics, StepSettings
 
@@ -19,7 +19,7 @@ class LearnersLost(Exception):
     """The learners are gone, and with them all training since the last checkpoint."""
 
 
-class LearnerGroup:
+class LearnerWorkerGroup:
     """Every call may raise LearnersLost."""
 
     def __init__(self, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:

@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 import ray
 
-from rayrl.records import GroupSummary, Key, Outline, ScoredGroup
+from rayrl.records import GroupMetadata, GroupSummary, Key, ScoredGroup
 
-from .pool import ActorPool
 from .supervision import ActorLost, Ref, answer
+from .worker_group import WorkerGroup
 
 GROUPS_PER_DEAL = 32  # a reward actor holds that many at a time
 
 
 class StoredGroup(NamedTuple):
-    outline: Outline
+    outline: GroupMetadata
     ref: Ref  # of the ScoredGroup
 
     @classmethod
     def of(cls, group: ScoredGroup) -> "StoredGroup":
-        return cls(group.outline, ray.put(group))
+        return cls(group.metadata, ray.put(group))
 
 
-class RewardFleet(ActorPool):
+class RewardWorkerGroup(WorkerGroup):
     async def score(self, parts: Sequence[Ref], evaluation: bool = False) -> tuple[GroupSummary, StoredGroup]:
         (summary, outline), (ref,) = await self.call("score", evaluation, *parts)
         return summary, StoredGroup(outline, ref)

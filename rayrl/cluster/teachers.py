@@ -3,11 +3,11 @@
 from rayrl import notices
 from rayrl.errors import Refused
 
-from .pool import ActorPool
 from .supervision import Ref
+from .worker_group import WorkerGroup
 
 
-class TeacherFleet(ActorPool):
+class TeacherWorkerGroup(WorkerGroup):
     replaces_on_error = True  # its engine's process may have died
 
     async def teach(self, group: Ref) -> Ref:

@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from rayrl.algorithms import ALGORITHMS, Algorithm
+from rayrl.algorithms.auxiliary import AuxiliaryModel
 from rayrl.algorithms.options import LossConfig
-from rayrl.algorithms.roles import Role
 from rayrl.algorithms.terms import add_kl, correct_for_the_sampler
 from rayrl.errors import UserError
 from rayrl.section import Section
@@ -92,7 +92,7 @@ class Config(Section):
         section, _, name = key.rpartition(".")
         return name in (getattr(self, section) if section else self).model_fields_set
 
-    def model_of(self, role: Role) -> ModelConfig:
+    def model_of(self, role: AuxiliaryModel) -> ModelConfig:
         return self.model_named_by(role.option) if role.option and attrgetter(role.option)(self) else self.model
 
     def model_named_by(self, option: str) -> ModelConfig:

@@ -1,9 +1,9 @@
 """From people's data to records: sources yield rows, shapes read them as examples, the renderer tokenises those,
 the screen keeps the ones that can be used, and the feed orders them."""
 
-from .feed import Feed
 from .inspection import read_rows
+from .loader import DataLoader
 from .loading import Data, open_data
 from .shapes import Kind
 
-__all__ = ["Data", "Feed", "Kind", "open_data", "read_rows"]
+__all__ = ["Data", "DataLoader", "Kind", "open_data", "read_rows"]

@@ -20,7 +20,7 @@ from rayrl.records import Completion, Episode, GroupSummary, Image, Prompt, Roll
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands for an object in a prompt's row that JSON cannot hold. `Feed.restore` reads the row again."""
+    """Stands for an object in a prompt's row that JSON cannot hold. `DataLoader.restore` reads the row again."""
 
     type_name: str
 

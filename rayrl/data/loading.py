@@ -13,13 +13,13 @@ from rayrl.models.vision import Vision
 from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
-from .cursor import Cursor
-from .feed import Feed
+from .loader import DataLoader
 from .overlap import EvalPrompts
 from .rendering import Renderer
 from .scoring import ScoringRenderer
 from .screening import Room, Screen
 from .shapes import Example, Kind
+from .source_state import SourceState
 from .sources import Source, find_sources
 from .survey import Survey, read_eval_set, survey_training
 
@@ -32,7 +32,7 @@ HEADROOM = 8192  # tokens, for rows that were not seen before the start
 
 @dataclass(frozen=True)
 class Data:
-    train: Feed | None
+    train: DataLoader | None
     eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
     chat: Chat
     surveys: list[Survey]  # of the training sources
@@ -67,7 +67,7 @@ def open_data(
     sources = find_sources(config.path, dataset, config, kind, "train", bool(vision))
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
-    cursors = [Cursor(source, config, derive_seed(seed, "data", index)) for index, source in enumerate(sources)]
+    cursors = [SourceState(source, config, derive_seed(seed, "data", index)) for index, source in enumerate(sources)]
     tables = [cursor for cursor in cursors if not cursor.source.is_stream]
     eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test", bool(vision))
     if vision and not _has_pictures(tables, eval_sources, max_eval_prompts):
@@ -110,7 +110,7 @@ def open_data(
     limit = config.max_prompt_tokens if kind in ("prompt", "task") else config.max_tokens
     bounds = [_longest_possible(found, limit, room) for found in surveys] + [found.longest for found in eval_surveys]
     max_row_tokens = int(min(max(bounds, default=1), room.num_tokens))
-    feed = Feed(cursors, surveys, screen, config, seed, num_epochs, max_row_tokens) if cursors else None
+    feed = DataLoader(cursors, surveys, screen, config, seed, num_epochs, max_row_tokens) if cursors else None
     return Data(feed, eval_sets, chat, surveys, eval_surveys, max_row_tokens)
 
 
@@ -126,7 +126,9 @@ def _longest_possible(found: Survey, limit: int | None, room: Room) -> float:
     return max(found.longest, limit or min(with_headroom(found.longest), room.for_unseen))
 
 
-def _eval_sources(sources: list[Source], split: list[Cursor]) -> Iterable[tuple[str, Source, Iterable[Example], bool]]:
+def _eval_sources(
+    sources: list[Source], split: list[SourceState]
+) -> Iterable[tuple[str, Source, Iterable[Example], bool]]:
     """Each set's name, source and rows, and whether those are held out of the training data."""
     for source in sources:
         yield source.name, source, source.examples(), False
@@ -135,7 +137,7 @@ def _eval_sources(sources: list[Source], split: list[Cursor]) -> Iterable[tuple[
         yield name, cursor.source, cursor.examples(held_out=True), True
 
 
-def _is_within(cursor: Cursor, eval_source: Source, screen: Screen) -> bool:
+def _is_within(cursor: SourceState, eval_source: Source, screen: Screen) -> bool:
     """Whether a training source is this evaluation set, or has no row beside those that `screen` leaves out for it."""
 
     if cursor.source.label == eval_source.label:
@@ -151,7 +153,7 @@ def _is_within(cursor: Cursor, eval_source: Source, screen: Screen) -> bool:
     return is_any_left_out
 
 
-def _has_pictures(tables: list[Cursor], eval_sources: list[Source], limit: int | None) -> bool:
+def _has_pictures(tables: list[SourceState], eval_sources: list[Source], limit: int | None) -> bool:
     training = (cursor.source.examples() for cursor in tables)
     evaluation = (islice(source.examples(), limit) for source in eval_sources if limit or not source.may_be_endless)
     return any(example.pictures for example in chain(*training, *evaluation))

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 
 from rayrl.records import Prompt
 
-from .cursor import row_text
 from .rendering import Record
 from .shapes import Content, Example
+from .source_state import row_text
 
 
 class EvalPrompts:

@@ -229,13 +229,13 @@ class Renderer:
             raise Unusable(f"chosen and rejected are the same{within}")
         completions = []
         for row, parts, images in zip(rows, kept, later, strict=True):
-            token_ids, mask, forks = join_sequences(parts, size)
+            token_ids, mask, branches = join_sequences(parts, size)
             if is_cut := any(len(each.mask) > limit for each in row):
                 self._once(notices.ROWS_CUT, where=example.where, limit=limit)
             text = row[-1].text[row[-1].start :]
             reason: Literal["length", "stop"] = "length" if is_cut else "stop"
             completions.append(
-                Completion(token_ids, np.zeros(0, np.float32), mask, text, reason, forks=forks, images=images)
+                Completion(token_ids, np.zeros(0, np.float32), mask, text, reason, branches=branches, images=images)
             )
         opening = rows[0][0]
         return opening.text[: opening.start], opening.token_ids[:size], tuple(completions)

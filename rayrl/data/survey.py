@@ -13,10 +13,10 @@ import numpy as np
 from rayrl.errors import Excluded, Unusable, UserError
 from rayrl.records import Prompt
 
-from .cursor import MAX_FRUITLESS_ROWS, Cursor
 from .rendering import Record
 from .screening import MIN_ROWS_JUDGED, Screen, is_over_cap, no_usable_row, num_tokens, over_cap
 from .shapes import Example
+from .source_state import MAX_FRUITLESS_ROWS, SourceState
 from .sources import Source
 
 # Tokenising more than this would hold up the start.
@@ -71,7 +71,7 @@ class Survey:
             raise no_usable_row(self.source.label, Counter(skip.reason for skip in self.skipped), first)
 
 
-def survey_training(cursor: Cursor, screen: Screen, num_stream_rows: int, max_skipped_share: float) -> Survey:
+def survey_training(cursor: SourceState, screen: Screen, num_stream_rows: int, max_skipped_share: float) -> Survey:
     """Refuses a source with too many unusable rows, as far as those that it reads show."""
     if cursor.size is None:
         found = _survey_stream(cursor, screen, num_stream_rows)
@@ -112,7 +112,7 @@ def percentiles(lengths: list[int]) -> dict[str, int]:
     return {name: int(np.percentile(lengths, point, method="inverted_cdf")) for name, point in points.items()}
 
 
-def _survey_stream(cursor: Cursor, screen: Screen, num_rows: int) -> Survey:
+def _survey_stream(cursor: SourceState, screen: Screen, num_rows: int) -> Survey:
     found = Survey(cursor.source)
     for example in cursor.examples():
         found.read(example, screen)

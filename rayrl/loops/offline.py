@@ -1,8 +1,8 @@
 """The offline loop: SFT, DPO and reward models."""
 
-from .read_ahead import ReadAhead
-from .run import Run
-from .step_metrics import StepTimer
+from rayrl.sessions.read_ahead import ReadAhead
+from rayrl.sessions.run import Run
+from rayrl.sessions.step_metrics import StepTimer
 
 
 async def train_offline(run: Run, rows: ReadAhead, rows_per_step: int) -> None:

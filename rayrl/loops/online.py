@@ -1,18 +1,17 @@
 """The online loop: the policy gradients, distillation and Online DPO."""
 
-from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.engines import EngineWorkerGroup
 from rayrl.cluster.rewards import StoredGroup
 from rayrl.cluster.supervision import ActorLost
 from rayrl.errors import RunError, UserError
 from rayrl.records import Metrics
+from rayrl.sessions.buffer import RolloutBuffer
+from rayrl.sessions.run import Run
+from rayrl.sessions.step_metrics import StepTimer, outcome_metrics, outcome_rows
 from rayrl.storage import off_loop
 
-from .flow import GroupFlow
-from .run import Run
-from .step_metrics import StepTimer, outcome_metrics, outcome_rows
 
-
-async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
+async def train_online(run: Run, flow: RolloutBuffer, engines: EngineWorkerGroup) -> None:
     """While this waits, trains and syncs, `flow` goes on generating and scoring for the steps to come."""
     await engines.sync(run.step)
     await run.begin()
@@ -48,7 +47,7 @@ async def train_online(run: Run, flow: GroupFlow, engines: EngineFleet) -> None:
     await run.end()
 
 
-async def _next_batch(run: Run, flow: GroupFlow) -> list[StoredGroup] | None:
+async def _next_batch(run: Run, flow: RolloutBuffer) -> list[StoredGroup] | None:
     try:
         return await run.stop.unless_requested(flow.next_batch())
     except RunError:  # as when every episode fails
@@ -56,16 +55,16 @@ async def _next_batch(run: Run, flow: GroupFlow) -> list[StoredGroup] | None:
         raise
 
 
-async def _write_faulty(run: Run, flow: GroupFlow, step: int) -> None:
+async def _write_faulty(run: Run, flow: RolloutBuffer, step: int) -> None:
     if (groups := await flow.drain_faulty()) and run.config.log.groups_per_step:
         await off_loop(run.folder.logs.write_samples, step, groups)
 
 
-async def _train(run: Run, flow: GroupFlow, engines: EngineFleet, batch: list[StoredGroup]) -> Metrics | None:
+async def _train(run: Run, flow: RolloutBuffer, engines: EngineWorkerGroup, batch: list[StoredGroup]) -> Metrics | None:
     """None if a signal came first, or some groups were lost with their node. The batch then goes back to `flow`."""
     metrics = None
     try:
-        await engines.make_room()
+        await engines.sleep()
         return (metrics := await run.train(batch))
     except ActorLost as error:
         loss = error

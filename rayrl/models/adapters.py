@@ -7,8 +7,8 @@ from typing import Any
 from rayrl.config.model import ModelConfig
 from rayrl.errors import UserError
 
-from .layers import blank_model, linear_layers, unwrapped_name
-from .source import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, load_shape, resolve_model
+from .layers import linear_layers, meta_model, unwrapped_name
+from .source import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, load_model_config, resolve_model
 from .vision import has_tower
 
 
@@ -20,7 +20,7 @@ def adapter_rank(model: ModelConfig) -> int:
 
 def adapts_tower(model: ModelConfig) -> bool:
     layers = _own_layers(model).values()
-    return bool(layers) and not linear_layers(blank_model(model), with_tower=False).keys() >= set(layers)
+    return bool(layers) and not linear_layers(meta_model(model), with_tower=False).keys() >= set(layers)
 
 
 def files_for_engines(model: ModelConfig) -> dict[str, bytes] | None:
@@ -45,7 +45,7 @@ def check_adapter(model: ModelConfig) -> None:
 
 def _own_layers(model: ModelConfig) -> dict[str, str]:
     """Only a model with a vision tower may name its layers otherwise than its adapter does."""
-    return _layers_in_base(model) if resolve_model(model).adapter and has_tower(load_shape(model)) else {}
+    return _layers_in_base(model) if resolve_model(model).adapter and has_tower(load_model_config(model)) else {}
 
 
 def _layers_in_base(model: ModelConfig) -> dict[str, str]:
@@ -54,7 +54,7 @@ def _layers_in_base(model: ModelConfig) -> dict[str, str]:
         return {}
     from safetensors import safe_open
 
-    own = {unwrapped_name(name): name for name in linear_layers(blank_model(model))}
+    own = {unwrapped_name(name): name for name in linear_layers(meta_model(model))}
     with safe_open(Path(folder, ADAPTER_WEIGHTS), "numpy") as file:
         stored = [layer for layer, _ in map(_split, file.keys())]
     if unknown := [layer for layer in stored if unwrapped_name(layer) not in own]:

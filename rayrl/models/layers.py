@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-from rayrl.algorithms.roles import Head
+from rayrl.algorithms.auxiliary import Head
 from rayrl.config.model import LoraConfig, ModelConfig
 from rayrl.errors import UserError
 
-from .source import load_shape
+from .source import load_model_config
 from .vision import has_tower
 
 
@@ -47,11 +47,11 @@ def is_classifier(shape: Any) -> bool:
     return any(name.endswith("Classification") for name in shape.architectures or ())
 
 
-def blank_model(model: ModelConfig, head: Head = "tokens") -> Any:
+def meta_model(model: ModelConfig, head: Head = "tokens") -> Any:
     """Built on the meta device, where it has shapes and no values."""
     import torch
 
-    shape = load_shape(model)
+    shape = load_model_config(model)
     try:
         with torch.device("meta"):
             return class_of(shape, head).from_config(shape, trust_remote_code=model.trust_remote_code)

@@ -108,7 +108,7 @@ def load_tokenizer(model: ModelConfig) -> "PreTrainedTokenizerBase":
         raise UserError(f"model.name: cannot load the tokenizer of {model.name}: {error}") from error
 
 
-def load_shape(model: ModelConfig) -> Any:
+def load_model_config(model: ModelConfig) -> Any:
     """The transformers config of the full weights."""
     from transformers import AutoConfig
 
@@ -127,7 +127,7 @@ def declared_stop_ids(model: ModelConfig) -> list[int]:
     try:
         declared = GenerationConfig.from_pretrained(location, revision=hub_kwargs["revision"]).eos_token_id
     except OSError:  # the model has no generation_config.json
-        declared = getattr(load_shape(model).get_text_config(), "eos_token_id", None)
+        declared = getattr(load_model_config(model).get_text_config(), "eos_token_id", None)
     return [id for id in (declared if isinstance(declared, list) else [declared]) if id is not None]
 
 

@@ -19,7 +19,7 @@ from rayrl.errors import Unusable, UserError
 from rayrl.images import pixels_of
 from rayrl.records import Image
 
-from .source import load_shape, model_file, resolve_model
+from .source import load_model_config, model_file, resolve_model
 
 FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 Ids = NDArray[np.int32]
@@ -46,7 +46,7 @@ class Vision:
     @classmethod
     def of(cls, model: ModelConfig, data: DataConfig, *, even_if_refused: bool = False) -> "Vision | None":
         """None unless the model is to see pictures."""
-        if model.vision_tower == "off" or not has_tower(shape := load_shape(model)):
+        if model.vision_tower == "off" or not has_tower(shape := load_model_config(model)):
             return None
         return cls(model, data, shape) if even_if_refused or shape.model_type in FAMILIES else None
 

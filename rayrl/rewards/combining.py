@@ -11,8 +11,8 @@ from rayrl import redaction
 from rayrl.records import Completion, GroupSummary, RolloutGroup, ScoredGroup, Verdict, episode_metrics
 
 from .groups import without_turn_rewards
-from .plan import Reward
 from .results import Failure, Result, Score
+from .spec import Reward
 
 
 class Totals(NamedTuple):

@@ -63,7 +63,7 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
 
 
 def _with_observations(completion: Completion) -> Sequence[int]:
-    if any(offset for offset, _ in completion.forks) or not completion.mask.any():
+    if any(offset for offset, _ in completion.branches) or not completion.mask.any():
         return _compact(completion.token_ids[completion.mask])
     return _compact(completion.token_ids[completion.mask.argmax() :])
 

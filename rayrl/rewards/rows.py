@@ -4,11 +4,11 @@ from rayrl.data.vocabulary import MAIN_COLUMNS, plain_name
 from rayrl.records import Prompt
 
 from .answers import ground_truth_problem
-from .plan import Reward, RewardPlan
 from .rules import is_blank
+from .spec import Reward, RewardSpec
 
 
-def row_problem(plan: RewardPlan, prompt: Prompt, evaluation: bool = False) -> str | None:
+def row_problem(plan: RewardSpec, prompt: Prompt, evaluation: bool = False) -> str | None:
     """Why the rewards cannot score this row and what settles it, or None. It completes "Skipped because ..."."""
     in_use = plan.in_use(evaluation)
     rewards = [reward for reward in in_use if reward.applies_to(prompt.source)]

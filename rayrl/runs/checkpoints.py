@@ -17,7 +17,7 @@ from rayrl.records import ScoredGroup
 from .atomic import remove_folder, writing_folder
 from .group_file import packed_groups, read_groups
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GROUPS, MANIFEST = "groups.msgpack", "manifest.json"
 
 Groups = Iterable[tuple[int, ScoredGroup]]  # each with its key

@@ -36,6 +36,6 @@ def _fields(completion: Completion) -> dict[str, Any]:
 
 def _completion(fields: dict[str, Any]) -> Completion:
     fields |= {name: np.frombuffer(fields[name], dtype) for name, dtype in ARRAYS.items()}
-    fields["forks"] = tuple(map(tuple, fields.get("forks", ())))
+    fields["branches"] = tuple(map(tuple, fields.pop("forks", None) or fields.get("branches", ())))  # format 2
     fields["images"] = tuple(Image(*values) for values in fields.get("images", ()))
     return Completion(**fields | {"episode": json_codec.decode(json.loads(fields.get("episode", "null")))})

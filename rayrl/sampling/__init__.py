@@ -1,6 +1,6 @@
 """Decides which prompts are generated, and which groups each step trains on."""
 
 from .decisions import Launch, Outcome
-from .policy import MAX_LAUNCHES, SamplingPolicy
+from .scheduler import MAX_LAUNCHES, RolloutScheduler
 
-__all__ = ["MAX_LAUNCHES", "Launch", "Outcome", "SamplingPolicy"]
+__all__ = ["MAX_LAUNCHES", "Launch", "Outcome", "RolloutScheduler"]

@@ -32,7 +32,7 @@ def test_the_engines_follow_the_learner(layout, num_gpus, tmp_path):
         first = stack.sample()
         for _ in range(3):
             groups = [stack.sample(engine) for engine in range(stack.config.rollout.num_actors)]
-            stack.run(stack.cluster.engines.make_room())
+            stack.run(stack.cluster.engines.sleep())
             assert stack.train(*groups)["policy/logprob_gap"] < 0.05
             assert stack.sync() < 0.05
         last, trained = stack.sample(), plain_model(stack.export(tmp_path / "trained"))

@@ -15,9 +15,9 @@ import numpy as np
 import rayrl
 from rayrl.actors.episodes.runner import Episodes
 from rayrl.actors.reward.scorer import Scorer
-from rayrl.check.preflight import prepare
 from rayrl.models.chat import Chat
 from rayrl.monitoring.report import panels
+from rayrl.prepare.preflight import prepare
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 from rayrl.rewards.questions import as_text
 from rayrl.runs.group_file import packed_groups
@@ -65,7 +65,7 @@ async def forgetful_agent(base_url, api_key, model, prompt):
 async def running(model, write, options=None, rows=ROWS, **given):
     """`write` gives the token ids and log-probs for a request, or the reply's text."""
     base = {"model.name": model, "sampling.max_new_tokens": 200, "reward.num_workers": 1}
-    with patch("rayrl.check.preflight.check_environment"):
+    with patch("rayrl.prepare.preflight.check_environment"):
         ready = prepare(rayrl.load_config(None, base | (options or {})), dataset=rows, **given)
     chat, calls = Chat.of(ready.config.model, ready.config.data), []
 

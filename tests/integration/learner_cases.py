@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from rayrl.algorithms.plan import make_units, plan_step
+from rayrl.algorithms.sharding import make_units, plan_step
 from rayrl.config.loading import load_config
 from rayrl.config.objective import objective_of
 from rayrl.learners import mesh
@@ -112,8 +112,8 @@ def weights_of(learner):
 def plan(config, objective, groups, num_ranks, version=0):
     learner = config.learner
     counts = {"num_updates": learner.updates_per_step, "num_passes": learner.passes_per_step}
-    outlines = [group.outline for group in to_records(groups)]
-    return plan_step(outlines, objective, num_ranks, **counts, shuffle=(config.seed, version))
+    metadata = [group.metadata for group in to_records(groups)]
+    return plan_step(metadata, objective, num_ranks, **counts, shuffle=(config.seed, version))
 
 
 def own_share(config, objective, groups, version=0, width=None):
@@ -170,8 +170,8 @@ def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, 
     outcome = outcomes[0]
     assert all(other.metrics == outcome.metrics for other in outcomes)
 
-    outlines = [group.outline for group in to_records(groups)]
-    units, last = [next(iter(unit)) for unit in make_units(outlines, objective_of(config))], last_update(config, groups)
+    metadata = [group.metadata for group in to_records(groups)]
+    units, last = [next(iter(unit)) for unit in make_units(metadata, objective_of(config))], last_update(config, groups)
     start = reference.load(folder, reference.merge_lora(outcome.weights, 0) if "lora.quantize" in options else None)
     scale = options["lora.alpha"] / options["lora.rank"] if "lora.rank" in options else 0
     policy, weights = copy.deepcopy(start), reference.merge_lora(outcome.weights, scale)

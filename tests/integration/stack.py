@@ -9,16 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rayrl import load_config
-from rayrl.check.preflight import Prepared
-from rayrl.check.resolve import resolve_hardware
 from rayrl.cluster.connect import connect
 from rayrl.cluster.placement import available_resources, plan_placement
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config.objective import objective_of
-from rayrl.loops.trainer import Trainer
-from rayrl.loops.wiring import start_cluster
+from rayrl.prepare.preflight import Prepared
+from rayrl.prepare.resolve import resolve_hardware
 from rayrl.records import Prompt, RolloutRequest, StepSettings
 from rayrl.rewards import prepare_rewards
+from rayrl.sessions.trainer import Trainer
+from rayrl.sessions.wiring import start_cluster
 
 PROMPT = tuple(range(10, 80))  # longer than two blocks of the prefix cache
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rayrl.loops.wiring import ENGINE_ALLOCATOR, LEARNER_ALLOCATOR
+from rayrl.sessions.wiring import ENGINE_ALLOCATOR, LEARNER_ALLOCATOR
 
 ROUNDS = 20
 COUNT_FAULTS = f"""

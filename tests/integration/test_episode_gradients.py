@@ -68,8 +68,8 @@ def test_the_gradient_is_that_of_the_calls(rank_pool, tiny_agent, case, num_rank
     assert outcome.metrics["policy/logprob_gap"] < 1e-5
 
     assert sum(len(episode) >= 3 for episodes in calls for episode in episodes) >= 3
-    forks = [offset for group in groups for each in group.completions for offset, _ in each.forks if offset]
-    assert bool(forks) == (case != "appends")
+    branches = [offset for group in groups for each in group.completions for offset, _ in each.branches if offset]
+    assert bool(branches) == (case != "appends")
     if num_ranks == 1:  # whatever several calls read is computed once
         mixed = [episodes for group, episodes in zip(groups, calls, strict=True) if len(set(group.rewards)) > 1]
         read = [(*prompt, *ids[:-1]) for episodes in mixed for episode in episodes for prompt, ids in episode]

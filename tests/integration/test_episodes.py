@@ -16,9 +16,9 @@ import pytest
 
 import rayrl
 from rayrl.agents.link import Report, Turn
-from rayrl.agents.plan import prepare_agent
+from rayrl.agents.spec import prepare_agent
 from rayrl.agents.tools import Tool, answer_calls, schema_of
-from rayrl.algorithms.plan import make_units
+from rayrl.algorithms.sharding import make_units
 from rayrl.cli.main import main
 from rayrl.runs.group_file import packed_groups, read_groups
 from tests.integration.episodes import FOREIGN, ROWS, call, found_the_cup, look, one_episode, running, said, scripted
@@ -48,7 +48,7 @@ def test_bad_calls_go_back_as_text_and_rewards_read_only_the_last_reply(tiny_age
     (tmp_path / "groups").write_bytes(b"".join(packed_groups([(7, found.scored)])))
     [(_, again)] = read_groups(tmp_path / "groups")
     assert (again.prompt, again.completions[0].episode) == (found.scored.prompt, found.episode)
-    assert again.completions[0].forks == found.completion.forks != ()
+    assert again.completions[0].branches == found.completion.branches != ()
 
 
 def test_a_turns_calls_run_side_by_side(tiny_agent, tmp_path):
@@ -186,7 +186,9 @@ def test_an_agents_failure_is_trained_against_unless_it_was_an_outage(tiny_agent
         "outage": ("outage", None, None),
         "early": ("error", None, None),
     }
-    advantages = {names[i]: value for unit in make_units([scored.outline], objective) for (_, i), value in unit.items()}
+    advantages = {
+        names[i]: value for unit in make_units([scored.metadata], objective) for (_, i), value in unit.items()
+    }
     assert {name for name, value in advantages.items() if value < 0} == {*endings, "text"}
 
 
@@ -264,7 +266,7 @@ def test_the_official_client_with_tools_streams_limits_and_keys(tiny_agent, tmp_
     assert (caught.score, caught.episode.ending, caught.episode.num_tool_calls) == (1, "max_turns", 1), caplog.text
     assert (raised.score, raised.episode.ending, raised.episode.failed) == (None, "max_turns", False)
     assert raised.summary.failures == {"limit": 1}
-    assert all(offset == 0 for offset, _ in caught.completion.forks)
+    assert all(offset == 0 for offset, _ in caught.completion.branches)
     assert {request.temperature for request, *_ in calls} == {1.0} and caplog.text.count("are overridden") == 1
 
 

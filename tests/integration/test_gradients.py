@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rayrl.algorithms import ALGORITHMS, Algorithm
-from rayrl.algorithms.roles import Role
+from rayrl.algorithms.auxiliary import AuxiliaryModel
 from rayrl.cluster import progress
 from rayrl.config.objective import objective_of
 from rayrl.device import CPU
@@ -117,7 +117,7 @@ def _with_shares(counts, config, groups, rates):
 
     count = counts[torch.distributed.get_rank()]
     with (
-        patch("rayrl.algorithms.plan._balance", balance),
+        patch("rayrl.algorithms.sharding._balance", balance),
         patch.multiple("rayrl.learners.learner", count_micro_batches=lambda *_: count, cut=cut),
     ):
         return train_step(config, groups, rates, chunk_rows=7)
@@ -163,7 +163,9 @@ def _imitate(batch, config):
 @pytest.mark.parametrize("backend", ["zero2", "zero3"])
 def test_an_algorithm_with_a_new_column_is_one_row_of_the_table(two, tiny_llama, tmp_path, monkeypatch, backend):
     """The example of docs/architecture.md."""
-    row = Algorithm(_imitate, {"loss.normalizer": "tokens"}, roles=(Role("mentor_logprobs", "reward.model"),))
+    row = Algorithm(
+        _imitate, {"loss.normalizer": "tokens"}, auxiliary=(AuxiliaryModel("mentor_logprobs", "reward.model"),)
+    )
     monkeypatch.setitem(ALGORITHMS, "imitate", row)
     teacher, groups = save_tiny_model(tmp_path, "qwen2", seed=1), random_groups(tiny_llama, "sft", {})
     config = make_config(tiny_llama, "imitate", {"reward.model": teacher, **SMALL, **BACKENDS[backend]})

@@ -13,12 +13,12 @@ import PIL.Image
 import pytest
 
 import rayrl
-from rayrl.check.inputs import inputs_of
-from rayrl.check.preflight import prepare
 from rayrl.data import json_codec, read_rows
 from rayrl.data.counting import MOST, counting_rows
 from rayrl.errors import UserError
 from rayrl.images import pixels_of, read_image
+from rayrl.prepare.inputs import inputs_of
+from rayrl.prepare.preflight import prepare
 from rayrl.records import Completion, ScoredGroup, deal
 from rayrl.runs.group_file import packed_groups, read_groups
 from rayrl.runs.resuming import IMAGES, as_begun

@@ -104,9 +104,9 @@ def test_the_learner_reads_what_each_call_read(tiny_vlm, given, first_reply, see
     assert not found.episode.failed, found.scored.notes
     pixels = [[pixels_of(image).tobytes() for image in request.prompt.images] for request, *_ in calls]
     assert pixels == [[each.tobytes() for each in own] for own in seen]
-    strands = Sample.of(deal({0: found.scored}, [[(0, 0)]])[0][0, 0], 1.0, ids).strands
-    assert len(strands) == (2 if given == {"agent": watcher} else 1)
-    learnt = {tuple(strand.token_ids[: at + 1].tolist()) for strand in strands for at in strand.trained}
+    sequences = Sample.of(deal({0: found.scored}, [[(0, 0)]])[0][0, 0], 1.0, ids).sequences
+    assert len(sequences) == (2 if given == {"agent": watcher} else 1)
+    learnt = {tuple(sequence.token_ids[: at + 1].tolist()) for sequence in sequences for at in sequence.trained}
     sampled = {
         (*ids.written(np.int32(request.prompt.token_ids), request.prompt.images).tolist(), *reply[: at + 1])
         for request, reply, _ in calls

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoProcessor
 
 from rayrl.actors.engines.base import EngineSpec
 from rayrl.actors.engines.transformers_engine import TransformersEngine
-from rayrl.check.preflight import prepare
 from rayrl.config.objective import objective_of
 from rayrl.device import CPU
 from rayrl.errors import UserError
@@ -23,6 +22,7 @@ from rayrl.learners.model import loading
 from rayrl.models import tower
 from rayrl.models.chat import Chat
 from rayrl.models.vision import FAMILIES
+from rayrl.prepare.preflight import prepare
 from rayrl.records import RolloutRequest, StepSettings
 from tests import reference
 from tests.integration.learner_cases import LR, OFF_POLICY, make_config, own_share, train_step, weights_of

@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rayrl.check.installation import CPU_TORCH_VERSION, TESTED_VLLM
+from rayrl.prepare.installation import CPU_TORCH_VERSION, TESTED_VLLM
 from tests.fake_programs import path_with_gpu, write_program
 from tests.integration.commands import ROOT
 

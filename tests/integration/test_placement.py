@@ -13,7 +13,7 @@ from ray.cluster_utils import Cluster
 from rayrl import load_config
 from rayrl.cluster.connect import local_environment
 from rayrl.cluster.placement import Resources, plan_placement
-from rayrl.loops.wiring import ActorFactory, reserve
+from rayrl.sessions.wiring import ActorFactory, reserve
 
 NODES = {"one": [1], "two": [2], "eight": [8], "pair": [1, 1], "many": [8, 8, 8, 8]}
 

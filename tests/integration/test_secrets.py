@@ -21,8 +21,8 @@ from rayrl.cluster.placement import Resources, plan_placement
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import UserError
-from rayrl.loops import wiring
 from rayrl.monitoring.report import write_report
+from rayrl.sessions import wiring
 from rayrl.storage import path_of
 from tests.integration.commands import Command, last_step, rayrl, read_jsonl
 from tests.integration.episodes import ROWS, one_episode, scripted
@@ -139,7 +139,7 @@ def test_the_model_reads_no_key(tiny_agent, monkeypatch, given):
     monkeypatch.setenv("WEATHER_TOKEN", KEYS["variable"])
     options = {"agent.max_turns": 3, "agent.max_observation_tokens": 220}
     found = one_episode(tiny_agent, scripted("No"), options, **given)
-    assert not found.episode.failed and all(start == 0 for start, _ in found.completion.forks)
+    assert not found.episode.failed and all(start == 0 for start, _ in found.completion.branches)
     assert "***" in found.last_read and "made-" not in found.last_read + str(found.episode.messages)
 
 

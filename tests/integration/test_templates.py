@@ -165,7 +165,7 @@ def test_a_tool_loop_reads_calls_as_the_template_writes_them(name, joins):
     assert messages[1]["tool_calls"][0]["function"] == {"name": "tool", "arguments": {"key": "zQmarkQz"}}
     assert heard.text == "Seven" and "tool_calls" not in heard.message
     assert all(word in chat.tokenizer.decode(question.token_ids) for word in ("zQtoolQz", "zQmarkQz", "GIVEN"))
-    assert not joins or not as_completion((), calls, 0).forks
+    assert not joins or not as_completion((), calls, 0).branches
 
 
 @functools.cache

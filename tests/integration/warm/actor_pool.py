@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import ray
 
-from rayrl.loops import wiring
+from rayrl.sessions import wiring
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import ray
 from rayrl.actors.engines.base import Received
 from rayrl.actors.rollout import RolloutActor
 from rayrl.cluster import engines, supervision
-from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.engines import EngineWorkerGroup
 from rayrl.cluster.learners import LearnersLost
 from rayrl.cluster.supervision import ActorLost, Supervisor
 from rayrl.config.cluster import ClusterConfig
@@ -113,7 +113,7 @@ def with_fleet(handles, monkeypatch):
 
     async def main(test, max_restarts):
         supervisor, learners = Supervisor(ClusterConfig(sync_timeout=60, max_restarts=max_restarts)), Learners()
-        fleet = EngineFleet(lambda _, index: copy.copy(handles[index]), placement, supervisor, learners, 1.0)
+        fleet = EngineWorkerGroup(lambda _, index: copy.copy(handles[index]), placement, supervisor, learners, 1.0)
         await fleet.start()
         await fleet.sync(0)
         fleet._timeout = SYNC_TIMEOUT

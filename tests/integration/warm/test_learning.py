@@ -6,7 +6,7 @@ from statistics import fmean
 from unittest.mock import patch
 
 import rayrl
-from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.engines import EngineWorkerGroup
 from tests.integration.commands import assert_whole_run, read_jsonl
 from tests.tiny import VOCAB_SIZE
 
@@ -39,8 +39,8 @@ def test_a_request_that_vllm_refuses_costs_its_group_alone(tiny_llama, tmp_path,
             request = replace(request, prompt=replace(request.prompt, token_ids=(1, 10 * VOCAB_SIZE)))
         return generate(fleet, engine, request)
 
-    generate = EngineFleet.generate
-    with patch.object(EngineFleet, "generate", spoil):
+    generate = EngineWorkerGroup.generate
+    with patch.object(EngineWorkerGroup, "generate", spoil):
         config = config_for(tiny_llama, tmp_path / "run", algo="grpo")
         held_out = [row | {"prompt": f"Write {row['prompt']}"} for row in rows[:4]]
         result = rayrl.train(config, dataset=rows, eval_dataset=held_out, rewards=lambda token_ids: token_ids[0] % 2)

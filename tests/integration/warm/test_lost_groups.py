@@ -3,9 +3,9 @@
 import pytest
 
 import rayrl
-from rayrl.cluster.rewards import RewardFleet
-from rayrl.loops.flow import GroupFlow
+from rayrl.cluster.rewards import RewardWorkerGroup
 from rayrl.runs.jsonl import read_rows
+from rayrl.sessions.buffer import RolloutBuffer
 from tests.integration.ray_nodes import lost_object
 from tests.integration.warm.runs import assert_as_if_unbroken, train
 
@@ -16,7 +16,7 @@ def lost():
 
 
 def lose_a_group_of_batches(monkeypatch, lost, numbers, error=None):
-    next_batch, batches = GroupFlow.next_batch, []
+    next_batch, batches = RolloutBuffer.next_batch, []
 
     async def losing(flow):
         batches.append(batch := await next_batch(flow))
@@ -28,7 +28,7 @@ def lose_a_group_of_batches(monkeypatch, lost, numbers, error=None):
                 raise error
         return batch
 
-    monkeypatch.setattr(GroupFlow, "next_batch", losing)
+    monkeypatch.setattr(RolloutBuffer, "next_batch", losing)
 
 
 def num_aborted(folder):
@@ -37,14 +37,14 @@ def num_aborted(folder):
 
 @pytest.mark.parametrize("num_learners", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_groups_lost_before_or_after_they_are_dealt(num_learners, lost, tiny_llama, tmp_path, monkeypatch):
-    deal, deals = RewardFleet.deal, []
+    deal, deals = RewardWorkerGroup.deal, []
 
     async def lose_a_part_of_step_1(*arguments):
         deals.append(parts := await deal(*arguments))
         return [*parts[:-1], [lost]] if len(deals) == 1 else parts
 
     with monkeypatch.context() as patch:
-        patch.setattr(RewardFleet, "deal", lose_a_part_of_step_1)
+        patch.setattr(RewardWorkerGroup, "deal", lose_a_part_of_step_1)
         lose_a_group_of_batches(patch, lost, {3})
         result = train(tiny_llama, tmp_path, {"algo": "grpo", "learner.num_actors": num_learners})
     assert (result.metrics["cluster/restarts"], num_aborted(tmp_path)) == (0, 1)

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import rayrl
 from rayrl.cli.main import main
-from rayrl.cluster.teachers import TeacherFleet
+from rayrl.cluster.teachers import TeacherWorkerGroup
 from rayrl.runs.jsonl import read_rows
 from tests.integration.episodes import ROWS
 from tests.integration.warm import runs
@@ -59,7 +59,7 @@ def test_a_teacher_on_its_own_engine_teaches_as_one_beside_the_learner(tiny_agen
 
 @pytest.mark.slow
 def test_a_teacher_whose_engine_dies_is_replaced(tiny_llama, tiny_teacher, tmp_path, monkeypatch, capsys):
-    teach, broken = TeacherFleet.teach, []
+    teach, broken = TeacherWorkerGroup.teach, []
 
     async def after_a_fault(fleet, group):
         if not broken:
@@ -67,7 +67,7 @@ def test_a_teacher_whose_engine_dies_is_replaced(tiny_llama, tiny_teacher, tmp_p
             await broken[0]
         return await teach(fleet, group)
 
-    monkeypatch.setattr(TeacherFleet, "teach", after_a_fault)
+    monkeypatch.setattr(TeacherWorkerGroup, "teach", after_a_fault)
     options = {"algo": "distill", "teacher.name": tiny_teacher, "teacher.num_actors": 1}
     result = runs.train(tiny_llama, tmp_path, options, dataset=PROMPTS, rewards=None)
     assert result.metrics["step"] == 3 and "Restarting teacher-0" in capsys.readouterr().err

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 import rayrl
-from rayrl.cluster.engines import EngineFleet
+from rayrl.cluster.engines import EngineWorkerGroup
 from tests.integration.commands import read_jsonl
 
 ROWS = [{"prompt": f"What is {row}?", "response": f"It is {row}."} for row in range(60)]
@@ -54,14 +54,14 @@ def unbroken(tiny_llama, tmp_path_factory):
 @pytest.fixture
 def requests(monkeypatch):
     """The requests that engines have answered."""
-    answered, generate = [], EngineFleet.generate
+    answered, generate = [], EngineWorkerGroup.generate
 
     async def counted(fleet, engine, request):
         group = await generate(fleet, engine, request)
         answered.append(request)
         return group
 
-    monkeypatch.setattr(EngineFleet, "generate", counted)
+    monkeypatch.setattr(EngineWorkerGroup, "generate", counted)
     return answered
 
 
@@ -86,7 +86,7 @@ def test_in_a_step(algo, signal_at, saved, tiny_llama, unbroken, requests, tmp_p
 
 
 def test_in_a_round_the_finished_groups_are_kept(tiny_llama, unbroken, requests, tmp_path, monkeypatch):
-    generate, asked = EngineFleet.generate, []
+    generate, asked = EngineWorkerGroup.generate, []
 
     async def hold_the_last(fleet, engine, request):
         asked.append(request)
@@ -96,7 +96,7 @@ def test_in_a_round_the_finished_groups_are_kept(tiny_llama, unbroken, requests,
             await asyncio.Event().wait()
         return await generate(fleet, engine, request)
 
-    monkeypatch.setattr(EngineFleet, "generate", hold_the_last)
+    monkeypatch.setattr(EngineWorkerGroup, "generate", hold_the_last)
     assert train(tiny_llama, tmp_path, "dapo").stopped and len(requests) == 7
     assert_same_run(train(tiny_llama, tmp_path, "dapo").final_dir, unbroken["dapo"])
     assert len(requests) == 3 * 8

@@ -6,7 +6,7 @@ import pytest
 
 import rayrl
 from rayrl.cli.main import main
-from rayrl.cluster.learners import LearnerGroup
+from rayrl.cluster.learners import LearnerWorkerGroup
 from tests.integration.commands import last_step, read_jsonl, write_task
 
 FLAT_AFTER_STEP_2 = """
@@ -37,14 +37,14 @@ def test_when_all_groups_are_flat_the_run_saves_and_stops(task, tmp_path, capfd)
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_one_dropped_sync_stops_a_run_in_bfloat16_at_a_real_learning_rate(lora_rank, task, monkeypatch):
     run = task(max_steps=6, optim={"lr": 1e-6}, lora={"rank": lora_rank})
-    send_weights, syncs = LearnerGroup.send_weights, []
+    send_weights, syncs = LearnerWorkerGroup.send_weights, []
 
     async def drop_the_sync_of_step_3(learners, engines):
         syncs.append(engines)
         if len(syncs) != 1 + 3:
             await send_weights(learners, engines)
 
-    monkeypatch.setattr(LearnerGroup, "send_weights", drop_the_sync_of_step_3)
+    monkeypatch.setattr(LearnerWorkerGroup, "send_weights", drop_the_sync_of_step_3)
     with pytest.raises(rayrl.RunError, match=r"rollout-0 has wrong weights: after the sync to version 3, .* checksums"):
         rayrl.train(rayrl.load_config("task.yaml", {"model.dtype": "bfloat16"}))
     assert [row["step"] for row in read_jsonl(run / "metrics.jsonl")] == [0, 1, 2, 3]

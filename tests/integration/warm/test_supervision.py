@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import ray
 
-from rayrl.cluster.learners import LearnerGroup, LearnersLost
+from rayrl.cluster.learners import LearnersLost, LearnerWorkerGroup
 from rayrl.cluster.supervision import ActorLost, Replaceable, Supervisor
 from rayrl.config.cluster import ClusterConfig
 from rayrl.records import StepSettings
@@ -50,7 +50,7 @@ def test_long_work_is_given_up_only_if_it_does_not_advance():
             return (await actor.call("load", advances))[0]
 
         async def as_a_learner(handle, advances):
-            learners = LearnerGroup(lambda *_: handle, 1, supervisor)
+            learners = LearnerWorkerGroup(lambda *_: handle, 1, supervisor)
             await learners.start()
             await learners.load(advances)
 
@@ -70,7 +70,7 @@ def test_long_work_is_given_up_only_if_it_does_not_advance():
 
 def test_steps_share_one_task_name_since_ray_never_forgets_one():
     async def main():
-        learners = LearnerGroup(lambda *_: ray.remote(num_cpus=0)(Slow).remote(), 1, Supervisor(ClusterConfig()))
+        learners = LearnerWorkerGroup(lambda *_: ray.remote(num_cpus=0)(Slow).remote(), 1, Supervisor(ClusterConfig()))
         await learners.start()
         return {await learners.train(StepSettings(version, 0.0, 0.0), [None], [[]]) for version in range(2)}
 

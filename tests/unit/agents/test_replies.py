@@ -15,7 +15,7 @@ from rayrl.agents.call_form import MAX_REPEATS, written_call
 from rayrl.agents.calls import choose_parser, make_parser
 from rayrl.agents.dialogue import Dialogue
 from rayrl.agents.link import Report, Turn
-from rayrl.agents.plan import load_tools
+from rayrl.agents.spec import load_tools
 from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.agents.writing import Writer
 from rayrl.config.data import DataConfig
@@ -365,12 +365,12 @@ def trained(source, *messages):
     (group,) = open_data(DataConfig(), "sft", tokenizer, seed=0, num_epochs=1, dataset=rows).train
     return [
         "".join(
-            f"⟦{piece}⟧" if at in strand.trained else piece
-            for at, piece in enumerate(tokenizer.decode([id]) for id in strand.token_ids.tolist())
+            f"⟦{piece}⟧" if at in sequence.trained else piece
+            for at, piece in enumerate(tokenizer.decode([id]) for id in sequence.token_ids.tolist())
         )
         .replace("⟧⟦", "")
         .removeprefix("<s>")
-        for strand in group.completions[0].strands(np.array(group.prompt.token_ids, np.int32))
+        for sequence in group.completions[0].sequences(np.array(group.prompt.token_ids, np.int32))
     ]
 
 

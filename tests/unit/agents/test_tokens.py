@@ -79,7 +79,7 @@ def test_every_sampled_token_is_trained_once_on_its_own_context_and_no_other_is(
         talk.turn(news, reply, finished)
 
     sample = talk.sample(tuple(prompt))
-    trained = [strand.token_ids[: at + 1].tolist() for strand in sample.strands for at in strand.trained]
+    trained = [sequence.token_ids[: at + 1].tolist() for sequence in sample.sequences for at in sequence.trained]
     sampled = [
         ([*read.tolist(), *reply.token_ids[: at + 1].tolist()], mark)
         for read, reply, _ in talk.calls
@@ -93,8 +93,8 @@ def test_a_history_that_only_grows_is_one_sequence_of_the_sampled_tokens(templat
     talk = Talk(template)
     for turn in turns:
         talk.turn(*turn)
-    (strand,) = talk.sample().strands
-    assert strand.token_ids.tolist() == talk.read() + talk.calls[-1].reply.token_ids.tolist()
+    (sequence,) = talk.sample().sequences
+    assert sequence.token_ids.tolist() == talk.read() + talk.calls[-1].reply.token_ids.tolist()
 
 
 @given(TURNS)
@@ -121,9 +121,9 @@ def test_after_an_edit_the_other_replies_keep_their_tokens_and_the_common_start_
     talk.turn("More", ["y"])
     he, llo, hello = talk.chat.tokenizer.convert_tokens_to_ids(["he", "llo", "hello"])
     assert talk.read().count(he) == talk.read().count(llo) == 2 and hello not in talk.read()
-    first, second = (strand.token_ids[:-1] for strand in talk.sample().strands)
+    first, second = (sequence.token_ids[:-1] for sequence in talk.sample().sequences)
     shared = len("^[A long question][12][")
-    assert len(build_tree(talk.sample().strands).token_ids) == len(first) + len(second) - shared
+    assert len(build_tree(talk.sample().sequences).token_ids) == len(first) + len(second) - shared
 
 
 def test_after_an_edit_no_reply_stands_for_another_that_differs_in_white_space():
@@ -150,7 +150,7 @@ def test_a_thought_that_the_prompt_opens_is_whole_in_the_history():
     talk = Talk(APPENDS.replace("<|assistant|>", "<|assistant|><think>"))
     assert talk.turn("Hi", [*"hm</think>y"]).message["content"] == "<think>hm</think>y"
     talk.turn("More", ["y"])
-    assert len(talk.sample().strands) == 1
+    assert len(talk.sample().sequences) == 1
 
 
 @pytest.mark.parametrize("template", [APPENDS, TEMPLATE, None])
@@ -163,7 +163,7 @@ def test_a_call_keeps_its_tokens_though_the_template_spaces_its_json(template):
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "FOUND"} for call in turn.message["tool_calls"]]
     talk.turn(results, ["y"])
     text = talk.chat.tokenizer.decode(talk.read())
-    assert len(talk.sample().strands) == 1 and text.count("FOUND") == 2 and "zQtoolQz" in text
+    assert len(talk.sample().sequences) == 1 and text.count("FOUND") == 2 and "zQtoolQz" in text
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from rayrl.algorithms.advantages import whitened
 from rayrl.config.loss import LossConfig
 from rayrl.config.model import OptimConfig
 from rayrl.config.schema import Config
-from rayrl.loops.schedules import adapt_kl_coeff, learning_rate
+from rayrl.sessions.schedules import adapt_kl_coeff, learning_rate
 
 
 def batch_of(log_ratios, advantages=(1.0,)):
@@ -28,7 +28,7 @@ def value_and_slope(terms, batch):
 
 
 def test_imports_no_torch():
-    code = "import sys, rayrl.algorithms.plan; sys.exit('torch' in sys.modules)"
+    code = "import sys, rayrl.algorithms.sharding; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -58,7 +58,7 @@ def test_whitening_counts_tokens():
 )
 def test_dapos_clips(ratio, advantage, dual_clip, objective, slope, clipped):
     batch, config = batch_of([[math.log(ratio)]], [advantage]), Config(algo="dapo", loss={"dual_clip": dual_clip})
-    assert value_and_slope(-losses.clipped(batch, config.loss), batch) == (
+    assert value_and_slope(-losses.ppo_loss(batch, config.loss), batch) == (
         pytest.approx([objective]),
         pytest.approx([slope]),
     )
@@ -68,19 +68,19 @@ def test_dapos_clips(ratio, advantage, dual_clip, objective, slope, clipped):
 
 def test_clips_of_zero_keep_the_on_policy_gradient():
     batch = batch_of([[0.0], [0.0]], [1, -1])
-    assert value_and_slope(losses.clipped(batch, LossConfig(clip_low=0, clip_high=0)), batch)[1] == [-1, 1]
+    assert value_and_slope(losses.ppo_loss(batch, LossConfig(clip_low=0, clip_high=0)), batch)[1] == [-1, 1]
 
 
 def test_gspo_clips_whole_sequences():
     batch = batch_of([[0.5, -0.5], [0.5, -0.4]], [1, 1])
-    values, slopes = value_and_slope(-losses.sequence_clipped(batch, Config(algo="gspo").loss), batch)
+    values, slopes = value_and_slope(-losses.gspo_loss(batch, Config(algo="gspo").loss), batch)
     assert values == pytest.approx([1, 1, 1.0004, 1.0004])
     assert slopes == pytest.approx([1, 1, 0, 0])
 
 
 def test_cispo_keeps_the_gradient_of_capped_tokens():
     batch = batch_of([[math.log(2), math.log(7)]])
-    assert value_and_slope(-losses.capped_reinforce(batch, LossConfig()), batch)[1] == pytest.approx([2, 5])
+    assert value_and_slope(-losses.cispo_loss(batch, LossConfig()), batch)[1] == pytest.approx([2, 5])
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,13 @@ def test_kl(estimator, value, slope):
 )
 def test_preference(options, expected):
     batch = batch_of([[1.0, 0.5], [-0.25, -0.25]], [1, -1])
-    assert losses.preference(batch, LossConfig(dpo_beta=0.5, **options)).item() == pytest.approx(expected, abs=1e-5)
+    assert losses.dpo_loss(batch, LossConfig(dpo_beta=0.5, **options)).item() == pytest.approx(expected, abs=1e-5)
     assert batch.metrics["train/reward_margin"].item() == 1
 
 
 def test_a_very_wrong_pair_has_a_finite_loss():
     batch = batch_of([[-2000.0], [0.0]], [1, -1])
-    assert value_and_slope(losses.preference(batch, LossConfig(dpo_beta=1)), batch) == ([2000], [-1, 1])
+    assert value_and_slope(losses.dpo_loss(batch, LossConfig(dpo_beta=1)), batch) == ([2000], [-1, 1])
 
 
 @pytest.mark.parametrize(

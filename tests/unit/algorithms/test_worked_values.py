@@ -7,7 +7,7 @@ import torch
 import rayrl
 from rayrl.algorithms import LossInput
 from rayrl.algorithms.critic import from_values, value_loss
-from rayrl.algorithms.losses import ValueInput, bradley_terry, divergence_masked, importance_weight
+from rayrl.algorithms.losses import ValueInput, bradley_terry_loss, dppo_loss, importance_weight
 from rayrl.algorithms.options import LossConfig
 from rayrl.config.objective import objective_of
 from rayrl.learners.sample import Sample
@@ -61,7 +61,7 @@ def test_a_clipped_value_has_no_gradient():
 )
 def test_bradley_terry(row, centering, expected):
     batch = ValueInput(torch.tensor([[1.5], [0.5]]), None, rows=[row, row])
-    assert bradley_terry(batch, LossConfig(centering_coeff=centering)).item() == pytest.approx(expected, abs=1e-4)
+    assert bradley_terry_loss(batch, LossConfig(centering_coeff=centering)).item() == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("algo", "task", "expected"), [("distill", 0.0, -0.6931), ("dapo", 0.5, -0.1931)])
@@ -81,8 +81,8 @@ def test_the_band_includes_its_ends():
 @pytest.mark.parametrize("divergence", ["tv", "kl"])
 def test_dppo_drops_a_token_only_for_moving_far_in_its_advantages_direction(divergence):
     config, mu, pi = LossConfig(dppo_divergence=divergence), [0.01, 0.5, 0.75, 1.0], [0.05, 0.75, 0.5, 1.0]
-    assert divergence_masked(one_row(pi, mu), config)[0].tolist() == pytest.approx([-5, 0, -2 / 3, -1])
-    loss = divergence_masked(batch := one_row(pi, mu, -1.0), config)
+    assert dppo_loss(one_row(pi, mu), config)[0].tolist() == pytest.approx([-5, 0, -2 / 3, -1])
+    loss = dppo_loss(batch := one_row(pi, mu, -1.0), config)
     assert loss[0].tolist() == pytest.approx([5, 1.5, 0, 1])
     assert torch.autograd.grad(loss.sum(), batch.logprobs)[0][0].tolist() == pytest.approx([5, 1.5, 0, 1])
 

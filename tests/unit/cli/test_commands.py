@@ -176,8 +176,8 @@ def test_check_highlights_the_trained_tokens(rayrl, rows, tiny_llama):
 def test_check_refuses_what_train_refuses(rayrl, rows, tiny_llama, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
-    monkeypatch.setattr("rayrl.check.preflight.find_spec", lambda name: None)
-    monkeypatch.setattr("rayrl.check.preflight.check_environment", lambda engine: None)
+    monkeypatch.setattr("rayrl.prepare.preflight.find_spec", lambda name: None)
+    monkeypatch.setattr("rayrl.prepare.preflight.check_environment", lambda engine: None)
     monkeypatch.setattr(api, "connect", None)  # it must not come to that
     Path("empty.jsonl").write_text('{"prompt": ""}')
     Path("late.jsonl").write_text('{"prompt": "a"}\n' * 2500 + "{oops")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from rayrl.check import installation
 from rayrl.errors import UserError
+from rayrl.prepare import installation
 
 
 @pytest.fixture

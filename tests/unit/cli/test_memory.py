@@ -3,10 +3,10 @@ import shlex
 
 import pytest
 
-from rayrl.check.memory import GIB, ModelSize, describe_memory, engine_memory, learner_memory, measure_model
 from rayrl.cli.arguments import parse_arguments
 from rayrl.cluster.placement import Resources, plan_placement
 from rayrl.config import load_config
+from rayrl.prepare.memory import GIB, ModelSize, describe_memory, engine_memory, learner_memory, measure_model
 from tests.tiny import tiny_model
 
 SEVEN_B = ModelSize(7_500_000_000, 1_000_000_000, 2_500_000, 28, 3584, 18944, 512, 152_000)

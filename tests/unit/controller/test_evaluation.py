@@ -10,10 +10,10 @@ import pytest
 
 from rayrl import api, load_config
 from rayrl.cluster.supervision import ActorLost
-from rayrl.loops.evaluation import AnswerEvaluator
 from rayrl.records import Completion, Episode, Prompt, ScoredGroup
 from rayrl.rewards import prepare_rewards
 from rayrl.runs.logs import RunLogs
+from rayrl.sessions.evaluation import AnswerEvaluator
 
 
 def answer(number, score=1.0, finish_reason="stop", failure=None):

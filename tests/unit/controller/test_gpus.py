@@ -3,9 +3,9 @@ import sys
 import pytest
 
 from rayrl import UserError, load_config
-from rayrl.check.resolve import resolve_hardware
 from rayrl.cluster import gpus
 from rayrl.cluster.placement import Resources, available_resources, plan_placement
+from rayrl.prepare.resolve import resolve_hardware
 from tests.fake_programs import path_with_gpu, write_program
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from rayrl import UserError, load_config
-from rayrl.check.preflight import prepare
+from rayrl.prepare.preflight import prepare
 from tests.tiny import save_tiny_model
 
 CONTEXT = 20_000

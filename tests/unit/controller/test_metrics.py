@@ -5,11 +5,11 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from rayrl.loops.scores import answer_metrics, pass_at_k
-from rayrl.loops.step_metrics import outcome_metrics
 from rayrl.monitoring.progress import describe_score
 from rayrl.records import Completion, GroupSummary, Prompt, ScoredGroup
 from rayrl.sampling import Outcome
+from rayrl.sessions.scores import answer_metrics, pass_at_k
+from rayrl.sessions.step_metrics import outcome_metrics
 
 PROMPT = Prompt(0, 0, (1,), "", "")
 NEW_PROMPTS = itertools.count(100)

@@ -1,9 +1,9 @@
 import pytest
 
 from rayrl import UserError, load_config
-from rayrl.check import resolve
 from rayrl.cluster.placement import Resources, plan_placement
 from rayrl.config.loading import recipes
+from rayrl.prepare import resolve
 
 
 def plan(gpus, options=None, cpus=64, **kwargs):

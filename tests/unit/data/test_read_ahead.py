@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from rayrl.loops.read_ahead import ReadAhead
+from rayrl.sessions.read_ahead import ReadAhead
 
 
 class Counting:

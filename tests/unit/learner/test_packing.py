@@ -12,18 +12,18 @@ from rayrl.learners.forward.attention import TreeAttention
 from rayrl.learners.forward.packing import count_micro_batches, cut
 from rayrl.learners.sample import Sample
 
-# Few distinct tokens, in runs, give deep trees with many forks. 256 sorts before 1 as bytes.
+# Few distinct tokens, in runs, give deep trees with many branches. 256 sorts before 1 as bytes.
 RUNS = st.lists(st.tuples(st.sampled_from([1, 2, 256]), st.integers(2, 12)), min_size=1, max_size=5)
 SAMPLE = RUNS.map(lambda runs: Sample.of_tokens([token for token, count in runs for _ in range(count)]))
 SAMPLES = st.lists(SAMPLE, min_size=1, max_size=8)
 
 
 def ids(sample):
-    return sample.strands[0].token_ids
+    return sample.sequences[0].token_ids
 
 
 def build_tree(samples):
-    return packing.build_tree([sample.strands[0] for sample in samples])
+    return packing.build_tree([sample.sequences[0] for sample in samples])
 
 
 @given(SAMPLES)

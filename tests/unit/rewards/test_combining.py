@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rayrl.rewards.combining import combine
-from rayrl.rewards.plan import Reward
 from rayrl.rewards.results import Failure, Score
+from rayrl.rewards.spec import Reward
 from tests.unit.rewards.scoring import MAX_NEW_TOKENS, group
 
 LOST, FAULT = Failure("outage", ""), Failure("timeout", "")

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 import rayrl
-from rayrl.check.reward_trial import require_working_rewards, try_rewards
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
+from rayrl.prepare.reward_trial import require_working_rewards, try_rewards
 from rayrl.rewards import math_answer, prepare_rewards
 from rayrl.rewards.rows import row_problem
 from tests.unit.rewards.scoring import group

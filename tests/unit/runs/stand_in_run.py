@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 from rayrl import storage
 from rayrl.loops.offline import train_offline
-from rayrl.loops.run import Run
-from rayrl.loops.stop import StopRequest
 from rayrl.runs import RunFolder
 from rayrl.runs.model_upload import INDEX, upload_model
+from rayrl.sessions.run import Run
+from rayrl.sessions.stop import StopRequest
 from tests.unit.runs.samples import make_config
 
 SHARDS = ("model-00001.safetensors", "model-00002.safetensors")

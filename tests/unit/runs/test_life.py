@@ -4,9 +4,9 @@ import pytest
 
 from rayrl import storage
 from rayrl.errors import RunError, UserError
-from rayrl.loops import run as loop
 from rayrl.runs.best import Best
 from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, Inputs
+from rayrl.sessions import run as loop
 from tests.unit.runs.stand_in_run import Learners, StandInRun, weight_of
 
 BEST = {"every": 1, "before": False, "keep_best": True}

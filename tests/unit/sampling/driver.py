@@ -9,7 +9,7 @@ from dataclasses import replace
 from rayrl.config.sampling import SamplingConfig
 from rayrl.data import json_codec
 from rayrl.records import GroupSummary, Prompt
-from rayrl.sampling import SamplingPolicy
+from rayrl.sampling import RolloutScheduler
 
 
 def by_chance(keep_rate, failure_rate=0.0):
@@ -34,7 +34,7 @@ class Driver:
         self.groups = {}  # key: (prompt, summary so far)
         self.num_lost = Counter()
         self.launched, self.batches, self.outcomes = [], [], []
-        self.policy = SamplingPolicy(self.config, self._prompts(), seed=seed, **self.arguments)
+        self.policy = RolloutScheduler(self.config, self._prompts(), seed=seed, **self.arguments)
 
     def _prompts(self):
         while self.num_read < self.rows * self.epochs:
@@ -104,7 +104,7 @@ class Driver:
         self.running, self.groups = {}, {key: self.groups[key] for key in self.policy.kept}
         self.arguments |= arguments
         self.config = SamplingConfig(**self.config.model_dump() | (options or {}))
-        self.policy = SamplingPolicy(self.config, self._prompts(), seed=self.seed, **self.arguments)
+        self.policy = RolloutScheduler(self.config, self._prompts(), seed=self.seed, **self.arguments)
         self.policy.load_state_dict(state)
 
     def run(self, order=0, loss_rate=0.0, resume_rate=0.0, late_rate=0.0, abandon_rate=0.0, max_losses=None):

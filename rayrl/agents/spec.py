@@ -1,0 +1,178 @@
+"""Turns the config and the user's objects into a checked plan that the episode workers can run."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from rayrl import notices
+from rayrl.errors import UserError
+from rayrl.rewards import RewardSpec, shipping
+from rayrl.rewards.code import Code, code_of
+from rayrl.rewards.results import failed
+
+from . import stand_ins
+from .link import Schema
+from .tools import name_of, schema_of
+
+if TYPE_CHECKING:
+    from rayrl.config import Config
+
+
+Form = Literal["tools", "environment", "trl", "openrlhf", "agent"]
+Source = str | bytes  # where to import it from, or its pickle
+
+PORTING = (
+    "Port it to an agent: `async def run(base_url, api_key, model, prompt)` calls the policy with an OpenAI client "
+    "and returns the score, and rayrl records the tokens. docs/agents.md has an example."
+)
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """Holds no live object, so it unpickles anywhere. The checks before a run fill in the last three fields."""
+
+    form: Form
+    source: Source | None  # of the environment or agent
+    tools: tuple[Source, ...]
+    schemas: dict[str, Schema]  # of those tools, by name
+    methods: dict[Any, dict[str, Schema]]  # TRL's tools, by the environment's key in a dict of them, or None
+    own_score: str | None  # the name of the score that its episodes bring, if they do
+    code: dict[str, Code] = field(compare=False)
+    config: Config = None  # type: ignore[assignment]
+    rewards: RewardSpec = None  # type: ignore[assignment]  # those that are found within an episode
+    tool_parser: str = "hermes"
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.schemas or any(self.methods.values()) or self.form == "agent")
+
+
+def prepare_agent(config: Config, tools: Any = None, environment: Any = None, agent: Any = None) -> AgentSpec | None:
+    """The arguments replace the config's. None if completions are single calls."""
+    tools = config.agent.tools if tools is None else tools if isinstance(tools, list | tuple) else [tools]
+    environment = config.agent.environment if environment is None else environment
+    agent = config.agent.function if agent is None else agent
+    if not tools and environment is None and agent is None:
+        return None
+    if agent is not None and (tools or environment is not None):
+        raise UserError("An agent brings its own tools, so it cannot be given with `tools` or an `environment`.")
+    stand_ins.install()
+    sources = tuple(_source(tool, "tool") for tool in tools)
+    functions = [each for tool in tools for each in load_tools(tool, os.getcwd())]
+    schemas = _schemas(functions)
+    code = {
+        f"the tool {name}": code_of(getattr(each, "tool", each)) for name, each in zip(schemas, functions, strict=True)
+    }
+    if environment is None and agent is None:
+        return AgentSpec("tools", None, sources, schemas, {}, None, code)
+
+    what, given = ("agent", agent) if environment is None else ("environment", environment)
+    source = _source(given, what)
+    found = shipping.load(given, os.getcwd(), what) if isinstance(given, str) else given
+    code[f"the {what}"] = code_of(found)
+    form = _form(found, what)
+    if form == "openrlhf" and tools:
+        raise UserError("An OpenRLHF agent writes its own turns, so it cannot be given with `tools`.")
+    if form != "trl":
+        return AgentSpec(form, source, sources, schemas, {}, what, code)
+    classes = {key: _class_of(each) for key, each in (found if isinstance(found, Mapping) else {None: found}).items()}
+    methods = {key: _schemas(_public_methods(cls), taken=list(schemas)) for key, cls in classes.items()}
+    scores = any(hasattr(cls, "get_reward") for cls in classes.values())
+    return AgentSpec(form, source, sources, schemas, methods, what if scores else None, code)
+
+
+def load_tools(given: Any, home: str) -> list[Callable[..., Any]]:
+    """A name may mean a list of tools."""
+    from .verl import as_tool, read_tool_file
+
+    if isinstance(given, str) and _is_tool_file(given):
+        return read_tool_file(given, home)
+    found = shipping.load(given, home, "tool") if isinstance(given, str | bytes) else given
+    return [as_tool(each) for each in (found if isinstance(found, list | tuple) else [found])]
+
+
+def _is_tool_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _source(given: Any, what: str) -> Source:
+    if not isinstance(given, str):
+        if not (callable(given) or isinstance(given, Mapping) or hasattr(given, "execute")):
+            raise UserError(f"The {what} must be a function, a class or the name of one, not {given!r:.80}.")
+        return shipping.pack(given, name_of(given), what)
+    if ":" not in given and not (what == "tool" and _is_tool_file(given)):
+        hint = (
+            f" For an OpenRLHF file that is {given}:AgentExecutor."
+            if what == "environment" and given.endswith(".py")
+            else ""
+        )
+        raise UserError(f"Give the {what} as `file.py:name` or `module:name`, not as `{given}`.{hint}")
+    return given
+
+
+def _schemas(functions: Sequence[Any], taken: Sequence[str] = ()) -> dict[str, Schema]:
+    schemas = [getattr(function, "tool_schema", None) or schema_of(function) for function in functions]
+    names = [schema["function"]["name"] for schema in schemas]
+    if twice := [name for name, count in Counter([*taken, *names]).items() if count > 1]:
+        raise UserError(f"Two tools are named {twice[0]}.")
+    return dict(zip(names, schemas, strict=True))
+
+
+def _form(found: Any, what: str) -> Form:
+    if isinstance(found, Mapping):
+        if not found or any(_form(each, what) != "trl" for each in found.values()):
+            raise UserError(
+                "A dict of environments is TRL's form: each needs `reset`, and its other methods are tools."
+            )
+        return "trl"
+    if not callable(found):
+        raise UserError(f"The {what} must be a function or a class, not {found!r:.80}.")
+    if isinstance(found, type) and hasattr(found, "execute") and not hasattr(found, "reset"):
+        return "openrlhf"
+    parameters = inspect.signature(found).parameters
+    if "trainer" in parameters:
+        raise UserError(f"{name_of(found)} is a rollout function, which reaches into TRL's trainer. {PORTING}")
+    if what == "agent":
+        if "base_url" not in parameters and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            raise UserError(
+                f"The agent {name_of(found)} must take `base_url`, `api_key` and `model`, to call the policy."
+            )
+        return "agent"
+    cls = _class_of(found)
+    if any(base.__name__ == "AgentInstanceBase" for base in cls.__mro__):
+        return "openrlhf"
+    if not hasattr(cls, "reset") and not hasattr(cls, "step"):
+        raise UserError(f"The environment {cls.__name__} needs the methods `reset` and `step`.")
+    if not hasattr(cls, "step"):
+        return "trl"
+    hint = inspect.signature(cls.step).return_annotation
+    is_text = re.match(
+        r"(<class ')?(typing\.)?(str|list|dict|int|float|bool|None|Optional)\b", str(hint), re.IGNORECASE
+    )
+    if not is_text and not (hint is inspect.Signature.empty and hasattr(cls, "get_reward")):
+        return "environment"
+    notices.STEP_IS_A_TOOL(name=cls.__name__)
+    return "trl"
+
+
+def _class_of(factory: Any) -> Any:
+    if isinstance(factory, type):
+        return factory
+    try:
+        instance = factory()
+        if callable(getattr(instance, "close", None)) and not inspect.iscoroutinefunction(instance.close):
+            instance.close()
+    except Exception as error:
+        raise UserError(f"The environment {name_of(factory)} could not be made:\n{failed(error).detail}") from None
+    return type(instance)
+
+
+def _public_methods(cls: Any) -> list[Any]:
+    members = inspect.getmembers(cls, inspect.isfunction)
+    return [each for name, each in members if not name.startswith("_") and name not in ("reset", "get_reward", "close")]

@@ -1,0 +1,113 @@
+"""Checks the teacher, the critic, and a model that is to give scores."""
+
+import math
+from typing import Any
+
+from rayrl.algorithms.auxiliary import TEACHER
+from rayrl.algorithms.critic import CRITIC
+from rayrl.algorithms.objective import Objective
+from rayrl.config import Config
+from rayrl.config.model import ModelConfig
+from rayrl.errors import UserError
+from rayrl.models.adapters import check_adapter
+from rayrl.models.chat import Chat
+from rayrl.models.layers import has_own_scorer, is_classifier, meta_model
+from rayrl.models.source import declared_stop_ids, load_model_config, load_tokenizer
+
+from .model import check_rope, check_writes, rollout_limits
+
+
+def check_auxiliary_models(config: Config, objective: Objective, tokenizer: Any, num_rows: int | None = None) -> None:
+    """`config` has its lengths resolved. `num_rows` are those of one pass over the data, if that is known."""
+    if objective.head == "value":
+        _check_head(config.model)
+        if not has_own_scorer(load_model_config(config.model)):
+            raise UserError(f"model.name: transformers has no class for a reward model made from {config.model.name}.")
+    if TEACHER in objective.auxiliary:
+        _check_teacher(config)
+    if CRITIC in objective.auxiliary:
+        _check_warmup(config, num_rows)
+    for role in (role for role in objective.auxiliary if role.option):
+        model = config.model_of(role)
+        try:
+            if model != config.model:
+                _check_reads_the_same(model, config, tokenizer, role is TEACHER and config.teacher.num_actors > 0)
+            (_check_head if role.head == "value" else check_writes)(model)
+            check_adapter(model)
+            if role is TEACHER:
+                _check_ends_the_same(model, config)
+        except UserError as error:
+            raise UserError(f"{role.option}: {str(error).removeprefix('model.name: ')}") from None
+
+
+def _check_warmup(config: Config, num_rows: int | None) -> None:
+    limits = {"max_steps": config.max_steps}
+    if num_rows and config.num_epochs:
+        limits["max_epochs"] = math.ceil(num_rows * config.num_epochs / config.sampling.prompts_per_step)
+    for option, num_steps in limits.items():
+        if num_steps and config.critic.warmup_steps >= num_steps:
+            raise UserError(
+                f"critic.warmup_steps is {config.critic.warmup_steps}, and the run ends by step {num_steps}, so the "
+                f"policy would never be trained. Lower it, or raise {option}."
+            )
+
+
+def _check_teacher(config: Config) -> None:
+    if not config.teacher.name:
+        raise UserError("Distillation needs a teacher: set teacher.name.")
+    if config.teacher.num_actors and config.sampling.temperature != 1:
+        raise UserError(
+            "An engine scores given tokens at temperature 1 only, and the teacher's must be the policy's. Set "
+            "sampling.temperature to 1, or teacher.num_actors to 0."
+        )
+
+
+def _check_reads_the_same(model: ModelConfig, config: Config, ours: Any, on_engines: bool) -> None:
+    """It gets the policy's token ids, so each must mean the same to it."""
+    theirs, shape = load_tokenizer(model).get_vocab(), load_model_config(model)
+    if differing := [(id, token) for token, id in ours.get_vocab().items() if theirs.get(token) != id]:
+        id, token = min(differing)
+        raise UserError(
+            f"{model.name} has another tokenizer than {config.model.name}: {len(differing):,} tokens differ, such as "
+            f"{token!r}, which is {id} to the policy and {theirs.get(token, 'unknown')} to it. It reads the policy's "
+            "token ids, so its output would mean nothing. Use a model of the same family."
+        )
+    if getattr(shape, "quantization_config", None) and not on_engines:
+        raise UserError(f"the learners cannot load {model.name}, whose weights are quantised.")
+    own, policy = shape.get_text_config(), load_model_config(config.model).get_text_config()
+    if own.vocab_size < policy.vocab_size:
+        raise UserError(f"{model.name} has {own.vocab_size} embeddings, and the policy can sample {policy.vocab_size}.")
+    length = config.longest_rollout + on_engines  # an engine writes one more token
+    if length > (positions := getattr(own, "max_position_embeddings", None) or length):
+        raise UserError(
+            f"{model.name} reads at most {positions} tokens, and a prompt with its completion may need {length}. "
+            f"Lower {rollout_limits(config)}."
+        )
+    check_rope(model.name, shape, length, rollout_limits(config))
+
+
+def _check_ends_the_same(teacher: ModelConfig, config: Config) -> None:
+    ours, theirs = (_end_of_turn(model, config) for model in (config.model, teacher))
+    if ours != theirs:
+        raise UserError(
+            f"{teacher.name} ends its turn with {theirs}, and {config.model.name} with {ours}, so the teacher would "
+            "punish the policy for stopping. First teach the policy that end with --algo sft on the teacher's chat "
+            "template. If the two do end alike, give them the same eos_token_id in generation_config.json."
+        )
+
+
+def _end_of_turn(model: ModelConfig, config: Config) -> str | None:
+    """The token that closes a reply in the template, if the model declares it an EOS, as one tuned on that template
+    does. Otherwise its EOS."""
+    chat = Chat(load_tokenizer(model), config.data)
+    eos = chat.tokenizer.eos_token
+    declared = chat.tokenizer.convert_ids_to_tokens(declared_stop_ids(model)) or [eos]
+    closer = chat.ends.reply.last if chat.has_template else eos
+    return next((token for token in (closer, eos) if token in declared), declared[0])
+
+
+def _check_head(model: ModelConfig) -> None:
+    if is_classifier(shape := load_model_config(model)) and shape.num_labels != 1:
+        raise UserError(f"model.name: {model.name} has {shape.num_labels} outputs, and must have one.")
+    if not hasattr(getattr(meta_model(model, "value"), "score", None), "weight"):
+        raise UserError(f"model.name: {model.name} must be a decoder, which transformers can give a `score` head.")

@@ -1,0 +1,77 @@
+"""Refuses a policy that cannot be run or trained as the options ask."""
+
+from typing import Any
+
+from rayrl.algorithms import ALGORITHMS
+from rayrl.config import Config
+from rayrl.config.cluster import SET_BY_RAYRL
+from rayrl.config.model import ModelConfig
+from rayrl.errors import UserError
+from rayrl.models.adapters import check_adapter
+from rayrl.models.layers import is_classifier, linear_layers, meta_model, target_layers
+from rayrl.models.rope import rope_switch
+from rayrl.models.source import load_model_config
+
+from .deepspeed_file import check_deepspeed_file
+from .resolve import chosen_engine
+
+MAX_VLLM_LORA_RANK = 512
+
+
+def check_model(config: Config, shape: Any, generates: bool, trains: bool) -> None:
+    """`config` has its lengths resolved, and `shape` is the model's transformers config."""
+    name, head = config.model.name, ALGORITHMS[config.algo].head
+    if generates or head == "tokens":
+        check_writes(config.model)
+    check_adapter(config.model)
+    if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):
+        raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
+    if generates:
+        check_rope(name, shape, config.longest_rollout, rollout_limits(config))
+    else:
+        check_rope(name, shape, config.longest_sequence, "data.max_tokens")
+    if not trains:
+        return
+    if getattr(shape, "quantization_config", None):
+        raise UserError(
+            f"model.name: cannot train {name}: its weights are quantised. "
+            "Use the unquantised model, with lora.quantize to save memory."
+        )
+    if generates and chosen_engine(config) == "vllm" and config.lora.rank > MAX_VLLM_LORA_RANK:
+        raise UserError(f"lora.rank is {config.lora.rank}, but vLLM serves adapters up to rank {MAX_VLLM_LORA_RANK}.")
+    if config.lora.rank and config.lora.target_modules:
+        layers = linear_layers(meta_model(config.model, head), config.model.trains_tower(config.lora))
+        target_layers(layers, config.lora)
+    check_deepspeed_file(config)
+
+
+def check_writes(model: ModelConfig) -> None:
+    """With tied embeddings a reward model would load as a language model, and write nonsense."""
+    if is_classifier(load_model_config(model)):
+        raise UserError(
+            f"model.name: {model.name} gives scores, and writes no text. Give it as reward.model or critic.name; "
+            "`rayrl train --algo reward_model` evaluates it on data.eval_path."
+        )
+
+
+def check_rope(name: str, shape: Any, length: int, limits: str) -> None:
+    """Refuses sequences of `length` tokens if they would change their batch mates' outputs. `limits` set it."""
+    if (switch := rope_switch(shape)) and length > switch.length:
+        raise UserError(
+            f"{name} has {switch.kind} RoPE, which changes for a whole batch once a sequence has over {switch.length} "
+            f"tokens, so a row's log-probs would depend on its batch mates. A sequence here may have {length}: "
+            f"keep {limits} within {switch.length}."
+        )
+
+
+def rollout_limits(config: Config) -> str:
+    """The options that add up to `config.longest_rollout`."""
+    return f"data.max_prompt_tokens + {completion_limit(config, with_evaluation=True)}"
+
+
+def completion_limit(config: Config, with_evaluation: bool) -> str:
+    """The option that sets the longest completion."""
+    if config.agent.max_tokens:
+        return "agent.max_tokens"
+    is_longer = with_evaluation and (config.eval.max_new_tokens or 0) > config.sampling.max_new_tokens
+    return "eval.max_new_tokens" if is_longer else "sampling.max_new_tokens"

@@ -1,0 +1,182 @@
+"""All that is checked, and read, before an actor starts. `rayrl check` and `rayrl train` both run just this."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from itertools import islice
+from operator import attrgetter
+from typing import Any
+
+from rayrl import notices, redaction
+from rayrl.agents import stand_ins
+from rayrl.agents.spec import AgentSpec, prepare_agent
+from rayrl.algorithms import ALGORITHMS
+from rayrl.algorithms.objective import Objective
+from rayrl.config import Config
+from rayrl.config.data import DataConfig
+from rayrl.config.objective import objective_of
+from rayrl.data import Data, open_data
+from rayrl.data.loading import Use
+from rayrl.errors import UserError
+from rayrl.models.identity import fingerprints, pinned
+from rayrl.models.source import load_model_config, load_tokenizer
+from rayrl.models.vision import Vision
+from rayrl.rewards import RewardSpec, prepare_rewards
+from rayrl.rewards.rows import row_problem
+from rayrl.runs.hub import check_login
+from rayrl.runs.resuming import has_trained
+
+from .auxiliary import check_auxiliary_models
+from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
+from .idle_options import check_idle_options, check_reward_sources
+from .images import with_tower_settled
+from .installation import check_environment
+from .lengths import Lengths
+from .model import check_model
+from .resolve import chosen_engine
+from .reward_models import check_reward_models
+from .saved_model import as_saved, with_qlora_resolved
+
+MAX_TRIED_SOURCES = 50  # of a file
+EVALUATION_ARGUMENTS = ("rewards", "eval_dataset", "tools", "environment", "agent")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    config: Config  # with what the data and episodes settle
+    agent: AgentSpec | None  # if completions are episodes
+    objective: Objective
+    rewards: RewardSpec | None  # if the run generates
+    data: Data
+    reopen_data: Callable[[], Data]
+    given_data: DataConfig = field(default_factory=DataConfig)
+    models: dict[str, str] = field(default_factory=dict)  # the fingerprint of each, by the option that names it
+
+    @property
+    def first_rows(self) -> list[Any]:
+        """A few usable rows of each training source, or else of each evaluation set."""
+        return [row for found in self.data.surveys or self.data.eval_surveys for row in found.examples]
+
+    @property
+    def trial_rows(self) -> list[Any]:
+        """A few prompts of each `data_source`, the evaluation's too: a reward may know only some."""
+        surveys = (*self.data.surveys, *self.data.eval_surveys)
+        return [
+            row for found in surveys for rows in islice(found.by_source.values(), MAX_TRIED_SOURCES) for row in rows
+        ]
+
+    @property
+    def recorded(self) -> Config:
+        """The config for the run's folder. A limit that followed the data stays unset, so it follows other data too."""
+        return self.config.model_copy(update={"data": self.given_data})
+
+
+def prepare(
+    config: Config, *, trains: bool = True, starts_here: bool = True, num_stream_rows: int | None = None, **given: Any
+) -> Prepared:
+    """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
+    generates = ALGORITHMS[config.algo].online or not trains
+    config = _with_what_python_gives(config, given if generates else given | {"rewards": None}, trains)
+    for name in () if generates else ("filter", "judge"):
+        if given.get(name):
+            raise UserError(f"algo {config.algo} samples no groups, so it cannot take `{name}`.")
+    check_environment(chosen_engine(config) if generates and starts_here else None)
+    if trains:
+        _check_outputs(config)
+    agent = prepare_agent(config, *(given.get(name) for name in ("tools", "environment", "agent")))
+    if agent and not generates:
+        raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
+    config = with_episodes(config, agent)
+    objective = objective_of(config, given.get("advantage"), given.get("loss"))
+    functions, judge, filter = (given.get(name) for name in ("rewards", "judge", "filter"))
+    scores = objective.algorithm.scores if trains else "compared"
+    rewards = None
+    if generates:
+        own = (agent.own_score, agent.form == "trl") if agent else (None, False)
+        rewards = prepare_rewards(config.reward, functions, judge, filter, *own, needs_scores=scores != "logged")
+        rewards = replace(
+            rewards, keeps_zero_variance=scores == "logged" or (scores == "valued" and config.sampling.mode == "off")
+        )
+    if rewards and any(each.code and not each.built_in for each in rewards.rewards):
+        redaction.tell_withheld("rewards", "reward.pass_env", rewards.pass_env)
+    if agent:
+        redaction.tell_withheld("episodes", "agent.pass_env", config.agent.pass_env)
+    if scores == "logged" and (functions or agent or config.reward.functions not in ((), ("math_answer",))):
+        notices.SCORES_ONLY_LOGGED(algo=config.algo)
+    if not (has_begun := trains and has_trained(config)):  # such a run cannot change them
+        check_idle_options(config, objective if trains else None, rewards)
+    named = _model_options(config, objective if trains else None, rewards)
+    config = with_qlora_resolved(config, named, trains)
+    models = fingerprints(config, named)
+    config = as_saved(pinned(config, models), trains)
+    tokenizer, shape = load_tokenizer(config.model), load_model_config(config.model)
+    lengths = Lengths(config, shape, objective.auxiliary if trains else (), generates, has_episodes=agent is not None)
+
+    use: Use = "episodes" if agent else "scoring" if objective.head == "value" and trains else "plain"
+    read = functools.partial(
+        open_data,
+        config.data,
+        kind_of_rows(agent) if generates else objective.algorithm.data,
+        tokenizer,
+        seed=config.seed,
+        num_epochs=config.num_epochs,
+        dataset=rows_for(config, agent, given.get("dataset")) if trains else None,
+        eval_dataset=given.get("eval_dataset"),
+        max_eval_prompts=config.eval.max_prompts,
+        vocab_size=getattr(shape.get_text_config(), "vocab_size", None),
+        use=use,
+        vision=Vision.of(config.model, config.data, even_if_refused=True),
+        room=lengths.room,
+        reward_problem=functools.partial(row_problem, rewards) if rewards else None,
+        eval_reward_problem=functools.partial(row_problem, rewards, evaluation=True) if rewards else None,
+        num_stream_rows=num_stream_rows,
+    )
+    data = read()
+    given_data, config = config.data, lengths.settled(data)
+    config = with_tower_settled(config, objective if trains else None, rewards, data)
+    check_model(config, shape, generates, trains)
+    if trains:
+        check_auxiliary_models(config, objective, tokenizer, data.train.num_rows if data.train else None)
+        _check_data(config, data)
+    if rewards:
+        check_reward_models(config, rewards, trains, data.longest_found)
+    if rewards and data.surveys and not has_begun:
+        check_reward_sources(rewards, [*data.surveys, *data.eval_surveys])
+    if agent and rewards:
+        rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
+        agent = ready_to_run(agent, config, rewards, data.chat)
+    return Prepared(config, agent, objective, rewards, data, read, given_data, models)
+
+
+def _model_options(config: Config, objective: Objective | None, rewards: RewardSpec | None) -> list[str]:
+    """The options that name the models which the run loads."""
+    options = {role.option for role in objective.auxiliary if role.option} if objective else set()
+    held = [reward for reward in rewards.where(in_episode=False).rewards if reward.source is None] if rewards else []
+    options |= {"reward.judge_model" if reward.style == "judge" else "reward.model" for reward in held}
+    return ["model.name", *(option for option in sorted(options) if attrgetter(option)(config))]
+
+
+def _with_what_python_gives(config: Config, given: dict[str, Any], trains: bool) -> Config:
+    """The options of such a run still name the recipe's data and rewards, so they do not repeat it alone."""
+    needed = (name for name in config.from_python if trains or name in EVALUATION_ARGUMENTS)
+    if missing := [f"`{name}`" for name in needed if given.get(name) is None]:
+        raise UserError(
+            f"These options are those of a run that was given {' and '.join(missing)} from Python. Pass that to "
+            f"rayrl.{'train' if trains else 'evaluate'} again, or set from_python to [] to use what the options name."
+        )
+    return config.model_copy(update={"from_python": tuple(sorted(k for k, v in given.items() if v is not None))})
+
+
+def _check_outputs(config: Config) -> None:
+    if config.log.wandb_project and not find_spec("wandb"):
+        raise UserError("log.wandb_project needs Weights & Biases: pip install wandb")
+    check_login(config.hub)
+
+
+def _check_data(config: Config, data: Data) -> None:
+    has_length = data.train is None or not data.train.has_stream
+    if not (has_length or config.max_steps) and (config.optim.warmup_ratio or config.optim.schedule != "constant"):
+        raise UserError("A stream's length is unknown, so optim.schedule and optim.warmup_ratio need max_steps.")
+    if not data.eval_sets and (config.eval.every or config.eval.keep_best):
+        raise UserError("eval.every and eval.keep_best need something to evaluate on: set data.eval_path.")

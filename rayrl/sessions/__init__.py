@@ -1,0 +1,1 @@
+"""What runs a loop: its calls, the rollouts behind them, evaluation, checkpoints and recovery."""
