@@ -31,19 +31,19 @@ def keys_of(update):
 
 
 def test_a_completion_without_a_reward_is_left_out():
-    found = advantages("dr_grpo", outline([1, 0, None, 1]), outline([None, None]))
+    found = advantages("dr_grpo", metadata([1, 0, None, 1]), metadata([None, None]))
     assert found == pytest.approx({(0, 0): 1 / 3, (0, 1): -2 / 3, (0, 3): 1 / 3})
 
 
 @pytest.mark.parametrize(("algo", "denominator"), [("grpo", 4), ("dapo", 12), ("dr_grpo", 4 * 512)])
 def test_a_flat_group_is_not_computed_but_counts_in_the_denominator(algo, denominator):
-    (share,) = plan_step([outline([1, 0]), outline([1, 1])], objective(algo), 1)
+    (share,) = plan_step([metadata([1, 0]), metadata([1, 1])], objective(algo), 1)
     ((update,),) = share.passes
     assert (keys_of(update), update.denominator) == ([(0, 0), (0, 1)], denominator)
 
 
 def test_a_masked_truncated_completion_still_sets_the_baseline():
-    assert advantages("dr_grpo", outline([1, 0], truncated=[1]), mask_truncated=True) == {(0, 0): 0.5}
+    assert advantages("dr_grpo", metadata([1, 0], truncated=[1]), mask_truncated=True) == {(0, 0): 0.5}
 
 
 @pytest.mark.parametrize(
@@ -61,24 +61,24 @@ def test_the_mask_alone_decides_what_is_trained(mask, tokens, trained):
 
 
 def test_a_pair_is_the_best_and_the_worst():
-    units = make_units([outline([0.5, 0, None, 2]), outline([1, 1]), outline([1, None])], objective("online_dpo"))
+    units = make_units([metadata([0.5, 0, None, 2]), metadata([1, 1]), metadata([1, None])], objective("online_dpo"))
     assert [list(unit.items()) for unit in units] == [[((0, 3), 1), ((0, 1), -1)], [((1, 0), 0), ((1, 1), 0)]]
 
 
 @pytest.mark.parametrize("result", [[1.0], [1.0, np.nan], None, ["a", "b"], [[1.0], [1.0, 2.0]]])
 def test_a_wrong_advantage_names_the_row(result):
     with pytest.raises(UserError, match=r"2 finite numbers .* row 7"):
-        advantages("grpo", outline([1, 0], number=7), advantage=lambda rewards: result)
+        advantages("grpo", metadata([1, 0], number=7), advantage=lambda rewards: result)
 
 
 def test_an_advantage_function_that_raises_stops_the_run_with_its_traceback():
     with pytest.raises(RunError, match=r"(?s)row 7.*ZeroDivisionError"):
-        advantages("grpo", outline([1, 0], number=7), advantage=lambda rewards: 1 / 0)
+        advantages("grpo", metadata([1, 0], number=7), advantage=lambda rewards: 1 / 0)
 
 
 def test_shuffled_updates_mix_prompts():
     def plan(*shuffle):
-        groups = [outline([2, 1, -1, -2])] * 8
+        groups = [metadata([2, 1, -1, -2])] * 8
         [share] = plan_step(groups, objective("dr_grpo"), 1, num_updates=4, num_passes=2, shuffle=shuffle)
         return [[keys_of(update) for update in each] for each in share.passes]
 
@@ -90,13 +90,13 @@ def test_shuffled_updates_mix_prompts():
 
 @pytest.mark.parametrize(("count", "expected"), [(2, [[0, 1], [2]]), (9, [[0], [1], [2]])])
 def test_without_shuffling_and_with_few_completions(count, expected):
-    [share] = plan_step([outline([1, 0, 0])], objective("grpo"), 1, num_updates=count)
+    [share] = plan_step([metadata([1, 0, 0])], objective("grpo"), 1, num_updates=count)
     assert [[place for _, place in keys_of(update)] for update in share.passes[0]] == expected
 
 
 GROUPS = st.lists(
     st.lists(st.tuples(st.sampled_from([0, 1, 2, None]), st.integers(1, 500)), min_size=2, max_size=6), max_size=8
-).map(lambda groups: [outline(*zip(*group, strict=True)) for group in groups])
+).map(lambda groups: [metadata(*zip(*group, strict=True)) for group in groups])
 
 
 @given(GROUPS, st.sampled_from(["dapo", "grpo", "online_dpo"]), st.integers(2, 7), st.integers(1, 4))
@@ -112,16 +112,16 @@ def test_ranks_change_no_update_and_a_completion_never_changes_its_rank(groups, 
 
 
 def test_flat_groups_count_in_the_denominator_and_go_to_no_rank_unless_a_term_needs_them():
-    groups = [outline([1, 0]), outline([1, 1], [10, 20])]
+    groups = [metadata([1, 0]), metadata([1, 1], [10, 20])]
     for options, needed in (({}, 2), ({"kl_coeff": 0.1}, 4), ({"entropy_coeff": 0.1}, 4)):
         [share] = plan_step(groups, objective("dapo", **options), 1)
         assert (len(share.advantages), share.passes[0][0].denominator) == (needed, 36)
 
 
 def test_ranks_are_balanced_by_tokens_and_groups_stay_whole_where_they_can():
-    shares = plan_step([outline([1] + [0] * 6, [60] + [10] * 6, prompt_length=0)], objective("dapo"), 2)
+    shares = plan_step([metadata([1] + [0] * 6, [60] + [10] * 6, prompt_length=0)], objective("dapo"), 2)
     assert [len(share.advantages) for share in shares] == [1, 6]
-    shares = plan_step([outline([1, 0] * 4, prompt_length=500)] * 16, objective("dapo"), 2)
+    shares = plan_step([metadata([1, 0] * 4, prompt_length=500)] * 16, objective("dapo"), 2)
     assert [len({group for group, _ in share.advantages}) for share in shares] == [8, 8]
 
 
