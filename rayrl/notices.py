@@ -117,8 +117,6 @@ NO_VLLM = Notice("vLLM is not installed, so transformers generates, which is slo
 UNTESTED_VLLM = Notice(
     "vLLM {version} is untested with rayrl, whose tests run on {tested}. If it fails, install that with: {command}"
 )
-NO_CPU_SHORTCUTS = Notice("rayrl's CPU shortcuts are for vLLM {fitting}, so vLLM {version} generates more slowly.")
-CPU_SHORTCUT_UNFIT = Notice("One of rayrl's CPU shortcuts does not fit this vLLM, which will be slower: {error!r}")
 NO_BFLOAT16 = Notice("{node} has a GPU without bfloat16, so the run uses float32.")
 GPUS_TAKE_TURNS = Notice(
     "At staleness 0 generating and training take turns, so each side's GPUs idle while the other works. To use all of "

@@ -12,9 +12,7 @@ async def create_engine(spec: EngineSpec, chat: Chat) -> Engine:
         with quick_imports(for_good=True):
             from .vllm_engine import VllmEngine
 
-        engine = VllmEngine(spec, load_model_config(spec.model), chat)
-        await engine.pass_on_notices()
-        return engine
+        return VllmEngine(spec, load_model_config(spec.model), chat)
     from .transformers_engine import TransformersEngine
 
     return TransformersEngine(spec, chat)

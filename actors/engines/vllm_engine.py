@@ -21,7 +21,6 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
-from rayrl import notices
 from rayrl.cluster import progress
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.errors import Refused, RunError, UserError
@@ -33,12 +32,11 @@ from rayrl.models.vision import Vision, has_tower
 from rayrl.records import Prompt, RolloutRequest
 
 from .base import EngineSpec, Generation, Received
-from .vllm_cpu import fork_the_engine, shortcuts_fit
+from .vllm_workarounds import fork_engine_process, safe_cpu_arguments
 
 # vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
 USAGE = UsageContext.LLM_CLASS
 CPU_KV_CACHE_BYTES = 1 << 30
-RECURRENT = {"linear_attention", "hybrid", "conv"}  # of transformers' `layer_types`
 DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the controller would import vLLM to read
 
 
@@ -51,8 +49,8 @@ class VllmEngine:
         self._asleep: set[str] = set()
         self._written = 0  # tokens of unfinished requests, at the last ping
         os.environ.update(_environment(spec) | os.environ)
-        if spec.device.kind == "cpu" and spec.rollout.tensor_parallel == 1 and shortcuts_fit():
-            fork_the_engine()
+        if spec.device.kind == "cpu" and spec.rollout.tensor_parallel == 1:
+            fork_engine_process()
         try:
             arguments = AsyncEngineArgs(**engine_arguments(spec, shape, chat.vision))
             self._llm = AsyncLLM.from_engine_args(arguments, usage_context=USAGE)
@@ -63,11 +61,6 @@ class VllmEngine:
                 f"{'In vLLM many models need torchvision, which is not installed. ' if lack else ''}"
                 "For a model that vLLM does not support, use --rollout.engine transformers."
             ) from None
-
-    async def pass_on_notices(self) -> None:
-        """What the workers log would reach only their log files."""
-        for notice in (await self._llm.collective_rpc("rayrl_notices"))[0]:
-            notices.relayed()(message=notice)
 
     async def generate(self, request: RolloutRequest) -> list[Generation]:
         output = await self._generate(
@@ -240,16 +233,10 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
             "enforce_eager": True,
             "block_size": 32,  # only whole blocks are shared, and the default of 128 is longer than many prompts
             "max_num_seqs": 256,
-            "enable_chunked_prefill": False,  # the CPU backend crashes when it splits the prompt of a seeded request
             "max_num_batched_tokens": max(512, spec.max_tokens),  # a pause waits for the step, then discards it
             "kv_cache_memory_bytes": _cpu_cache_bytes(spec, text),  # by default, most of all memory
         }
-        if RECURRENT.intersection(getattr(text, "layer_types", None) or ()):
-            defaults["enable_prefix_caching"] = False  # to cache a state, vLLM must split prompts
-        if hasattr(text, "linear_num_value_heads") and rollout.dtype != "bfloat16":  # it would die at the first token
-            raise UserError("on a CPU it runs Gated DeltaNet only in bfloat16. Give --rollout.dtype bfloat16.")
-        if shortcuts_fit():  # one kernel in place of ten operations
-            defaults["ir_op_priority"] = {"fused_add_rms_norm": ["vllm_c", "native"]}
+        defaults |= safe_cpu_arguments(text, rollout.dtype)
     return defaults | rollout.engine_kwargs | required
 
 

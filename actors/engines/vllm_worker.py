@@ -12,7 +12,6 @@ from vllm.platforms import current_platform
 from rayrl.cluster.checksums import WeightChecksums
 
 PR_SET_PDEATHSIG = 1
-NOTICES: list[str] = []
 
 
 class WorkerExtension:
@@ -20,9 +19,6 @@ class WorkerExtension:
 
     model_config: Any
     weight_transfer_engine: WeightTransferEngine
-
-    def rayrl_notices(self) -> list[str]:
-        return NOTICES
 
     def track_loaded_weights(self) -> None:
         model = self.weight_transfer_engine.model
@@ -58,8 +54,6 @@ def _plain(name: str) -> str:
 # A killed actor would otherwise leave its engine running, with the GPU's memory.
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 if current_platform.is_cpu():
-    from .vllm_cpu import take_shortcuts
     from .weight_receiver import GlooWeightTransferEngine
 
     WeightTransferEngineFactory.register_engine("gloo", GlooWeightTransferEngine)
-    NOTICES += take_shortcuts()

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine, NCCLWeightTransferUpdateInfo
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from rayrl.cluster.broadcast import GlooChannel
+
+from .vllm_workarounds import repack_after_update
 
 
 @dataclass
@@ -36,14 +36,7 @@ class GlooWeightTransferEngine(NCCLWeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         super().finish_weight_update()
-        # The CPU backend computes with repacked weights, and vLLM forgets to repack two kinds after an update.
-        tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
-        for module in self.model.modules():
-            method = getattr(module, "quant_method", None)
-            if tied and isinstance(module, ParallelLMHead):  # it is never loaded, and would keep its old copy
-                module.quant_method.process_weights_after_loading(module)
-            elif isinstance(method, UnquantizedFusedMoEMethod):  # their kernel would read plain weights as packed
-                method.moe_kernel.fused_experts.process_weights_after_loading(module)
+        repack_after_update(self.model, getattr(self.model_config.hf_text_config, "tie_word_embeddings", False))
 
     def shutdown(self) -> None:
         self._channel = None

@@ -8,7 +8,6 @@ import inspect
 import re
 import typing
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
@@ -167,25 +166,3 @@ def test_what_rayrl_overrides_and_adds():
 def test_pausing_can_keep_unfinished_requests():
     modes = typing.get_args(typing.get_type_hints(find(OBJECTS["self._llm"]).pause_generation)["mode"])
     assert "keep" in modes
-
-
-def test_shortcuts_for_another_version_are_skipped_with_a_notice(monkeypatch):
-    from rayrl.actors.engines import vllm_cpu
-
-    monkeypatch.setattr("vllm.__version__", "0.99.0")
-    with patch.object(vllm_cpu, "_replace") as replace:
-        (notice,) = vllm_cpu.take_shortcuts()
-    assert "vLLM 0.99.0 generates more slowly" in notice and not replace.called
-
-
-def test_a_shortcut_that_does_not_fit_is_skipped_and_the_others_are_taken(monkeypatch):
-    from rayrl.actors.engines import vllm_cpu
-
-    if not vllm_cpu.shortcuts_fit():
-        pytest.skip(f"the shortcuts are for vLLM {vllm_cpu.WRITTEN_FOR}")
-    taken = []
-    monkeypatch.setattr(vllm_cpu, "setattr", lambda owner, name, value: taken.append(name), raising=False)
-    assert vllm_cpu.take_shortcuts() == [] and len(taken) == 9
-    monkeypatch.delattr("vllm.v1.sample.sampler.batched_count_greater_than")
-    (notice,) = vllm_cpu.take_shortcuts()
-    assert "batched_count_greater_than" in notice and len(taken) == 9 + 8

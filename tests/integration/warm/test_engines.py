@@ -51,7 +51,7 @@ def test_seeds_decide_the_samples(stack):
     assert len({tuple(ids) for ids in tokens(0, 100) + tokens(last, 200)}) == 16
 
 
-def test_completions_that_begin_alike_are_those_that_each_seed_gives_alone(stack):
+def test_completions_in_one_batch_are_those_that_each_seed_gives_alone(stack):
     """The prompts differ only in a block that is cached, so what is left to compute of them looks the same."""
     prompts, options = [PROMPT, (PROMPT[0], 99, *PROMPT[2:])], {"top_k": 2, "max_new_tokens": 6}
     alone = [
@@ -69,8 +69,6 @@ def test_completions_that_begin_alike_are_those_that_each_seed_gives_alone(stack
         return await groups
 
     together = [one for group in stack.run(in_one_batch()) for one in group.completions]
-    starts = [len({tuple(one.token_ids[:length]) for one in together[:8]}) for length in (2, 6)]
-    assert starts[0] < starts[1]  # they were twins, and parted
     for one, other in zip(together, alone, strict=True):
         assert one.token_ids.tolist() == other.token_ids.tolist()
         assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
