@@ -1,6 +1,6 @@
-"""Pictures: from the forms in which people hold them to `Image` records, and from those to pixels.
+"""Images: from the forms in which people hold them to `Image` records, and from those to pixels.
 
-In a message, `PLACE` stands in the text wherever a picture is, and the key `images` has the pictures in order.
+In a message, `PLACE` stands in the text wherever an image is, and the key `images` has the images in order.
 """
 
 import base64
@@ -54,17 +54,17 @@ def read_image(given: Any, max_pixels: int | None = None, folder: str = "") -> I
         given = PIL.Image.fromarray(given) if isinstance(given, np.ndarray) else given
         if isinstance(given, PIL.Image.Image):
             _check_size(given.size, max_pixels, name)
-            (picture := _upright_rgb(given)).save(file := io.BytesIO(), "PNG", compress_level=1)
-            return Image(file.getvalue(), *picture.size)
+            (pixels := _upright_rgb(given)).save(file := io.BytesIO(), "PNG", compress_level=1)
+            return Image(file.getvalue(), *pixels.size)
         data = given.data if isinstance(given, Image) else _bytes_of(given, folder)
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-            picture = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
-        _check_size(size := picture.size, max_pixels, name)
-        is_turned = picture.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8) and picture.format != "TIFF"
-        picture.draft(None, (1, 1))  # a JPEG is then read whole, but not drawn at its size
-        picture.load()
-        if picture.mode.startswith(("I", "F")):
-            _in_8_bits(picture)
+            pixels = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+        _check_size(size := pixels.size, max_pixels, name)
+        is_turned = pixels.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8) and pixels.format != "TIFF"
+        pixels.draft(None, (1, 1))  # a JPEG is then read whole, but not drawn at its size
+        pixels.load()
+        if pixels.mode.startswith(("I", "F")):
+            _in_8_bits(pixels)
     except UserError:
         raise
     except PIL.UnidentifiedImageError:
@@ -86,9 +86,9 @@ def pixels_of(image: Image) -> PIL.Image.Image:
 
 def thumbnail(image: Image) -> str:
     """As a `data:` URI."""
-    picture = pixels_of(image)
-    picture.thumbnail(THUMBNAIL)
-    picture.save(file := io.BytesIO(), "WEBP")
+    pixels = pixels_of(image)
+    pixels.thumbnail(THUMBNAIL)
+    pixels.save(file := io.BytesIO(), "WEBP")
     return _as_uri(file.getvalue())
 
 
@@ -97,7 +97,7 @@ def images_in(messages: Messages) -> tuple[Any, ...]:
 
 
 def as_written(messages: Messages) -> Messages:
-    """For rewards and logs: text alone, with a tag where each picture was."""
+    """For rewards and logs: text alone, with a tag where each image was."""
     return [
         {key: value for key, value in m.items() if key != "images"} | {"content": m["content"].replace(PLACE, TAG)}
         if PLACE in m["content"]
@@ -142,25 +142,25 @@ def _check_size(size: tuple[int, int], max_pixels: int | None, name: str) -> Non
         raise UserError(f"{name} has {size[0]} x {size[1]} pixels, more than data.max_image_pixels ({max_pixels:,})")
 
 
-def _upright_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+def _upright_rgb(pixels: PIL.Image.Image) -> PIL.Image.Image:
     """As a viewer shows it. `convert` alone would make what is transparent black, and 16-bit grey white."""
-    picture.load()  # which turns a TIFF
+    pixels.load()  # which turns a TIFF
     # `ImageOps.exif_transpose` also writes the other tags anew, and fails on one of the wrong type.
-    turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    picture = picture if turn is None else picture.transpose(turn)
-    if picture.mode.startswith(("I", "F")):
-        picture = _in_8_bits(picture)
-    if picture.has_transparency_data:
-        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    picture = picture.convert("RGB")
-    picture.info = {}
-    return picture
+    turn = _TURNS.get(pixels.getexif().get(ExifTags.Base.Orientation, 1))
+    pixels = pixels if turn is None else pixels.transpose(turn)
+    if pixels.mode.startswith(("I", "F")):
+        pixels = _in_8_bits(pixels)
+    if pixels.has_transparency_data:
+        pixels = PIL.Image.alpha_composite(PIL.Image.new("RGBA", pixels.size, "white"), pixels.convert("RGBA"))
+    pixels = pixels.convert("RGB")
+    pixels.info = {}
+    return pixels
 
 
-def _in_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+def _in_8_bits(pixels: PIL.Image.Image) -> PIL.Image.Image:
     """Scales deep grey. White is 1.0 or 255.0 for floats, and else the top of the least depth that holds the values."""
-    values = np.asarray(picture)
-    whites = (1, 255) if picture.mode == "F" else tuple(2**bits - 1 for bits in _DEPTHS)
+    values = np.asarray(pixels)
+    whites = (1, 255) if pixels.mode == "F" else tuple(2**bits - 1 for bits in _DEPTHS)
     low, high = values.min(), values.max()
     if not 0 <= low <= high <= whites[-1]:
         raise ValueError(f"its values run from {low} to {high}, so black and white are unknown; save it with 8 bits")

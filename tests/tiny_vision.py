@@ -1,4 +1,4 @@
-"""Tiny random vision-language models with their processors, and pictures for them."""
+"""Tiny random vision-language models with their processors, and images for them."""
 
 import io
 from importlib.util import find_spec
@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.tiny import DELTA, SHAPE, VOCAB_SIZE, tiny_tokenizer
 
-# As SmolVLM's, it takes only lists of parts, and writes a turn that begins with a picture differently.
+# As SmolVLM's, it takes only lists of parts, and writes a turn that begins with an image differently.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ ':' if m.content[0].type == 'image' else '' }}"
     "{% for part in m.content %}{{ 'IMAGE' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}"
@@ -62,15 +62,19 @@ def save_tiny_vlm(folder, family="idefics3", seed=0):
     ids = {"image_token_id": IMAGE_ID}
     if is_qwen:
         ids |= {f"{name}_token_id": IMAGE_ID + i for i, name in enumerate(("video", "vision_start", "vision_end"), 1)}
-        pictures = transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 1024})
+        image_processor = transformers.Qwen2VLImageProcessor(
+            patch_size=4, size={"shortest_edge": 256, "longest_edge": 1024}
+        )
         kind = "Qwen3VLVideoProcessor" if "qwen3" in family else "Qwen2VLVideoProcessor"
         videos = getattr(transformers, kind)(patch_size=4) if HAS_TORCHVISION else None
         cls = getattr(transformers, QWEN_PROCESSORS.get(family, QWEN_PROCESSORS["qwen3"]))
-        cls(pictures, tokenizer, videos, chat_template=template).save_pretrained(folder)
+        cls(image_processor, tokenizer, videos, chat_template=template).save_pretrained(folder)
     elif family == "idefics3":
         ids |= {"scale_factor": 2, "pad_token_id": 0}
-        pictures = transformers.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
-        transformers.Idefics3Processor(pictures, tokenizer, 4, chat_template=template).save_pretrained(folder)
+        image_processor = transformers.Idefics3ImageProcessor(
+            size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+        )
+        transformers.Idefics3Processor(image_processor, tokenizer, 4, chat_template=template).save_pretrained(folder)
     else:
         ids = {"image_token_index": IMAGE_ID, "mm_tokens_per_image": 4}
         tokenizer.save_pretrained(folder)
@@ -81,7 +85,7 @@ def save_tiny_vlm(folder, family="idefics3", seed=0):
     return str(folder)
 
 
-def picture(seed, size=(40, 24)):
+def random_image(seed, size=(40, 24)):
     return PIL.Image.fromarray(np.random.default_rng(seed).integers(256, size=(3, 4, 3), dtype=np.uint8)).resize(size)
 
 
@@ -118,7 +122,7 @@ def sampled_logprobs(model, processor, token_ids, images):
     """Of `token_ids[1:]`, whose image tokens are expanded."""
     ids, inputs = torch.tensor([token_ids]), {}
     if images:
-        pictures = [PIL.Image.open(io.BytesIO(image.data)) for image in images]
-        inputs = dict(processor.image_processor([pictures], return_tensors="pt"))
+        pixels = [PIL.Image.open(io.BytesIO(image.data)) for image in images]
+        inputs = dict(processor.image_processor([pixels], return_tensors="pt"))
         inputs |= {"mm_token_type_ids": (ids == IMAGE_ID).int()} if "image_grid_thw" in inputs else {}
     return model(input_ids=ids, **inputs).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].numpy()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rayrl import notices
 from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
-from rayrl.agents.link import Report, Schema, Turn
+from rayrl.agents.link import EpisodeResult, Schema, Turn
 from rayrl.agents.sizes import CHARS_PER_TOKEN, ends_of, size_of
 from rayrl.agents.spec import AgentSpec
 from rayrl.agents.transcript import Transcript, as_completion, with_images
@@ -21,11 +21,11 @@ from rayrl.images import PLACE, as_written, images_in, read_image
 from rayrl.models.chat import Chat
 from rayrl.models.vision import ImageIds
 from rayrl.records import Completion, Episode, Image, Messages, RolloutGroup, RolloutRequest
-from rayrl.redaction import Screen
+from rayrl.redaction import SecretScreen
 from rayrl.rewards.groups import group_of
 from rayrl.rewards.results import Failure, failed
 from rayrl.rewards.spec import EPISODE, TOOL_ERRORS
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 from rayrl.seeds import derive_seed
 
 from .checks import require_savable, stop_strings, wanted_tokens
@@ -45,10 +45,10 @@ IMAGE_NOT_SHOWN = (
 
 
 @dataclass
-class Setting:
+class EpisodeContext:
     """What all of an actor's episodes share."""
 
-    plan: AgentSpec
+    spec: AgentSpec
     chat: Chat
     writer: Writer
     parser: Parser
@@ -61,14 +61,14 @@ class Conversation:
     """Its public methods are those of `link.Policy`, and `reply` for the endpoint. Model calls raise LimitReached;
     Unusable if the template refuses the messages; and whatever the engine raises. Give `fail` any other exception."""
 
-    def __init__(self, setting: Setting, request: RolloutRequest, seed: int) -> None:
-        self._setting, self._request, self._seed = setting, request, seed
-        config = self._config = setting.plan.config
+    def __init__(self, context: EpisodeContext, request: RolloutRequest, seed: int) -> None:
+        self._context, self._request, self._seed = context, request, seed
+        config = self._config = context.spec.config
         self.transcript = Transcript(config.agent.max_turns, config.longest_completion, config.longest_prompt)
-        self._dialogue = Dialogue(setting.chat, setting.writer, setting.parser)
+        self._dialogue = Dialogue(context.chat, context.writer, context.parser)
         self._messages: Messages = []  # those of the last call, with its reply
         self._cut: dict[tuple[str, int], str] = {}
-        self._screen = Screen(request.prompt.text, request.prompt.columns, config.agent.mask_secrets)
+        self._screen = SecretScreen(request.prompt.text, request.prompt.columns, config.agent.mask_secrets)
         self._images: dict[Image | str, Image] = {image: image for image in request.prompt.images}  # those checked
         self._num_opening = self._num_calls = self._num_bad_calls = self._num_chars = 0
         self._text = self._opening = self._content = self._raw_text = ""  # of the last reply
@@ -95,8 +95,8 @@ class Conversation:
         self, messages: Messages, tools: list[Schema], options: Mapping[str, Any], arguments: Mapping[str, Any]
     ) -> tuple[Turn, NDArray[np.int32], Completion]:
         """With the tokens that the call read and wrote. `arguments` are the chat template's."""
-        if tools and self._setting.writer.lacks_tools:
-            self._setting.once(notices.PLAIN_TOOLS)
+        if tools and self._context.writer.lacks_tools:
+            self._context.once(notices.PLAIN_TOOLS)
         arguments = {**arguments, **({"tools": tools} if tools else {})}
         await self._refuse_if_huge(messages, arguments)
         require_savable(messages := self._screen.messages(messages))
@@ -114,13 +114,13 @@ class Conversation:
         return turn, token_ids, completion
 
     async def complete(self, token_ids: list[int], options: dict[str, Any], given: Sequence[Any] = ()) -> Completion:
-        token_ids = self._screen.tokens(token_ids, self._setting.chat.tokenizer)
+        token_ids = self._screen.tokens(token_ids, self._context.chat.tokenizer)
         calls, (read, images) = self.transcript.calls, await self._expanded(np.array(token_ids, np.int32), given)
         _, completion = await self._call(read, options, images)
         held = np.concatenate([calls[-1].prompt_ids, calls[-1].reply.token_ids]) if calls else read[:0]
         extends = np.array_equal(held, read[: len(held)])
-        observation = self._setting.chat.decode(read[len(held) * extends :].tolist())
-        whole = self._setting.chat.markup.read(completion, self._setting.chat.tokenizer.decode(token_ids))
+        observation = self._context.chat.decode(read[len(held) * extends :].tolist())
+        whole = self._context.chat.markup.read(completion, self._context.chat.tokenizer.decode(token_ids))
         self._text, self._opening, self._content = whole.text, whole.opening, whole.content or ""
         turns = [{"role": "user", "content": observation}, {"role": "assistant", "content": completion.text}]
         self._messages, self._num_opening = (self._messages if extends else []) + turns, 1
@@ -133,9 +133,9 @@ class Conversation:
         text, num_gone = observation.replace(PLACE, ""), num_gone + more
         if (text, num_gone) not in self._cut:
             masked = self._screen.text(text)  # first, or half of a key might be left
-            self._cut[text, num_gone] = self._setting.writer.cut(masked, limit, num_gone)
+            self._cut[text, num_gone] = self._context.writer.cut(masked, limit, num_gone)
         short = self._cut[text, num_gone]
-        return observation if short == text else PLACE * observation.count(PLACE) + short  # the pictures come first
+        return observation if short == text else PLACE * observation.count(PLACE) + short  # the images come first
 
     async def with_cut(self, message: dict[str, Any]) -> dict[str, Any]:
         if len(message["content"]) > self._config.agent.max_observation_tokens:
@@ -144,20 +144,20 @@ class Conversation:
 
     def as_text(self) -> str:
         """A row with no chat template gets none here: OpenRLHF's feedback goes on from the prompt as it stands."""
-        prompt, chat = self._request.prompt, self._setting.chat
+        prompt, chat = self._request.prompt, self._context.chat
         if chat.has_template or not isinstance(prompt.content, str):
             ids = chat.vision.collapse(prompt.token_ids, prompt.images) if chat.vision else prompt.token_ids
             return chat.tokenizer.decode(ids)
         return "\n\n".join(message["content"] for message in prompt.messages or ())
 
-    def as_group(self) -> Group:
-        return group_of(self.finish(Report()), [0], self._config.longest_completion, self._config.max_steps)
+    def as_group(self) -> GroupView:
+        return group_of(self.finish(EpisodeResult()), [0], self._config.longest_completion, self._config.max_steps)
 
-    def finish(self, report: Report) -> RolloutGroup:
+    def finish(self, report: EpisodeResult) -> RolloutGroup:
         """A group of this one episode."""
-        plan, transcript, calls = self._setting.plan, self.transcript, self.transcript.calls
+        spec, transcript, calls = self._context.spec, self.transcript, self.transcript.calls
         failure = self.refusal or report.failure
-        if transcript.limit and not self.refusal and failure and failure.kind == "error" and plan.form == "agent":
+        if transcript.limit and not self.refusal and failure and failure.kind == "error" and spec.form == "agent":
             failure = None  # its client raises the endpoint's refusal
         if self._request.prompt.images and calls and not (failure or any(call.images for call in calls)):
             failure = Failure("refused", IMAGE_NOT_SHOWN)
@@ -175,7 +175,7 @@ class Conversation:
             self._num_calls,
             max(report.num_tool_errors, self._num_bad_calls),
         )
-        prompt, version, vision = self._request.prompt, self._setting.version(), self._setting.chat.vision
+        prompt, version, vision = self._request.prompt, self._context.version(), self._context.chat.vision
         completion = replace(
             with_images(prompt, calls, version, ImageIds(vision))
             if vision
@@ -191,8 +191,8 @@ class Conversation:
             results[TOOL_ERRORS] = list(report.tool_errors.values())
         if failure:
             results[EPISODE] = failure
-        elif plan.own_score and report.score:
-            results[plan.own_score] = report.score
+        elif spec.own_score and report.score:
+            results[spec.own_score] = report.score
         return RolloutGroup(self._request.prompt, (completion,), (self._raw_text,), (results,), (report.extra_info,))
 
     async def _refuse_if_huge(self, messages: Messages, arguments: Mapping[str, Any]) -> None:
@@ -207,7 +207,7 @@ class Conversation:
         self._num_chars = size
 
     async def _has_more_tokens(self, messages: Messages, arguments: Mapping[str, Any], limit: int) -> bool:
-        writer, count = self._setting.writer, 0
+        writer, count = self._context.writer, 0
         text = writer.render(messages, arguments)
         for start in range(0, len(text), PIECE_CHARS):
             await asyncio.sleep(0)
@@ -226,8 +226,8 @@ class Conversation:
     async def _expanded(
         self, token_ids: NDArray[np.int32], given: Sequence[Any]
     ) -> tuple[NDArray[np.int32], tuple[Image, ...]]:
-        """From one token for each picture to all that the model reads."""
-        vision, limit = self._setting.chat.vision, self._config.data.max_image_pixels
+        """From one token for each image to all that the model reads."""
+        vision, limit = self._context.chat.vision, self._config.data.max_image_pixels
         if not vision:
             if given:
                 raise Unusable(f"it has an image, and {self._config.model.name} reads only text in this run")
@@ -271,7 +271,7 @@ class Conversation:
         )
         reply = None
         try:
-            group = await self._setting.sample(own)
+            group = await self._context.sample(own)
             (reply,), (self._raw_text,) = group.completions, group.raw_texts
             self._screen.allow(self._raw_text)
         except Refused as error:
@@ -291,4 +291,4 @@ class Conversation:
         neutral = NEUTRAL | {"temperature": (request.temperature,), "top_p": (request.top_p,)}
         neutral["top_k"] = (request.top_k, request.top_k or -1)
         if names := [name for name, values in neutral.items() if options.get(name) not in (None, *values)]:
-            self._setting.once(notices.RUN_SETS_SAMPLING, names=", ".join(names))
+            self._context.once(notices.RUN_SETS_SAMPLING, names=", ".join(names))

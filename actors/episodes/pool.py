@@ -28,7 +28,7 @@ WATCH_SECONDS = 0.25  # between rounds of looks at what busy workers hold
 WATCH_SHARE = 0.05  # of the actor's time, the most that those may take
 
 
-class Worker(ToWorker):
+class EpisodeWorker(ToWorker):
     process: psutil.Process | None = None
     memory_gb = 0.0  # when its episode began
     excess: Failure | None = None  # the limit that it went over
@@ -78,13 +78,13 @@ class Worker(ToWorker):
         self.close()
 
 
-class WorkerPool:
+class EpisodeWorkerPool:
     """It grows to as many workers as there are episodes at once."""
 
-    def __init__(self, plan: AgentSpec) -> None:
-        self._plan = plan
-        self._idle: list[Worker] = []
-        self._busy: set[Worker] = set()  # with those that are closing
+    def __init__(self, spec: AgentSpec) -> None:
+        self._spec = spec
+        self._idle: list[EpisodeWorker] = []
+        self._busy: set[EpisodeWorker] = set()  # with those that are closing
         self._watcher: asyncio.Task[None] | None = None
         self._output = Output()
         self._parents: list[subprocess.Popen[bytes]] = []  # the last is the one that forks
@@ -93,14 +93,14 @@ class WorkerPool:
         self._control: socket.socket | None = None
 
     async def start(self) -> None:
-        env = _environment(self._plan.config.agent.pass_env)
+        env = _environment(self._spec.config.agent.pass_env)
         parent, ours = spawn(
             f"{__package__}.worker", env, stdin=subprocess.PIPE, process_group=0, **self._output.streams()
         )
         self._watcher = self._watcher or asyncio.create_task(self._watch())
         self._parents.append(parent)
-        control, link = ours.dup(), await Worker.open(ours)
-        link.send(self._plan)
+        control, link = ours.dup(), await EpisodeWorker.open(ours)
+        link.send(self._spec)
         loaded = await link.answer(LOAD_TIMEOUT)
         link.kill()
         if loaded != ("loaded",):
@@ -109,7 +109,7 @@ class WorkerPool:
             raise UserError(f"A worker could not load the tools, environment or agent. {cause}")
         self._control = control
 
-    async def begin(self, job: Job) -> Worker:
+    async def begin(self, job: Job) -> EpisodeWorker:
         """A worker that has taken the job. One that died or froze while it was idle costs no episode."""
         while self._idle:
             if await self._offer(worker := self._idle.pop(), job):
@@ -119,11 +119,11 @@ class WorkerPool:
                 return forked
         raise RunError("No episode worker could be started. Is the node out of memory? Lower agent.max_concurrent.")
 
-    def give_back(self, worker: Worker) -> None:
+    def give_back(self, worker: EpisodeWorker) -> None:
         self._busy.discard(worker)
         self._idle.append(worker)
 
-    def discard(self, worker: Worker) -> None:
+    def discard(self, worker: EpisodeWorker) -> None:
         self._ending.add(task := asyncio.create_task(worker.interrupt()))
         task.add_done_callback(self._ending.discard)
         task.add_done_callback(lambda _: self._busy.discard(worker))
@@ -148,10 +148,10 @@ class WorkerPool:
             for worker in list(self._busy):
                 start = time.thread_time()
                 if worker in self._busy and worker.is_alive:
-                    worker.hold_to(self._plan.config.agent.max_memory_gb)
+                    worker.hold_to(self._spec.config.agent.max_memory_gb)
                 await asyncio.sleep((time.thread_time() - start) / WATCH_SHARE)
 
-    async def _offer(self, worker: Worker, job: Job) -> bool:
+    async def _offer(self, worker: EpisodeWorker, job: Job) -> bool:
         try:
             worker.send(job)
             if begun := await worker.answer(ANSWER_TIMEOUT):
@@ -164,7 +164,7 @@ class WorkerPool:
         worker.kill()
         return False
 
-    async def _fork(self) -> Worker | None:
+    async def _fork(self) -> EpisodeWorker | None:
         async with self._forking:
             if self._control is None:
                 await asyncio.shield(self.start())
@@ -172,7 +172,7 @@ class WorkerPool:
             ours, theirs = socket.socketpair()
             with theirs, suppress(OSError):
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            worker = await Worker.open(ours)
+            worker = await EpisodeWorker.open(ours)
             try:
                 if forked := await worker.answer(ANSWER_TIMEOUT):
                     with suppress(psutil.Error):

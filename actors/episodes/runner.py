@@ -9,7 +9,7 @@ from typing import Any
 
 from rayrl import notices
 from rayrl.agents.calls import make_parser
-from rayrl.agents.link import Job, Report
+from rayrl.agents.link import EpisodeResult, Job
 from rayrl.agents.spec import AgentSpec
 from rayrl.agents.writing import Writer
 from rayrl.errors import LimitReached, Refused, RunError, Unusable, UserError
@@ -19,9 +19,9 @@ from rayrl.rewards.groups import joined
 from rayrl.rewards.results import Failure, failed
 from rayrl.seeds import derive_seed
 
-from .conversation import Conversation, Setting
+from .conversation import Conversation, EpisodeContext
 from .endpoint import Endpoint
-from .pool import Worker, WorkerPool
+from .pool import EpisodeWorker, EpisodeWorkerPool
 
 
 class Episodes:
@@ -29,19 +29,19 @@ class Episodes:
 
     def __init__(
         self,
-        plan: AgentSpec,
+        spec: AgentSpec,
         chat: Chat,
         sample: Callable[[RolloutRequest], Awaitable[RolloutGroup]],
         version: Callable[[], int] = lambda: 0,
     ) -> None:
-        self._plan, self._limits = plan, plan.config.agent
-        self._setting = Setting(
-            plan, chat, Writer(chat, plan.tool_parser), make_parser(chat, plan.tool_parser), sample, version
+        self._spec, self._limits = spec, spec.config.agent
+        self._context = EpisodeContext(
+            spec, chat, Writer(chat, spec.tool_parser), make_parser(chat, spec.tool_parser), sample, version
         )
-        self._pool, self._places = WorkerPool(plan), asyncio.Semaphore(self._limits.max_concurrent)
-        self._endpoint = Endpoint(chat.tokenizer.decode) if plan.form == "agent" else None
+        self._pool, self._places = EpisodeWorkerPool(spec), asyncio.Semaphore(self._limits.max_concurrent)
+        self._endpoint = Endpoint(chat.tokenizer.decode) if spec.form == "agent" else None
         self._tasks: set[asyncio.Task[RolloutGroup]] = set()
-        self.running: dict[Conversation, Worker | None] = {}
+        self.running: dict[Conversation, EpisodeWorker | None] = {}
 
     @property
     def is_in_users_code(self) -> bool:
@@ -75,24 +75,24 @@ class Episodes:
 
     async def _episode(self, request: RolloutRequest, seed: int) -> RolloutGroup:
         """The one rule for blame: only the engine's own error, or a node that can start no worker, leaves here."""
-        conversation = Conversation(self._setting, request, seed)
+        conversation = Conversation(self._context, request, seed)
         try:
             async with self._places:
                 report = await self._in_a_worker(conversation, request, seed)
         except RunError:
             raise
         except Exception as error:
-            report = Report(failure=failed(error))
+            report = EpisodeResult(failure=failed(error))
         if conversation.engine_error:
             raise conversation.engine_error
         if closing := report.close_error:
-            self._setting.once(notices.CLOSE_FAILED, closing.place, detail=closing.detail)
+            self._context.once(notices.CLOSE_FAILED, closing.place, detail=closing.detail)
         try:
             return conversation.finish(report)
         except Exception as error:
-            return Conversation(self._setting, request, seed).finish(Report(failure=failed(error)))
+            return Conversation(self._context, request, seed).finish(EpisodeResult(failure=failed(error)))
 
-    async def _in_a_worker(self, conversation: Conversation, request: RolloutRequest, seed: int) -> Report:
+    async def _in_a_worker(self, conversation: Conversation, request: RolloutRequest, seed: int) -> EpisodeResult:
         sampling = {name: getattr(request, name) for name in ("temperature", "top_p", "top_k")}
         sampling |= {"max_tokens": request.max_new_tokens, "stop": list(request.stop)}
         serving: Any = self._endpoint.serving(conversation) if self._endpoint else nullcontext({})
@@ -100,10 +100,10 @@ class Episodes:
         is_reusable = False
         try:
             with serving as endpoint:
-                job = Job(request.prompt, seed, self._plan.config.longest_rollout, sampling, endpoint)
+                job = Job(request.prompt, seed, self._spec.config.longest_rollout, sampling, endpoint)
                 self.running[conversation] = worker = await self._pool.begin(job)
                 if isinstance(report := await self._serve(worker, conversation), Failure):
-                    return Report(failure=report)
+                    return EpisodeResult(failure=report)
             # An exception may have left anything half done. At a limit, it is only the client's for the refusal.
             is_reusable = not report.has_leaked and (not report.failure or bool(conversation.transcript.limit))
             return report
@@ -112,7 +112,7 @@ class Episodes:
             if worker:
                 (self._pool.give_back if is_reusable else self._pool.discard)(worker)
 
-    async def _serve(self, worker: Worker, conversation: Conversation) -> Report | Failure:
+    async def _serve(self, worker: EpisodeWorker, conversation: Conversation) -> EpisodeResult | Failure:
         """Answers the worker until it reports, or is lost."""
         limits, spent = self._limits, 0.0
         step_limit = float("inf") if self._endpoint else limits.timeout  # an agent's steps cannot be told apart
@@ -149,7 +149,9 @@ async def _answer(conversation: Conversation, method: str, arguments: list[Any])
         return UserError("The episode has failed at this model call.")
 
 
-async def _watch(worker: Worker, conversation: Conversation, limit: float) -> tuple[tuple[Any, ...] | None, float]:
+async def _watch(
+    worker: EpisodeWorker, conversation: Conversation, limit: float
+) -> tuple[tuple[Any, ...] | None, float]:
     """The worker's next message, or None if it ended or ran out of time; and the seconds that it took.
     Those in which this process was held up do not count, nor those of a model call, unless that was given up."""
     message, seconds, tick = None, 0.0, min(1.0, max(limit / 10, 0.01))

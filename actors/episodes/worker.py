@@ -21,7 +21,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from rayrl.agents.link import Job, Policy, Report
+from rayrl.agents.link import EpisodeResult, Job, Policy
 from rayrl.agents.programs import Program
 from rayrl.agents.sizes import ends_of
 from rayrl.agents.spec import AgentSpec
@@ -120,13 +120,13 @@ def fork_workers(connection: socket.socket) -> None:
     subprocess.Popen(["/bin/sh", "-c", GUARD])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     link = Link(connection)
-    plan: AgentSpec = link.receive()
+    spec: AgentSpec = link.receive()
     try:
-        plan.rewards.prepare_imports()
-        program = Program(plan)
+        spec.rewards.prepare_imports()
+        program = Program(spec)
     except Exception as error:
         return link.send(("failed", str(error) if isinstance(error, UserError) else failed(error).detail))
-    if plan.form == "agent":  # or each worker would, as the client makes its first call
+    if spec.form == "agent":  # or each worker would, as the client makes its first call
         importlib.import_module("openai.resources.chat")
     gc.freeze()  # so that a worker's collections do not copy the pages that it shares
     limits.adopt_orphans()
@@ -139,7 +139,7 @@ def fork_workers(connection: socket.socket) -> None:
                     os.close(connection.detach())
                     own.set_inheritable(False)
                     limits.adopt_orphans()
-                    serve(Link(own), plan, program)
+                    serve(Link(own), spec, program)
                 finally:
                     with suppress(BaseException):
                         limits.end_descendants()
@@ -161,11 +161,11 @@ def _next_request(connection: socket.socket, wanted: set[int]) -> list[int]:
             return socket.recv_fds(connection, 1, 1)[1]
 
 
-def serve(link: Link, plan: AgentSpec, program: Program) -> None:
+def serve(link: Link, spec: AgentSpec, program: Program) -> None:
     runner = asyncio.Runner()  # one loop for the worker's life, since async clients stay bound to theirs
-    rewards = load_callers(plan.rewards, runner)
+    rewards = load_callers(spec.rewards, runner)
     surroundings, environment, leaks = limits.Surroundings(), dict(os.environ), Leaks()
-    link.max_observation_tokens = plan.config.agent.max_observation_tokens
+    link.max_observation_tokens = spec.config.agent.max_observation_tokens
     link.send(("forked", os.getpid()))
     while job := link.receive():
         surroundings.restore()
@@ -181,8 +181,8 @@ def serve(link: Link, plan: AgentSpec, program: Program) -> None:
 
 def run_episode(
     job: Job, link: Link, program: Program, runner: asyncio.Runner, rewards: Mapping[str, Caller]
-) -> Report:
-    report = Report()
+) -> EpisodeResult:
+    report = EpisodeResult()
     _seed(job.seed)
     try:
         signal.signal(signal.SIGTERM, _interrupt)

@@ -11,18 +11,18 @@ from rayrl.config.reward import RewardConfig
 from rayrl.rewards.results import Failure, Result
 from rayrl.rewards.signatures import ONE_AT_A_TIME
 from rayrl.rewards.spec import Reward, RewardSpec
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 
-from .pool import Call, Lost, WorkerPool
+from .pool import Lost, RewardCall, RewardWorkerPool
 
 Indices = tuple[int, ...]
 Results = dict[int, Result]  # by the completion's index
 
 
 class Functions:
-    def __init__(self, plan: RewardSpec, config: RewardConfig, once: Callable[..., None]) -> None:
+    def __init__(self, spec: RewardSpec, config: RewardConfig, once: Callable[..., None]) -> None:
         num_workers = config.num_workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
-        self._pool = WorkerPool(plan, num_workers, config.max_memory_gb, config.max_concurrent)
+        self._pool = RewardWorkerPool(spec, num_workers, config.max_memory_gb, config.max_concurrent)
         self._requests = Allowance(config.requests_per_actor)
         self._once = once
 
@@ -32,7 +32,7 @@ class Functions:
     def close(self) -> None:
         self._pool.close()
 
-    async def score(self, group: Group, rewards: Sequence[Reward]) -> dict[Reward, list[Result]]:
+    async def score(self, group: GroupView, rewards: Sequence[Reward]) -> dict[Reward, list[Result]]:
         everyone = tuple(range(len(group.completions)))
         outcomes = await self._call_once(group, rewards)
         for reward, results in outcomes.items():
@@ -43,10 +43,10 @@ class Functions:
             outcomes[reward] = [again.get(index, results[index]) for index in everyone]
         return outcomes
 
-    async def _call_once(self, group: Group, rewards: Sequence[Reward]) -> dict[Reward, list[Result]]:
+    async def _call_once(self, group: GroupView, rewards: Sequence[Reward]) -> dict[Reward, list[Result]]:
         """A failure here may be another completion's doing, or another group's."""
         everyone = tuple(range(len(group.completions)))
-        calls = [Call(reward, part) for reward in rewards for part in self._parts(reward, everyone)]
+        calls = [RewardCall(reward, part) for reward in rewards for part in self._parts(reward, everyone)]
         outcomes: dict[Reward, list[Result]] = {}
         for call, results in zip(calls, await self._run(group, calls, may_share=True), strict=True):
             outcomes.setdefault(call.reward, []).extend(results)
@@ -61,14 +61,14 @@ class Functions:
         size = self._requests.limit or len(indices) or 1
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
-    async def _again_if_in_doubt(self, group: Group, reward: Reward, results: list[Result]) -> Results:
+    async def _again_if_in_doubt(self, group: GroupView, reward: Reward, results: list[Result]) -> Results:
         """For an async function of one completion, whose calls shared a worker and so may have held each other up."""
         is_shared = self._pool.shares(reward)
         lost = tuple(i for i, each in enumerate(results) if isinstance(each, Lost) and (is_shared or len(results) > 1))
         late = tuple(i for i, each in enumerate(results) if is_shared and _timed_out(each) and i not in lost)
         return await self._singly(group, reward, late, at_once=True) | await self._singly(group, reward, lost)
 
-    async def _without_culprits(self, group: Group, reward: Reward, results: list[Result]) -> Results:
+    async def _without_culprits(self, group: GroupView, reward: Reward, results: list[Result]) -> Results:
         """After a call on the whole group failed. The function may compare completions, so smaller calls only find
         those that make it fail, and the scores come from one call on all the others."""
         everyone, first = tuple(range(len(results))), results[0]
@@ -90,7 +90,7 @@ class Functions:
         rest = tuple(index for index in everyone if index not in culprits)
         return culprits | (await self._together(group, reward, rest) if rest else {})
 
-    async def _culprits_by_pairs(self, group: Group, reward: Reward, everyone: Indices) -> Results:
+    async def _culprits_by_pairs(self, group: GroupView, reward: Reward, everyone: Indices) -> Results:
         """For a function that a list of one does not test: it refuses one, or returns at once."""
         culprits: Results = {}
         for index in everyone:
@@ -105,22 +105,22 @@ class Functions:
         pairs = await asyncio.gather(*(self._together(group, reward, tuple(sorted((index, i)))) for i in others))
         return {i: found[i] for i, found in zip(others, pairs, strict=True) if _call_failed([*found.values()])}
 
-    async def _singly(self, group: Group, reward: Reward, indices: Indices, at_once: bool = False) -> Results:
+    async def _singly(self, group: GroupView, reward: Reward, indices: Indices, at_once: bool = False) -> Results:
         """A call for each completion: side by side in one worker if `at_once` and it is async, else in one each."""
         found: Results = {}
         for part in self._as_allowed(indices) if at_once and reward.is_async else ():
-            [results] = await self._run(group, [Call(reward, part, singly=True)])
+            [results] = await self._run(group, [RewardCall(reward, part, singly=True)])
             if len(part) == 1 or not isinstance(results[0], Lost):
                 found |= zip(part, results, strict=True)
         for own in await asyncio.gather(*(self._together(group, reward, (i,)) for i in indices if i not in found)):
             found |= own
         return found
 
-    async def _together(self, group: Group, reward: Reward, indices: Indices) -> Results:
-        [results] = await self._run(group, [Call(reward, indices)])
+    async def _together(self, group: GroupView, reward: Reward, indices: Indices) -> Results:
+        [results] = await self._run(group, [RewardCall(reward, indices)])
         return dict(zip(indices, results, strict=True))
 
-    async def _run(self, group: Group, calls: list[Call], may_share: bool = False) -> list[list[Result]]:
+    async def _run(self, group: GroupView, calls: list[RewardCall], may_share: bool = False) -> list[list[Result]]:
         async with self._requests.taking(max(map(_num_requests, calls), default=0)):
             return await self._pool.run(group, calls, may_share)
 
@@ -134,7 +134,7 @@ def _call_failed(results: list[Result]) -> bool:
     return all(isinstance(result, Failure) and result.kind != "invalid" for result in results)
 
 
-def _num_requests(call: Call) -> int:
+def _num_requests(call: RewardCall) -> int:
     """The most that a call is taken to have under way: a judge asks about each pair in both orders."""
     reward, count = call.reward, len(call.indices)
     if reward.style == "judge":

@@ -12,7 +12,7 @@ from rayrl.errors import RunError, UserError
 from rayrl.redaction import worker_environment
 from rayrl.rewards.results import Failure, Result
 from rayrl.rewards.spec import Reward, RewardSpec
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 
 from ..limits import MAX_PROCESSES, Usage, descendants, excess, files_worth_renewal, kill_all
 from ..output import Output
@@ -23,7 +23,7 @@ TICK = 0.1  # seconds between looks at a busy worker
 LEAKED_THREADS = 1024
 
 
-class Call(NamedTuple):
+class RewardCall(NamedTuple):
     reward: Reward
     indices: tuple[int, ...]  # of the completions that it gets
     singly: bool = False  # one at a time, though it takes lists
@@ -37,14 +37,14 @@ class WorkerLost(Exception):
     """Its arguments are those of a Failure."""
 
 
-class Worker:
+class RewardWorker:
     """Takes one group at a time."""
 
     concurrent = False
     _link: Any = None  # a ToWorker, once it has been started
 
-    def __init__(self, plan: RewardSpec, max_memory_gb: float, output: Output) -> None:
-        self._plan, self._max_memory_gb, self._output = plan, max_memory_gb, output
+    def __init__(self, spec: RewardSpec, max_memory_gb: float, output: Output) -> None:
+        self._spec, self._max_memory_gb, self._output = spec, max_memory_gb, output
         self._processes: list[subprocess.Popen[bytes]] = []
 
     @property
@@ -59,7 +59,7 @@ class Worker:
         self._processes = [guard]
         process, ours = spawn(
             f"{__package__}.worker",
-            worker_environment(self._plan.pass_env),
+            worker_environment(self._spec.pass_env),
             stdin=subprocess.DEVNULL,
             process_group=guard.pid,
             **self._output.streams(),
@@ -67,19 +67,19 @@ class Worker:
         self._processes.append(process)
         self._process, self._loaded, self._is_new = process, Usage(memory_gb=float("inf")), True
         self._link = await ToWorker.open(ours)
-        self._link.send((self._plan, self.concurrent))
+        self._link.send((self._spec, self.concurrent))
         try:
             reply = await self._receive(LOAD_TIMEOUT)
         except WorkerLost as lost:
             reply = RunError(
-                f"A worker was lost while loading the rewards {', '.join(self._plan.names)}. {lost.args[1]}"
+                f"A worker was lost while loading the rewards {', '.join(self._spec.names)}. {lost.args[1]}"
             )
         if isinstance(reply, UserError | RunError):
             self.kill()
             raise reply
         self._loaded = Usage.of(process.pid)
 
-    async def run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
+    async def run(self, group: GroupView, calls: list[RewardCall]) -> list[list[Result]]:
         """The outcomes of the calls, up to and with the one that lost the worker, if one did. That one is left out
         if an earlier call's leak may be the cause."""
         self._link.send((group, [(reward.name, indices, singly, reward.timeout) for reward, indices, singly in calls]))
@@ -134,18 +134,18 @@ class Worker:
         return message
 
 
-class SharedWorker(Worker):
+class SharedWorker(RewardWorker):
     """Awaits the async functions of many groups at once. If it is lost, it cannot tell which group is to blame."""
 
     concurrent = True
 
-    def __init__(self, plan: RewardSpec, max_memory_gb: float, output: Output) -> None:
-        super().__init__(plan, max_memory_gb, output)
+    def __init__(self, spec: RewardSpec, max_memory_gb: float, output: Output) -> None:
+        super().__init__(spec, max_memory_gb, output)
         self._answers: dict[int, asyncio.Future[list[Result] | Lost]] = {}
         self._numbers = itertools.count()
         self._starting = asyncio.Lock()
 
-    async def ask(self, group: Group, call: Call) -> list[Result]:
+    async def ask(self, group: GroupView, call: RewardCall) -> list[Result]:
         async with self._starting:
             if not (self._answers or self.alive):
                 await self.start()
@@ -157,7 +157,7 @@ class SharedWorker(Worker):
         return [results] * len(call.indices) if isinstance(results, Lost) else results
 
     async def _listen(self) -> None:
-        silence = max(reward.timeout for reward in self._plan.rewards if reward.is_async)
+        silence = max(reward.timeout for reward in self._spec.rewards if reward.is_async)
         try:
             while self._answers:
                 number, outcomes = await self._receive(silence, grace=0.5)
@@ -169,14 +169,14 @@ class SharedWorker(Worker):
                 self._answers.popitem()[1].set_result(Lost(*lost.args))
 
 
-class WorkerPool:
-    def __init__(self, plan: RewardSpec, size: int, max_memory_gb: float, max_concurrent: int) -> None:
-        kinds = {reward.is_async and max_concurrent > 1 for reward in plan.rewards if reward.source is not None}
+class RewardWorkerPool:
+    def __init__(self, spec: RewardSpec, size: int, max_memory_gb: float, max_concurrent: int) -> None:
+        kinds = {reward.is_async and max_concurrent > 1 for reward in spec.rewards if reward.source is not None}
         self._output = Output()
-        self._workers = [Worker(plan, max_memory_gb, self._output) for _ in range(size)]
-        self._shared = [SharedWorker(plan, max_memory_gb, self._output) for _ in range(size if True in kinds else 0)]
+        self._workers = [RewardWorker(spec, max_memory_gb, self._output) for _ in range(size)]
+        self._shared = [SharedWorker(spec, max_memory_gb, self._output) for _ in range(size if True in kinds else 0)]
         self._needed = [*(self._workers if False in kinds else []), *self._shared]  # the others start if they are used
-        self._idle: asyncio.Queue[Worker] = asyncio.Queue()
+        self._idle: asyncio.Queue[RewardWorker] = asyncio.Queue()
         self._places: asyncio.Queue[SharedWorker] = asyncio.Queue()
         for worker in self._workers:
             self._idle.put_nowait(worker)
@@ -193,17 +193,17 @@ class WorkerPool:
         """Whether its calls may run beside those of other groups."""
         return bool(self._shared) and reward.is_async
 
-    async def run(self, group: Group, calls: list[Call], may_share: bool) -> list[list[Result]]:
+    async def run(self, group: GroupView, calls: list[RewardCall], may_share: bool) -> list[list[Result]]:
         # Shielded, or a cancelled caller would leave its answers for the worker's next group.
         return await asyncio.shield(self._run_all(group, calls, may_share))
 
-    async def _run_all(self, group: Group, calls: list[Call], may_share: bool) -> list[list[Result]]:
+    async def _run_all(self, group: GroupView, calls: list[RewardCall], may_share: bool) -> list[list[Result]]:
         shared = {call: await self._run_shared(group, call) for call in calls if may_share and self.shares(call.reward)}
         rest = [call for call in calls if call not in shared]
         alone = iter(await self._run(group, rest) if rest else [])
         return [shared[call] if call in shared else next(alone) for call in calls]
 
-    async def _run_shared(self, group: Group, call: Call) -> list[Result]:
+    async def _run_shared(self, group: GroupView, call: RewardCall) -> list[Result]:
         worker = await self._places.get()
         try:
             self._require_open()
@@ -215,7 +215,7 @@ class WorkerPool:
         if self._closed:
             raise RunError("The reward actor was closed while it was scoring.")
 
-    async def _run(self, group: Group, calls: list[Call]) -> list[list[Result]]:
+    async def _run(self, group: GroupView, calls: list[RewardCall]) -> list[list[Result]]:
         worker = await self._idle.get()
         results: list[list[Result]] = []
         try:

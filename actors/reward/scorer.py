@@ -14,7 +14,7 @@ from rayrl.rewards.combining import combine, limit_failure, without_need_of_scor
 from rayrl.rewards.groups import group_of, joined, without_turn_rewards
 from rayrl.rewards.results import Failure, Result, Score, failed
 from rayrl.rewards.spec import EPISODE, TOOL_ERRORS, Reward, RewardSpec
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 
 from .faults import TOOLS, Fault, Faults
 from .functions import Functions
@@ -25,7 +25,7 @@ MIN_FAILED_GROUPS = 3  # one bad row must not stop a run, however large its grou
 class Scorer:
     def __init__(
         self,
-        plan: RewardSpec,
+        spec: RewardSpec,
         config: RewardConfig,
         *,
         max_new_tokens: int,
@@ -33,22 +33,22 @@ class Scorer:
         max_steps: int | None = None,
         device: str = "cpu",
     ) -> None:
-        self._plan, self._config, self._max_steps, self._device = plan, config, max_steps, device
+        self._spec, self._config, self._max_steps, self._device = spec, config, max_steps, device
         self._max_new_tokens, self._eval_max_new_tokens = max_new_tokens, eval_max_new_tokens or max_new_tokens
         self._filter: Callable[[ScoredGroup], object] | None = None
         self._once, self._faults = notices.Once(), Faults()
-        self._functions = Functions(plan.where(in_episode=False), config, self._once)
+        self._functions = Functions(spec.where(in_episode=False), config, self._once)
         self._models: dict[Reward, Batcher] = {}
         self._failed_groups: Counter[str] = Counter()  # in a row, by function
         self._failed_completions: Counter[str] = Counter()
 
     async def start(self) -> None:
         try:
-            if self._plan.filter:
-                self._plan.prepare_imports()
-                self._filter = shipping.load(self._plan.filter, self._plan.home)
+            if self._spec.filter:
+                self._spec.prepare_imports()
+                self._filter = shipping.load(self._spec.filter, self._spec.home)
             await self._functions.start()
-            for reward in self._plan.where(in_episode=False).rewards:
+            for reward in self._spec.where(in_episode=False).rewards:
                 if reward.source is None:
                     self._models[reward] = await asyncio.to_thread(self._load_model, reward)
         except BaseException:
@@ -59,7 +59,7 @@ class Scorer:
         """`parts` are completions of one prompt, joined in order. Evaluation has no length penalties and no judge."""
         rollout = joined(parts)
         prompt = rollout.prompt
-        rewards = [each for each in self._plan.in_use(evaluation) if each.applies_to(prompt.source)]
+        rewards = [each for each in self._spec.in_use(evaluation) if each.applies_to(prompt.source)]
         if any(reward.style == "judge" for reward in rewards):  # it takes the place of the environment's rewards
             rollout = without_turn_rewards(rollout)
         limit = self._eval_max_new_tokens if evaluation else self._max_new_tokens
@@ -75,11 +75,11 @@ class Scorer:
         summary, scored = self._faults.noted(summary, scored, _failures(rollout, outcomes), evaluation)
         if summary.failures.get("limit"):
             self._once(notices.LIMIT_BEFORE_SCORE, row=f"row {prompt.id} of {prompt.source}")
-        if not self._plan.needs_scores:
+        if not self._spec.needs_scores:
             summary, scored = without_need_of_scores(summary, scored)
-        if self._plan.keeps_zero_variance and any(reward is not None for reward in scored.rewards):
+        if self._spec.keeps_zero_variance and any(reward is not None for reward in scored.rewards):
             summary = replace(summary, keep=True)
-        if summary.verdict == "failed" and not summary.failures and self._plan.needs_scores:
+        if summary.verdict == "failed" and not summary.failures and self._spec.needs_scores:
             self._once(notices.NO_REWARD_APPLIES, row=f"row {prompt.id} of {prompt.source}")
         if self._filter and not evaluation and (summary.keep or summary.verdict != "failed"):
             try:
@@ -165,12 +165,12 @@ def _with_limits_as_failures(rollout: RolloutGroup, outcomes: dict[Reward, list[
 class Batcher:
     """Runs a model in a thread, on all the groups that arrived while it was busy."""
 
-    def __init__(self, score: Callable[[list[Group]], list[list[Result]]]) -> None:
+    def __init__(self, score: Callable[[list[GroupView]], list[list[Result]]]) -> None:
         self._score = score
         self._turn = asyncio.Lock()
-        self._waiting: list[tuple[Group, list[Result]]] = []
+        self._waiting: list[tuple[GroupView, list[Result]]] = []
 
-    async def score(self, group: Group) -> list[Result]:
+    async def score(self, group: GroupView) -> list[Result]:
         outcomes: list[Result] = []
         self._waiting.append((group, outcomes))
         await asyncio.shield(self._fill(outcomes))  # the others in a batch need it even if this caller is cancelled
@@ -184,7 +184,7 @@ class Batcher:
                 for (_, own), result in zip(batch, results, strict=True):
                     own.extend(result)
 
-    def _attempt(self, groups: list[Group]) -> list[list[Result]]:
+    def _attempt(self, groups: list[GroupView]) -> list[list[Result]]:
         try:
             return self._score(groups)
         except Exception as error:

@@ -11,7 +11,7 @@ from rayrl.rewards import RewardSpec, shipping
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.grading import formulas
 from rayrl.rewards.results import failed
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 
 from .. import limits
 from ..workers import ToActor, run_spawned
@@ -19,15 +19,15 @@ from ..workers import ToActor, run_spawned
 READY, STOP_CLOCK, START_CLOCK = "ready", "stop clock", "start clock"
 
 
-def load_callers(plan: RewardSpec, runner: asyncio.Runner) -> dict[str, Caller]:
+def load_callers(spec: RewardSpec, runner: asyncio.Runner) -> dict[str, Caller]:
     """`runner` is for the worker's whole life, since async clients stay bound to their loop."""
-    plan.prepare_imports()
+    spec.prepare_imports()
     callers = {}
-    for reward in plan.rewards:
+    for reward in spec.rewards:
         if reward.source is not None:
             try:
                 function = shipping.configured(
-                    shipping.load(reward.source, plan.home), plan.kwargs.get(reward.name, {})
+                    shipping.load(reward.source, spec.home), spec.kwargs.get(reward.name, {})
                 )
             except UserError:
                 raise
@@ -38,7 +38,7 @@ def load_callers(plan: RewardSpec, runner: asyncio.Runner) -> dict[str, Caller]:
 
 
 async def serve_concurrently(actor: ToActor, callers: dict[str, Caller]) -> None:
-    async def answer(number: int, group: Group, name: str, indices: tuple[int, ...]) -> None:
+    async def answer(number: int, group: GroupView, name: str, indices: tuple[int, ...]) -> None:
         results = await callers[name].beside_others(group, indices)
         if limits.is_short_of_files():  # which may be other groups' doing: each call is made again, away from them
             os._exit(1)
@@ -61,8 +61,8 @@ def serve(connection: socket.socket) -> None:
             actor.send(START_CLOCK)
 
     try:
-        plan, concurrent = actor.receive()
-        callers = load_callers(plan, asyncio.Runner())
+        spec, concurrent = actor.receive()
+        callers = load_callers(spec, asyncio.Runner())
     except UserError as error:
         return actor.send(error)
     formulas.while_loading = off_the_clock

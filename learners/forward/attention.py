@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .packing import Tree
-from .sequence import Slice
+from .sequence_parallel import Slice
 
 TREE_ATTENTION = "rayrl_tree"
 DEEP = 512  # nodes on a path, from which a call for each branch is cheap beside its work

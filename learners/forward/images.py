@@ -17,7 +17,7 @@ from rayrl.models.vision import ImageIds, Vision
 from rayrl.records import Image
 
 from .packing import Indices
-from .sequence import Slice
+from .sequence_parallel import Slice
 
 # What a rank encodes, to no effect, when it has no picture but must keep pace with the others.
 DUMMY_IMAGE = read_image(PIL.Image.new("RGB", (64, 64), "white"))

@@ -14,7 +14,7 @@ from .attention import TreeAttention
 from .images import Towers
 from .packing import build_tree
 from .recurrence import TreeRecurrence
-from .sequence import Slice
+from .sequence_parallel import Slice
 
 
 class MicroBatch:

@@ -19,7 +19,7 @@ from rayrl.records import TokenSequence, common_prefix
 from ..sample import Sample
 
 Indices = NDArray[np.int64]
-Unit = tuple[Sample, ...]  # stays in one micro-batch
+Bundle = tuple[Sample, ...]  # stays in one micro-batch
 
 # Attention copies keys and values for each sample that shares them, so a shared token is cheap but not free.
 MAX_SHARING = 16
@@ -55,55 +55,55 @@ def build_tree(sequences: Sequence[TokenSequence]) -> Tree:
     return Tree(np.concatenate(token_ids, dtype=np.int64), np.concatenate(positions), ends[:size], in_order, branches)
 
 
-def count_micro_batches(units: Sequence[Unit], budget: int, packed: bool) -> int:
-    return len(_prepare_filling(units, packed)(budget))
+def count_micro_batches(bundles: Sequence[Bundle], budget: int, packed: bool) -> int:
+    return len(_prepare_filling(bundles, packed)(budget))
 
 
-def cut(units: Sequence[Unit], budget: int, packed: bool, count: int) -> list[list[Sample]]:
+def cut(bundles: Sequence[Bundle], budget: int, packed: bool, count: int) -> list[list[Sample]]:
     """Up to `count` micro-batches, filled as evenly as possible. The largest comes first, as on the other ranks."""
-    fill = _prepare_filling(units, packed)
+    fill = _prepare_filling(bundles, packed)
     limit = bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= count)
     return [samples for _, samples in sorted(fill(limit), key=lambda part: -part[0])]
 
 
-def _prepare_filling(units: Sequence[Unit], packed: bool) -> Callable[[int], list[tuple[int, list[Sample]]]]:
+def _prepare_filling(bundles: Sequence[Bundle], packed: bool) -> Callable[[int], list[tuple[int, list[Sample]]]]:
     """From a limit on tokens to micro-batches, each with its tokens.
 
-    A unit over the limit gets a micro-batch to itself. Unless `packed`, padding counts and nothing is shared.
+    A bundle over the limit gets a micro-batch to itself. Unless `packed`, padding counts and nothing is shared.
     """
-    units = sorted(units, key=lambda unit: _inputs(unit)[0].tobytes())
-    inputs = list(map(_inputs, units))
+    bundles = sorted(bundles, key=lambda bundle: _inputs(bundle)[0].tobytes())
+    inputs = list(map(_inputs, bundles))
     alone = [_added_tokens(own, np.empty(0, np.int32)) for own in inputs]
     following = [_added_tokens(own, inputs[i - 1][0]) for i, own in enumerate(inputs)]
 
     def fill(limit: int) -> list[tuple[int, list[Sample]]]:
         parts: list[tuple[int, list[Sample]]] = []
         longest = num_rows = 0
-        for i, unit in enumerate(units):
+        for i, bundle in enumerate(bundles):
             own_longest = max(map(len, inputs[i]))
             if parts:
                 tokens, samples = parts[-1]
                 longest, num_rows = max(longest, own_longest), num_rows + len(inputs[i])
                 tokens = tokens + following[i] if packed else longest * num_rows
                 if tokens <= limit:
-                    samples += unit
+                    samples += bundle
                     parts[-1] = (tokens, samples)
                     continue
             longest, num_rows = own_longest, len(inputs[i])
-            parts.append((alone[i] if packed else longest * num_rows, list(unit)))
+            parts.append((alone[i] if packed else longest * num_rows, list(bundle)))
         return parts
 
     return fill
 
 
-def _inputs(unit: Unit) -> list[NDArray[np.int32]]:
-    return [sequence.token_ids[:-1] for sample in unit for sequence in sample.sequences]
+def _inputs(bundle: Bundle) -> list[NDArray[np.int32]]:
+    return [sequence.token_ids[:-1] for sample in bundle for sequence in sample.sequences]
 
 
-def _added_tokens(unit: Sequence[NDArray[np.int32]], previous: NDArray[np.int32]) -> int:
-    """At least the nodes that `unit` adds to a tree that holds `previous`."""
+def _added_tokens(bundle: Sequence[NDArray[np.int32]], previous: NDArray[np.int32]) -> int:
+    """At least the nodes that `bundle` adds to a tree that holds `previous`."""
     total = 0
-    for inputs in unit:
+    for inputs in bundle:
         total += max(len(inputs) - common_prefix(previous, inputs), len(inputs) // MAX_SHARING)
         previous = inputs
     return total

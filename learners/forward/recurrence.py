@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .packing import Tree
-from .sequence import Slice
+from .sequence_parallel import Slice
 
 CHUNK = 64  # the kernels pad to a multiple of this, so segments with as many chunks share a call for nothing
 

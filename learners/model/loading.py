@@ -156,10 +156,10 @@ def _from_files(
     if four_bits:
         options |= {"device_map": {"": device}, "quantization_config": four_bits}
     try:
-        shape = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
-        if getattr(shape, "quantization_config", None):
+        model_config = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
+        if getattr(model_config, "quantization_config", None):
             raise ValueError("its weights are quantised. Use the unquantised model, with lora.quantize to save memory.")
-        model, report = class_of(shape, head).from_pretrained(
+        model, report = class_of(model_config, head).from_pretrained(
             source.base, output_loading_info=True, **options, **source.hub_kwargs
         )
     except (OSError, ValueError) as error:

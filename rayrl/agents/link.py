@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from rayrl.records import Completion, Image, Messages, Prompt
 from rayrl.rewards.results import Failure, Result
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 
 Schema = dict[str, Any]  # of a tool, in OpenAI's form
 
@@ -29,7 +29,7 @@ class Turn:
 
 
 @dataclass
-class Report:
+class EpisodeResult:
     """Filled in as the episode goes."""
 
     score: Result | None = None  # the environment's or the agent's own
@@ -59,5 +59,5 @@ class Policy(Protocol):
     def as_text(self) -> str:
         """The row's prompt, templated."""
 
-    def as_group(self) -> Group:
+    def as_group(self) -> GroupView:
         """The episode so far, for a reward function."""

@@ -12,7 +12,7 @@ from rayrl.images import pixels_of, read_unless_stored
 from rayrl.records import Image
 from rayrl.rewards.results import Score, read_score
 
-from .link import Job, Policy, Report
+from .link import EpisodeResult, Job, Policy
 from .spec import PORTING
 
 STANDS_IN_FOR = ("AgentExecutorBase", "AgentInstanceBase", "MultiTurnAgentExecutor", "init_logger")
@@ -76,7 +76,7 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
 class _Engine:
     """All that an executor may use of OpenRLHF's `llm_engine`. What it generates is what is trained on."""
 
-    def __init__(self, policy: Policy, report: Report, images: list[Image]) -> None:
+    def __init__(self, policy: Policy, report: EpisodeResult, images: list[Image]) -> None:
         self._policy, self.turn_rewards, self.cut, self.images = policy, report.turn_rewards, policy.cut, images
 
     async def generate(self, token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None, **_: Any) -> Any:
@@ -98,7 +98,7 @@ class _Engine:
         raise UserError(f"The executor uses `llm_engine.{name}`, which reaches into OpenRLHF's trainer. {PORTING}")
 
 
-async def run(cls: Any, job: Job, policy: Policy, report: Report, tokenizer: Any) -> None:
+async def run(cls: Any, job: Job, policy: Policy, report: EpisodeResult, tokenizer: Any) -> None:
     """`cls` is the file's `AgentExecutor`, or its `AgentInstanceBase`."""
     executor = cls() if hasattr(cls, "execute") else MultiTurnAgentExecutor(cls)
     arguments = {

@@ -18,7 +18,7 @@ from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Failure, Score, failed, read_score
 
 from . import openrlhf
-from .link import Job, Policy, Report
+from .link import EpisodeResult, Job, Policy
 from .sizes import CHARS_PER_TOKEN, size_of
 from .spec import AgentSpec, load_tools
 from .tools import Tool, answer_calls, as_message, is_observation
@@ -28,23 +28,23 @@ from .verl import VerlTool, for_episode
 class Program:
     """Loaded once. Each process that is forked from there then runs episodes with it, one at a time."""
 
-    def __init__(self, plan: AgentSpec) -> None:
-        self._plan, home = plan, plan.rewards.home
-        self._code: Any = plan.source and shipping.load(plan.source, home, plan.own_score or "environment")
+    def __init__(self, spec: AgentSpec) -> None:
+        self._spec, home = spec, spec.rewards.home
+        self._code: Any = spec.source and shipping.load(spec.source, home, spec.own_score or "environment")
         self._tools = dict(
-            zip(plan.schemas, (tool for each in plan.tools for tool in load_tools(each, home)), strict=True)
+            zip(spec.schemas, (tool for each in spec.tools for tool in load_tools(each, home)), strict=True)
         )
-        self._tokenizer = _cached_tokenizer(plan) if plan.form == "openrlhf" else None
+        self._tokenizer = _cached_tokenizer(spec) if spec.form == "openrlhf" else None
         self._reusable: dict[Any, Any] = {}  # TRL's environments, which are made once and reset often
 
     def run(
-        self, job: Job, policy: Policy, report: Report, runner: asyncio.Runner, rewards: Mapping[str, Caller]
+        self, job: Job, policy: Policy, report: EpisodeResult, runner: asyncio.Runner, rewards: Mapping[str, Caller]
     ) -> None:
         """Afterwards, however it ends, call `close`."""
         self._job, self._policy, self._report, self._runner, self._rewards = job, policy, report, runner, rewards
         self._environment: Any = None
         with suppress(LimitReached):
-            getattr(self, f"_run_{self._plan.form}")(job.prompt)
+            getattr(self, f"_run_{self._spec.form}")(job.prompt)
         if isinstance(report.score, Failure):
             report.failure, report.score = report.score, None
 
@@ -60,7 +60,7 @@ class Program:
         """Calls go to the tools, and any other reply to `step`. It ends where there is nothing more to tell."""
         data = SimpleNamespace(messages=[], request_id=f"{self._job.seed:x}", extra_fields={}, tool_rewards=[])
         shared = for_episode(self._tools, self._job.prompt.columns, data)
-        tools = {name: Tool(function, self._plan.schemas[name]) for name, function in shared.items()} | tools
+        tools = {name: Tool(function, self._spec.schemas[name]) for name, function in shared.items()} | tools
         try:
             while news:
                 turn = self._policy.respond(news, [tool.schema for tool in tools.values()])
@@ -81,7 +81,7 @@ class Program:
             self._report.extra_info = found
 
     def _if_long_cut(self, message: dict[str, Any]) -> dict[str, Any]:
-        is_long = len(message["content"]) > CHARS_PER_TOKEN * self._plan.config.agent.max_observation_tokens
+        is_long = len(message["content"]) > CHARS_PER_TOKEN * self._spec.config.agent.max_observation_tokens
         return message | {"content": self._policy.cut(message["content"])} if is_long else message
 
     def _run_tools(self, prompt: Prompt) -> None:
@@ -119,7 +119,7 @@ class Program:
     def _run_trl(self, prompt: Prompt) -> None:
         columns = dict(prompt.columns)
         key = columns.pop("environment", None) if isinstance(self._code, Mapping) else None
-        if key not in self._plan.methods:
+        if key not in self._spec.methods:
             raise UserError(f"The row's `environment` is {key!r}, and there are: {', '.join(map(str, self._code))}.")
         factory = self._code[key] if isinstance(self._code, Mapping) else self._code
         environment = self._environment = self._reusable.pop(key) if key in self._reusable else factory()
@@ -131,7 +131,7 @@ class Program:
             last |= {"images": list(images)} if (images := images_in([messages[-1], added])) else {}
             prompt, first = replace(prompt, messages=[*messages[:-1], last]), None
         tools = {
-            name: Tool(getattr(environment, name), schema, True) for name, schema in self._plan.methods[key].items()
+            name: Tool(getattr(environment, name), schema, True) for name, schema in self._spec.methods[key].items()
         }
         with suppress(LimitReached):
             self._converse(_opening(prompt, first), tools)
@@ -181,13 +181,13 @@ class Program:
         return self._runner.run(wait()) if inspect.isawaitable(result) else result
 
 
-def _cached_tokenizer(plan: AgentSpec) -> Any:
+def _cached_tokenizer(spec: AgentSpec) -> Any:
     """The actor has just loaded it. A worker lacks the hub's token, and so must not ask the hub."""
     from huggingface_hub import constants
 
     was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
-        return load_tokenizer(plan.config.model)
+        return load_tokenizer(spec.config.model)
     finally:
         constants.HF_HUB_OFFLINE = was_offline
 

@@ -23,7 +23,7 @@ def size_of(value: Any, most: float = math.inf) -> int:
 
 
 def ends_of(observation: str, max_tokens: int) -> tuple[str, int]:
-    """Without the middle of a text that is far too long, and how many characters that had. Pictures then come first."""
+    """Without the middle of a text that is far too long, and how many characters that had. Images then come first."""
     half, num_images = CHARS_PER_TOKEN * max_tokens // 2, observation.count(PLACE)
     if (num_gone := len(observation) - num_images - 2 * half) <= 0:
         return observation, 0

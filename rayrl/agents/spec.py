@@ -1,4 +1,4 @@
-"""Turns the config and the user's objects into a checked plan that the episode workers can run."""
+"""Turns the config and the user's objects into a checked spec that the episode workers can run."""
 
 from __future__ import annotations
 

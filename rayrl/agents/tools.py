@@ -18,7 +18,7 @@ from rayrl.records import Image, Messages
 from rayrl.rewards.results import failed
 from rayrl.rewards.signatures import is_async
 
-from .link import Report, Schema, Turn
+from .link import EpisodeResult, Schema, Turn
 from .parameters import converted, rich_schemas, type_hints
 
 
@@ -71,7 +71,7 @@ def schema_of(function: Callable[..., Any]) -> Schema:
     return schema
 
 
-def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, report: Report) -> Messages:
+def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, report: EpisodeResult) -> Messages:
     """The calls run side by side. One that is alone runs on the main thread, where signals work."""
     calls = turn.message.get("tool_calls", [])
     with_threads = ThreadPoolExecutor(max(1, len(calls)))
@@ -95,7 +95,7 @@ def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, 
 
 
 def as_message(role: str, result: Any) -> dict[str, Any]:
-    """Of what a tool or environment gave: a picture, a list of pictures and texts or of parts, or else its text."""
+    """Of what a tool or environment gave: an image, a list of images and texts or of parts, or else its text."""
     if isinstance(result, BaseException):
         return {"role": role, "content": str({"error": str(result) or type(result).__name__})}
     if not is_observation(result):
@@ -108,11 +108,11 @@ def as_message(role: str, result: Any) -> dict[str, Any]:
 
 
 def is_observation(result: Any) -> bool:
-    """Whether it is text or pictures as it stands. A list of strings alone is data, and so is a part outside a list."""
+    """Whether it is text or images as it stands. A list of strings alone is data, and so is a part outside a list."""
     if not isinstance(result, list | tuple):
-        return isinstance(result, str) or _is_picture(result)
+        return isinstance(result, str) or _is_image(result)
     others = [item for item in result if not isinstance(item, str)]
-    return bool(others) and all(_is_picture(item) or _is_text_part(item) or _is_image_part(item) for item in others)
+    return bool(others) and all(_is_image(item) or _is_text_part(item) or _is_image_part(item) for item in others)
 
 
 def _is_text_part(item: Any) -> bool:
@@ -123,7 +123,7 @@ def _is_image_part(item: Any) -> bool:
     return isinstance(item, Mapping) and item.get("type") in PART_TYPES and unwrapped(item) is not None
 
 
-def _is_picture(item: Any) -> bool:
+def _is_image(item: Any) -> bool:
     if isinstance(item, np.ndarray):  # a frame, as Gymnasium renders it
         return item.dtype == np.uint8 and item.ndim == 3 and item.shape[2] in (3, 4)
     if isinstance(item, Mapping):  # a cell of a table

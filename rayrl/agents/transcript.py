@@ -108,7 +108,7 @@ def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int
 
 
 def with_images(prompt: Prompt, calls: Sequence[Call], version: int, ids: ImageIds) -> Completion:
-    """`as_completion`, where a call also branches at a picture that has changed."""
+    """`as_completion`, where a call also branches at an image that has changed."""
     marked = [call._replace(prompt_ids=ids.written(call.prompt_ids, call.images)) for call in calls]
     found = as_completion(ids.written(np.array(prompt.token_ids, np.int32), prompt.images).tolist(), marked, version)
     return replace(found, token_ids=ids.erased(found.token_ids), images=ids.images_in(found.token_ids))

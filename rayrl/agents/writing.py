@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayrl.models.chat import Chat, call_arguments
-from rayrl.models.spans import Conversation
+from rayrl.models.spans import TemplatedConversation
 from rayrl.models.turn_ends import ASKING, MARK, RESULT, calling
 from rayrl.records import Messages
 
@@ -64,7 +64,7 @@ class Writer:
             written = _with_schemas(written, arguments["tools"], self._call_form)
         text = self._chat.render(written, arguments, is_open=True)
         if not all(m["content"].strip() in text for m in written if m["role"] != "assistant" and "images" not in m):
-            Conversation(self._chat, written, arguments).check_turns()
+            TemplatedConversation(self._chat, written, arguments).check_turns()
         return text
 
     def encode(self, text: str, is_first: bool) -> list[int]:
@@ -89,7 +89,7 @@ class Writer:
 
     def gist(self, text: str, has_calls: bool) -> str:
         """Equal for a reply and for what a template makes of it, unless that drops or adds something. Templates
-        trim a reply and its thought, and lay out a call's JSON in their own way."""
+        trim a reply and its reasoning, and lay out a call's JSON in their own way."""
         text = self.visible(self.plain(text))
         return "".join(text.split() if has_calls else map(str.strip, self._reasoning_tags.split(text)))
 

@@ -1,4 +1,4 @@
-"""`builtin:counting`: pictures of a few coloured shapes, to be counted."""
+"""`builtin:counting`: images of a few coloured shapes, to be counted."""
 
 import functools
 import io
@@ -15,18 +15,18 @@ COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 @functools.cache
 def counting_rows(split: str) -> list[dict[str, Any]]:
-    """Each count is as common as the others, so without the picture a fifth of the answers can be right."""
+    """Each count is as common as the others, so without the image a fifth of the answers can be right."""
     rng = random.Random(split)
     counts = [1 + number % MOST for number in range(SIZES[split])]
     return [{"prompt": "How many shapes are there?", "image": _draw(n, rng), "answer": str(n)} for n in counts]
 
 
 def _draw(count: int, rng: random.Random) -> bytes:
-    picture = PIL.Image.new("RGB", (CELLS * CELL,) * 2, "white")
-    pen = ImageDraw.Draw(picture)
+    image = PIL.Image.new("RGB", (CELLS * CELL,) * 2, "white")
+    pen = ImageDraw.Draw(image)
     for cell in rng.sample(range(CELLS**2), count):
         radius = rng.randint(18, 26)
         x, y = (CELL * at + rng.randint(radius + 4, CELL - radius - 4) for at in divmod(cell, CELLS))
         pen.regular_polygon((x, y, radius), rng.choice((3, 4, 32)), fill=rng.choice(COLOURS))
-    picture.save(file := io.BytesIO(), "PNG", compress_level=3)
+    image.save(file := io.BytesIO(), "PNG", compress_level=3)
     return file.getvalue()

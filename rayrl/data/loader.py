@@ -30,7 +30,7 @@ class DataLoader:
 
     def __init__(
         self,
-        cursors: list[SourceState],
+        source_states: list[SourceState],
         surveys: list[Survey],
         screen: Screen,
         config: DataConfig,
@@ -38,12 +38,12 @@ class DataLoader:
         num_epochs: int | None,
         max_row_tokens: int,
     ) -> None:
-        self._cursors, self._surveys, self._screen, self._config = cursors, surveys, screen, config
+        self._states, self._surveys, self._screen, self._config = source_states, surveys, screen, config
         self._seed, self._num_epochs, self._max_row_tokens = seed, num_epochs, max_row_tokens
-        self.has_stream = any(cursor.size is None for cursor in cursors)
+        self.has_stream = any(state.size is None for state in source_states)
         self._num_draws = 0
         self._skipped: Counter[str] = Counter()  # by reason, in the first pass
-        self._num_unusable = [0] * len(cursors)  # by source, in its present pass
+        self._num_unusable = [0] * len(source_states)  # by source, in its present pass
         self._fruitless: Counter[str] = Counter()  # by reason, the rows skipped since the last one that was used
 
     @property
@@ -57,7 +57,7 @@ class DataLoader:
         With weights it is the expected number of draws until each source has been read."""
         if self.has_stream:
             return None
-        sizes, weights = [cursor.size or 0 for cursor in self._cursors], self._config.weights
+        sizes, weights = [state.size or 0 for state in self._states], self._config.weights
         usable = [
             len(found.prompt_lengths) if found.is_complete else size
             for found, size in zip(self._surveys, sizes, strict=True)
@@ -71,40 +71,40 @@ class DataLoader:
         return self
 
     def __next__(self) -> Any:
-        while self._num_epochs is None or min(cursor.epoch for cursor in self._cursors) < self._num_epochs:
-            cursor = self._choose()
-            epoch, example = cursor.epoch, cursor.draw()
-            record = example and self._render(cursor, example)
-            if example is None or cursor.num_drawn == cursor.size:
-                self._check_cap(cursor, cursor.num_drawn, f"Skipped {describe_skips(self._skipped)}.")
-                self._num_unusable[self._cursors.index(cursor)] = 0
-                cursor.start(epoch + 1)
-                if epoch == 0 and self._skipped and all(cursor.epoch for cursor in self._cursors):
+        while self._num_epochs is None or min(state.epoch for state in self._states) < self._num_epochs:
+            state = self._choose()
+            epoch, example = state.epoch, state.draw()
+            record = example and self._render(state, example)
+            if example is None or state.num_drawn == state.size:
+                self._check_cap(state, state.num_drawn, f"Skipped {describe_skips(self._skipped)}.")
+                self._num_unusable[self._states.index(state)] = 0
+                state.start(epoch + 1)
+                if epoch == 0 and self._skipped and all(state.epoch for state in self._states):
                     notices.ROWS_SKIPPED(summary=describe_skips(self._skipped))
             if record:
                 return record
         raise StopIteration
 
     def state_dict(self) -> dict[str, Any]:
-        sources = [cursor.state_dict() for cursor in self._cursors]
+        sources = [state.state_dict() for state in self._states]
         counts = {"num_draws": self._num_draws, "skipped": dict(self._skipped), "unusable": list(self._num_unusable)}
         return {"sources": sources, **counts}
 
-    def load_state_dict(self, state: dict[str, Any], saved: Any = None) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], saved: Any = None) -> None:
         """`saved` is what `restore` will be given, so that one reading of the rows serves both."""
-        if len(state["sources"]) != len(self._cursors):
-            raise UserError(f"The checkpoint was made with {len(state['sources'])} data sources; give the same ones.")
+        if len(state_dict["sources"]) != len(self._states):
+            raise UserError(f"The checkpoint was made with {len(state_dict['sources'])} data sources; give the same ones.")
         _map_prompts(self._want, saved)
-        for cursor, position in zip(self._cursors, state["sources"], strict=True):
-            cursor.load_state_dict(position)
-        self._num_draws, self._skipped = state["num_draws"], Counter(state["skipped"])
-        self._num_unusable = list(state.get("unusable", self._num_unusable))
+        for state, position in zip(self._states, state_dict["sources"], strict=True):
+            state.load_state_dict(position)
+        self._num_draws, self._skipped = state_dict["num_draws"], Counter(state_dict["skipped"])
+        self._num_unusable = list(state_dict.get("unusable", self._num_unusable))
 
     def restore(self, saved: Any) -> Any:
         """State from a checkpoint, whose prompts get back the objects that JSON could not hold from their rows."""
         _map_prompts(self._want, saved)
-        for cursor in self._cursors:
-            cursor.fetch_wanted()
+        for state in self._states:
+            state.fetch_wanted()
         return _map_prompts(self._restored, saved)
 
     def _want(self, prompt: Prompt) -> None:
@@ -118,39 +118,39 @@ class DataLoader:
 
     def _place_of_unsaved(self, prompt: Prompt) -> tuple[SourceState, int] | None:
         if any(isinstance(value, Unsaved) for value in prompt.columns.values()):
-            for cursor in reversed(self._cursors):
-                number, remainder = divmod(prompt.id - self._id(cursor, 0), self._id(cursor, 1) - self._id(cursor, 0))
+            for state in reversed(self._states):
+                number, remainder = divmod(prompt.id - self._id(state, 0), self._id(state, 1) - self._id(state, 0))
                 if number >= 0 and not remainder:
-                    return cursor, number
+                    return state, number
         return None
 
     def _choose(self) -> SourceState:
         self._num_draws += 1
-        if len(self._cursors) == 1:
-            return self._cursors[0]
+        if len(self._states) == 1:
+            return self._states[0]
         rng = random.Random(derive_seed(self._seed, "mix", self._num_draws))
         if self._config.weights:
-            return rng.choices(self._cursors, self._config.weights)[0]
-        epoch = min(cursor.epoch for cursor in self._cursors)
-        unfinished = [cursor for cursor in self._cursors if cursor.epoch == epoch]
+            return rng.choices(self._states, self._config.weights)[0]
+        epoch = min(state.epoch for state in self._states)
+        unfinished = [state for state in self._states if state.epoch == epoch]
         if self.has_stream:
             return rng.choice(unfinished)
         # Drawing in proportion to the rows left is the same as shuffling all sources together.
-        rows_left = [(cursor.size or 0) - cursor.num_drawn for cursor in unfinished]
+        rows_left = [(state.size or 0) - state.num_drawn for state in unfinished]
         return rng.choices(unfinished, rows_left)[0] if self._config.shuffle else unfinished[0]
 
-    def _id(self, cursor: SourceState, number: int) -> int:
+    def _id(self, state: SourceState, number: int) -> int:
         """Sources are numbered one after another or, when a length is unknown, in turns."""
-        index = self._cursors.index(cursor)
+        index = self._states.index(state)
         if self.has_stream:
-            return number * len(self._cursors) + index
-        return number + sum(earlier.num_source_rows or 0 for earlier in self._cursors[:index])
+            return number * len(self._states) + index
+        return number + sum(earlier.num_source_rows or 0 for earlier in self._states[:index])
 
-    def _render(self, cursor: SourceState, example: Example) -> Record | None:
+    def _render(self, state: SourceState, example: Example) -> Record | None:
         try:
-            record = self._screen.render(example, self._id(cursor, example.number), cursor.epoch, cursor.source.name)
+            record = self._screen.render(example, self._id(state, example.number), state.epoch, state.source.name)
         except Unusable as reason:
-            self._skip(cursor, example, reason)
+            self._skip(state, example, reason)
             return None
         if (length := num_tokens(record)) > self._max_row_tokens:
             option = "data.max_prompt_tokens" if isinstance(record, Prompt) else "data.max_tokens"
@@ -161,23 +161,23 @@ class DataLoader:
         self._fruitless.clear()
         return record
 
-    def _skip(self, cursor: SourceState, example: Example, reason: Unusable) -> None:
-        if cursor.epoch == 0:
+    def _skip(self, state: SourceState, example: Example, reason: Unusable) -> None:
+        if state.epoch == 0:
             if str(reason) not in self._skipped and len(self._skipped) < MAX_REASONS_ANNOUNCED:
                 notices.ROW_SKIPPED(where=example.where, reason=reason)
             self._skipped[str(reason)] += 1
         self._fruitless[str(reason)] += 1
-        if cursor.source.is_user_code and self._fruitless.total() >= MAX_FRUITLESS_ROWS:
-            raise no_usable_row(f"The rest of {cursor.source.label}", self._fruitless)
+        if state.source.is_user_code and self._fruitless.total() >= MAX_FRUITLESS_ROWS:
+            raise no_usable_row(f"The rest of {state.source.label}", self._fruitless)
         if not isinstance(reason, Excluded):
-            self._num_unusable[self._cursors.index(cursor)] += 1
-            out_of = cursor.size or max(cursor.num_drawn, MIN_ROWS_JUDGED)
-            self._check_cap(cursor, out_of, f"The last is {example.where}, because {reason}.")
+            self._num_unusable[self._states.index(state)] += 1
+            out_of = state.size or max(state.num_drawn, MIN_ROWS_JUDGED)
+            self._check_cap(state, out_of, f"The last is {example.where}, because {reason}.")
 
-    def _check_cap(self, cursor: SourceState, out_of: int, details: str) -> None:
-        count, share = self._num_unusable[self._cursors.index(cursor)], self._config.max_skipped_share
+    def _check_cap(self, state: SourceState, out_of: int, details: str) -> None:
+        count, share = self._num_unusable[self._states.index(state)], self._config.max_skipped_share
         if is_over_cap(count, out_of, share):
-            raise over_cap(cursor.source.label, count, cursor.num_drawn, share, details)
+            raise over_cap(state.source.label, count, state.num_drawn, share, details)
 
 
 def _map_prompts(function: Callable[[Prompt], Any], saved: Any) -> Any:

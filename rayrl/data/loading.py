@@ -156,4 +156,4 @@ def _is_within(cursor: SourceState, eval_source: Source, screen: Screen) -> bool
 def _has_pictures(tables: list[SourceState], eval_sources: list[Source], limit: int | None) -> bool:
     training = (cursor.source.examples() for cursor in tables)
     evaluation = (islice(source.examples(), limit) for source in eval_sources if limit or not source.may_be_endless)
-    return any(example.pictures for example in chain(*training, *evaluation))
+    return any(example.images for example in chain(*training, *evaluation))

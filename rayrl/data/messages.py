@@ -106,8 +106,8 @@ def read_messages(items: Iterable[Any], where: str, with_images: bool = False) -
                     f"{where}: a message has a part of the type {other[0]!r}, and this run reads only {what}."
                 )
             content = "".join(text for kind, text in parts if kind not in PARTS["reasoning"])
-            if thought := "".join(text for kind, text in parts if kind in PARTS["reasoning"]):
-                turn |= {"reasoning_content": thought, "thinking": thought}  # templates read one or the other
+            if reasoning := "".join(text for kind, text in parts if kind in PARTS["reasoning"]):
+                turn |= {"reasoning_content": reasoning, "thinking": reasoning}  # templates read one or the other
         if meaning == "call":
             meaning, content, turn["tool_calls"] = "assistant", "", turn.get("tool_calls") or content
         calls = parsed(turn.pop("tool_calls", None), f"{where}: the tool calls") or turn.pop("function_call", None)

@@ -15,7 +15,7 @@ from rayrl.config.data import DataConfig
 from rayrl.errors import Excluded, Unusable, UserError
 from rayrl.images import as_written, images_in
 from rayrl.models.chat import Chat, Spans
-from rayrl.models.spans import Conversation
+from rayrl.models.spans import TemplatedConversation
 from rayrl.records import Completion, Image, Messages, Prompt, ScoredGroup, join_sequences
 
 from .marks import is_trained
@@ -59,7 +59,7 @@ class Renderer:
             opening = [{"role": "system", "content": system}] if system else []
             arguments = example.template_arguments
             return Prompt(id, epoch, (), "", "", example.answer, source, example.columns, opening, arguments)
-        example = self._with_images(example) if self._chat.vision and example.pictures else example
+        example = self._with_images(example) if self._chat.vision and example.images else example
         images = _images_of(example.prompt)
         content = self._apply_options(example)
         if example.responses:
@@ -85,8 +85,8 @@ class Renderer:
         vision = self._chat.vision
         assert vision and vision.processor  # which says so if the model is refused
 
-        def read(picture: Any) -> Image:
-            vision.expansion(image := picture.read(self._config.max_image_pixels))
+        def read(given: Any) -> Image:
+            vision.expansion(image := given.read(self._config.max_image_pixels))
             return image
 
         def opened(part: Content) -> Content:
@@ -153,8 +153,8 @@ class Renderer:
         template = self._config.prompt_template
         return prompt if template is None else filled_template(template, prompt, example.columns)
 
-    def _conversation(self, messages: Messages, example: Example) -> Conversation:
-        return Conversation(self._chat, messages, example.template_arguments)
+    def _conversation(self, messages: Messages, example: Example) -> TemplatedConversation:
+        return TemplatedConversation(self._chat, messages, example.template_arguments)
 
     def _encode(
         self, text: str, spans: Spans | None = None, with_bos: bool = True, images: Sequence[Image] = ()

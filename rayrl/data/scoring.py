@@ -18,7 +18,7 @@ from .shapes import Content, Example, num_shared
 
 class ScoringRenderer(Renderer):
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
-        if example.pictures:
+        if example.images:
             raise UserError(f"{example.where}: a reward model cannot be trained on images.")
         example = replace(example, columns={**example.columns, "margin": _margin(example)})
         return super().render(_as_turns(example), id, epoch, source)

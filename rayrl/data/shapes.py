@@ -14,7 +14,7 @@ from rayrl.images import images_in
 from rayrl.records import Messages
 from rayrl.seeds import derive_fraction
 
-from . import pictures, side_columns
+from . import row_images, side_columns
 from .choices import answers_by_number, first_choice_of
 from .messages import is_empty, is_turns, is_within, listed_in
 from .prompt_template import fields_of
@@ -59,7 +59,7 @@ class Example:
         return sum(len(str(part)) for part in (self.prompt, *self.responses))
 
     @property
-    def pictures(self) -> tuple[Any, ...]:
+    def images(self) -> tuple[Any, ...]:
         return images_in([turn for part in (self.prompt, *self.responses) if isinstance(part, list) for turn in part])
 
 
@@ -114,7 +114,7 @@ class ShapeReader:
         shape = _shape_of(row, kind)
         exclusion = side_columns.exclusion(row, kind, bool(shape.prompt), self._for_training)
         _add_side_columns(row, shape, kind)
-        _add_pictures(row, shape, kind)
+        _add_images(row, shape, kind)
         if kind != "task" or shape.prompt:
             side_columns.refuse_unread(row, kind)
         system, arguments = side_columns.system_message(row, shape.prompt), side_columns.template_arguments(row)
@@ -162,14 +162,14 @@ def _holdout_draw(row: Row, kind: Kind) -> float | None:
     if isinstance(shape.prompt, str) and plain_name(row.taken.get("prompt")) == "instruction":
         extra = next((value for value in map(row.value, ("input", "context")) if not is_empty(value)), None)
         shape.prompt += "" if extra is None else f"\n\n{extra}"
-    _add_pictures(row, shape, kind)
+    _add_images(row, shape, kind)
     return derive_fraction("holdout", str(asked)) if (asked := shape.prompt or shape.responses) else None
 
 
-def _add_pictures(row: Row, shape: _Shape, kind: Kind) -> None:
+def _add_images(row: Row, shape: _Shape, kind: Kind) -> None:
     if row.sees_images and not (kind == "task" and not shape.prompt):
         has_column = bool(row.config.image_column or row.main_values.keys() & set(MAIN_COLUMNS["image"]))
-        if found := pictures.with_pictures(shape.prompt, shape.responses, row.take("image"), has_column, row.where):
+        if found := row_images.with_images(shape.prompt, shape.responses, row.take("image"), has_column, row.where):
             shape.prompt, shape.responses, shape.is_raw = found["prompt"], found["responses"], False
 
 

@@ -17,7 +17,7 @@ from .arithmetic import arithmetic_rows
 from .arrow_files import row_reader, with_undecoded_images
 from .counting import counting_rows
 from .files import DATA_SUFFIXES, OTHER_SUFFIXES, read_file, uncompressed
-from .office import office_rows
+from .lookup_task import office_rows
 from .shapes import Example, Kind, ShapeReader
 from .splits import SLICE, files_of_split, refuse_mixed_splits, sliced
 from .text_files import MAX_DEPTH, Rows, too_deep, too_long

@@ -71,20 +71,20 @@ class Survey:
             raise no_usable_row(self.source.label, Counter(skip.reason for skip in self.skipped), first)
 
 
-def survey_training(cursor: SourceState, screen: Screen, num_stream_rows: int, max_skipped_share: float) -> Survey:
+def survey_training(state: SourceState, screen: Screen, num_stream_rows: int, max_skipped_share: float) -> Survey:
     """Refuses a source with too many unusable rows, as far as those that it reads show."""
-    if cursor.size is None:
-        found = _survey_stream(cursor, screen, num_stream_rows)
+    if state.size is None:
+        found = _survey_stream(state, screen, num_stream_rows)
     else:
-        found = _survey_table(cursor.source, list(cursor.examples()), screen)
+        found = _survey_table(state.source, list(state.examples()), screen)
     found.require_a_row()
     unusable = [skip for skip in found.skipped if skip.is_unusable]
-    out_of = found.num_rows if found.is_complete else max(found.num_rows, min(cursor.size or math.inf, MIN_ROWS_JUDGED))
+    out_of = found.num_rows if found.is_complete else max(found.num_rows, min(state.size or math.inf, MIN_ROWS_JUDGED))
     if is_over_cap(len(unusable), out_of, max_skipped_share):
         reason, count = Counter(skip.reason for skip in unusable).most_common(1)[0]
         where = next(skip.where for skip in unusable if skip.reason == reason)
         details = f"For {count:,} of them, such as {where}, the cause is that {reason}."
-        raise over_cap(cursor.source.label, len(unusable), found.num_rows, max_skipped_share, details)
+        raise over_cap(state.source.label, len(unusable), found.num_rows, max_skipped_share, details)
     return found
 
 
@@ -112,9 +112,9 @@ def percentiles(lengths: list[int]) -> dict[str, int]:
     return {name: int(np.percentile(lengths, point, method="inverted_cdf")) for name, point in points.items()}
 
 
-def _survey_stream(cursor: SourceState, screen: Screen, num_rows: int) -> Survey:
-    found = Survey(cursor.source)
-    for example in cursor.examples():
+def _survey_stream(state: SourceState, screen: Screen, num_rows: int) -> Survey:
+    found = Survey(state.source)
+    for example in state.examples():
         found.read(example, screen)
         if (found.num_rows >= num_rows and found.examples) or _is_fruitless(found):
             found.is_complete = False
@@ -124,7 +124,7 @@ def _survey_stream(cursor: SourceState, screen: Screen, num_rows: int) -> Survey
 
 def _survey_table(source: Source, examples: list[Example], screen: Screen) -> Survey:
     """All rows or, of a large table, a sample. The length also covers the rows with the most characters."""
-    most = MAX_ROWS_WITH_IMAGES if any(example.pictures for example in examples) else MAX_ROWS
+    most = MAX_ROWS_WITH_IMAGES if any(example.images for example in examples) else MAX_ROWS
     found = Survey(source, is_complete=len(examples) <= most)
     for index in sorted(random.Random(0).sample(range(len(examples)), min(most, len(examples)))):
         found.read(examples[index], screen)

@@ -209,7 +209,7 @@ def call_arguments(call: Mapping[str, Any]) -> Any:
 
 
 def _as_parts(*texts: str) -> list[dict[str, str]]:
-    """With a picture between each two."""
+    """With an image between each two."""
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
     return [part for part in parts if part.get("text") != ""] or parts
 

@@ -11,22 +11,24 @@ from .source import load_model_config
 from .vision import has_tower
 
 
-def class_of(shape: Any, head: Head) -> Any:
+def class_of(model_config: Any, head: Head) -> Any:
     """What loads a model with this config. transformers has no class with a `score` head for some decoders."""
     import transformers
     from transformers import conversion_mapping
     from transformers.modeling_layers import GenericForSequenceClassification
 
-    writer: Any = transformers.AutoModelForImageTextToText if has_tower(shape) else transformers.AutoModelForCausalLM
+    writer: Any = (
+        transformers.AutoModelForImageTextToText if has_tower(model_config) else transformers.AutoModelForCausalLM
+    )
     if head == "tokens":
         return writer
-    if has_own_scorer(shape) or type(shape) not in writer._model_mapping:
+    if has_own_scorer(model_config) or type(model_config) not in writer._model_mapping:
         return transformers.AutoModelForSequenceClassification
-    causal = writer._model_mapping[type(shape)]
+    causal = writer._model_mapping[type(model_config)]
     family = next(base for base in causal.__mro__ if base.__name__.endswith("PreTrainedModel"))
     members = {
         "__module__": causal.__module__,
-        "from_config": classmethod(lambda cls, shape, **_: cls._from_config(shape)),
+        "from_config": classmethod(lambda cls, model_config, **_: cls._from_config(model_config)),
     }
     name = f"{causal.__name__}Scorer"
     # transformers finds by a class's name what its weights are called in files, as Qwen2-VL's are called otherwise.
@@ -35,26 +37,28 @@ def class_of(shape: Any, head: Head) -> Any:
     return type(name, (GenericForSequenceClassification, family), members)
 
 
-def has_own_scorer(shape: Any) -> bool:
+def has_own_scorer(model_config: Any) -> bool:
     from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-    return type(shape) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "AutoModelForSequenceClassification" in getattr(
-        shape, "auto_map", ()
+    return type(
+        model_config
+    ) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "AutoModelForSequenceClassification" in getattr(
+        model_config, "auto_map", ()
     )
 
 
-def is_classifier(shape: Any) -> bool:
-    return any(name.endswith("Classification") for name in shape.architectures or ())
+def is_classifier(model_config: Any) -> bool:
+    return any(name.endswith("Classification") for name in model_config.architectures or ())
 
 
 def meta_model(model: ModelConfig, head: Head = "tokens") -> Any:
     """Built on the meta device, where it has shapes and no values."""
     import torch
 
-    shape = load_model_config(model)
+    model_config = load_model_config(model)
     try:
         with torch.device("meta"):
-            return class_of(shape, head).from_config(shape, trust_remote_code=model.trust_remote_code)
+            return class_of(model_config, head).from_config(model_config, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
         raise UserError(f"model.name: cannot build {model.name}: {str(error).splitlines()[0]}") from error
 

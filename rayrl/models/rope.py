@@ -8,9 +8,9 @@ class RopeSwitch(NamedTuple):
     length: int  # beside a longer sequence, every row of a batch gets other frequencies
 
 
-def rope_switch(shape: Any) -> RopeSwitch | None:
+def rope_switch(model_config: Any) -> RopeSwitch | None:
     """Of a transformers config with LongRoPE or dynamic RoPE, in any kind of layer."""
-    text = shape.get_text_config()
+    text = model_config.get_text_config()
     given = getattr(text, "rope_parameters", None) or {}
     switches = []
     for rope in (given, *(each for each in given.values() if isinstance(each, dict))):

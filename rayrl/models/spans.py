@@ -33,7 +33,7 @@ class _Written(NamedTuple):
     losses: dict[int, str]  # by trained turn, what the template has left out of it
 
 
-class Conversation:
+class TemplatedConversation:
     """Each tool call has a `function`. Raises Unusable where something would be lost on the way to the model."""
 
     def __init__(self, chat: Chat, messages: Messages, arguments: Mapping[str, Any]) -> None:
@@ -57,7 +57,7 @@ class Conversation:
         """
         found, count = [], len(self._messages)
         while count:
-            part, last = Conversation(self._chat, self._messages[:count], self._arguments), count - 1
+            part, last = TemplatedConversation(self._chat, self._messages[:count], self._arguments), count - 1
             text, spans, losses = part._whole(trained)
             lost = max(losses, default=-1)
             later = (i for i in reversed(spans) if i > lost)

@@ -1,4 +1,4 @@
-"""Runs a model's vision tower apart from the rest, so that a picture is encoded once for all who read it."""
+"""Runs a model's vision tower apart from the rest, so that an image is encoded once for all who read it."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -30,7 +30,7 @@ def encode(model: Any, vision: Vision, images: Sequence[Image], device: torch.de
 def as_argument(model: Any, features: Tensor) -> dict[str, Any]:
     """With which the model fills the image tokens of its input, in order."""
     first, *deeper = features.unbind(1)
-    is_split = has_grid(model)  # Qwen takes a tensor for each picture, and joins them
+    is_split = has_grid(model)  # Qwen takes a tensor for each image, and joins them
     output = SimpleNamespace(pooler_output=[first] if is_split else first, deepstack_features=[[x] for x in deeper])
     return {"mm_encoder_outputs": {"image": output}}
 

@@ -1,7 +1,7 @@
-"""What a vision-language model makes of a picture. Data, engines and learners all ask this, so that they agree.
+"""What a vision-language model makes of an image. Data, engines and learners all ask this, so that they agree.
 
-A chat template writes one image token for a picture. The processor expands it to many: those image tokens are the
-picture's *slots*, which the vision tower fills.
+A chat template writes one image token for an image. The processor expands it to many: those image tokens are the
+image's *slots*, which the vision tower fills.
 """
 
 import json
@@ -25,30 +25,30 @@ FAMILIES = ("idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "q
 Ids = NDArray[np.int32]
 
 
-def has_tower(shape: Any) -> bool:
-    if getattr(shape, "vision_config", None) is None or shape.is_encoder_decoder:
+def has_tower(model_config: Any) -> bool:
+    if getattr(model_config, "vision_config", None) is None or model_config.is_encoder_decoder:
         return False
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-    return type(shape) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return type(model_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 class Vision:
-    """The processor is loaded for the first picture, so text alone needs none."""
+    """The processor is loaded for the first image, so text alone needs none."""
 
-    def __init__(self, model: ModelConfig, data: DataConfig, shape: Any) -> None:
+    def __init__(self, model: ModelConfig, data: DataConfig, model_config: Any) -> None:
         self._model, self._source, self.options = model, resolve_model(model), data.image_processor_kwargs
-        self.family: str = shape.model_type
-        self.token_id: int = getattr(shape, "image_token_id", -1)
+        self.family: str = model_config.model_type
+        self.token_id: int = getattr(model_config, "image_token_id", -1)
         self.is_asked_for = model.vision_tower != "auto"
         self._expansions: dict[Any, list[int]] = {}
 
     @classmethod
     def of(cls, model: ModelConfig, data: DataConfig, *, even_if_refused: bool = False) -> "Vision | None":
-        """None unless the model is to see pictures."""
-        if model.vision_tower == "off" or not has_tower(shape := load_model_config(model)):
+        """None unless the model is to see images."""
+        if model.vision_tower == "off" or not has_tower(model_config := load_model_config(model)):
             return None
-        return cls(model, data, shape) if even_if_refused or shape.model_type in FAMILIES else None
+        return cls(model, data, model_config) if even_if_refused or model_config.model_type in FAMILIES else None
 
     @cached_property
     def processor(self) -> Any:
@@ -81,15 +81,15 @@ class Vision:
 
     @cached_property
     def chat_template(self) -> str | None:
-        """Older models keep it for the processor alone, and their tokenizer's may know nothing of pictures."""
+        """Older models keep it for the processor alone, and their tokenizer's may know nothing of images."""
         has_own = self._source.holding("chat_template.jinja")[0] == self._source.adapter
         file = None if has_own else model_file(self._source, "chat_template.json")
         return json.loads(Path(file).read_bytes())["chat_template"] if file else None
 
     def pixels(self, images: Sequence[Image], **options: Any) -> dict[str, Any]:
         """The tower's arguments."""
-        pictures = list(map(pixels_of, images))
-        return dict(self.processor.image_processor([pictures], return_tensors="pt", **options))
+        pixels = list(map(pixels_of, images))
+        return dict(self.processor.image_processor([pixels], return_tensors="pt", **options))
 
     def expansion(self, image: Image) -> list[int]:
         """Raises UserError for a shape that the processor refuses."""
@@ -129,7 +129,7 @@ class Vision:
 
 
 class ImageIds:
-    """All pictures have the same tokens. So that sequences can be compared, this gives each picture an id of its own,
+    """All images have the same tokens. So that sequences can be compared, this gives each image an id of its own,
     below 0, and writes that into its slots."""
 
     def __init__(self, vision: Vision) -> None:
@@ -149,7 +149,7 @@ class ImageIds:
                 self._images.append(image)
         ids = np.repeat([self._ids[image] for image in images], list(map(self.vision.num_slots, images)))
         slots, marked = np.flatnonzero(token_ids == self.vision.token_id), token_ids.copy()
-        marked[slots] = ids[: len(slots)]  # a row may have been cut within a picture
+        marked[slots] = ids[: len(slots)]  # a row may have been cut within an image
         return marked
 
     def erased(self, token_ids: NDArray[Any]) -> NDArray[Any]:

@@ -63,7 +63,7 @@ def _images_of(source: Source, config: DataConfig) -> list[str]:
     if source.is_user_code:
         return []
     rows = _first_rows(source, MAX_IMAGES if source.is_stream else None)
-    images = [image for example in rows for image in example.pictures]
+    images = [image for example in rows for image in example.images]
     with ThreadPoolExecutor(16) as threads:
         return list(threads.map(checksum, images[:: math.ceil(len(images) / MAX_IMAGES) or 1]))
 

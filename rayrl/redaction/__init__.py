@@ -6,13 +6,13 @@ Text is masked by those values, and by the shapes that keys have, before it is w
 
 from .environment import tell_withheld, worker_environment
 from .known import LEFT_OUT, MASK, WithSecrets, learn, learn_source, remember
-from .masking import Screen, mask, mask_cut_off, mask_data, mask_source, secret_spans
+from .masking import SecretScreen, mask, mask_cut_off, mask_data, mask_source, secret_spans
 from .options import differ, masking_secrets, without_secrets
 
 __all__ = [
     "LEFT_OUT",
     "MASK",
-    "Screen",
+    "SecretScreen",
     "WithSecrets",
     "differ",
     "learn",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
-from . import finding
+from . import detection
 
 MASK = "***"  # in text
 LEFT_OUT = "<secret-left-out>"  # in saved options
@@ -62,20 +62,20 @@ KNOWN = Known()
 def learn(options: Mapping[str, Any] | None = None) -> None:
     """From now on this process masks the secrets of these options, and of its environment as it is now."""
     found: list[tuple[str, bool]] = []
-    for path, value in finding.leaves(options or {}):
-        name = finding.snake(path[-1])
-        found += finding.secrets_of_option(path, value)
-        if name.endswith("_env") and finding.is_likely(name.removesuffix("_env")):
+    for path, value in detection.leaves(options or {}):
+        name = detection.snake(path[-1])
+        found += detection.secrets_of_option(path, value)
+        if name.endswith("_env") and detection.is_likely(name.removesuffix("_env")):
             KNOWN.variables.add(str(value))
     for name, value in os.environ.items():
-        found += finding.secrets_of_variable(name, value)
+        found += detection.secrets_of_variable(name, value)
     KNOWN.add(found)
     KNOWN.add(((os.environ.get(name, ""), False) for name in KNOWN.variables), SHORTEST // 2)
 
 
 def learn_source(source: str) -> None:
     """Importing users' code may also have added to the environment."""
-    KNOWN.add(finding.values_of(source, finding.in_message(source)))
+    KNOWN.add(detection.values_of(source, detection.in_message(source)))
     learn()
 
 
@@ -108,8 +108,8 @@ def _parts(secret: str, is_guess: bool) -> Iterator[tuple[str, bool]]:
     lines = secret.strip().splitlines()
     for line in lines:
         line = re.sub(r"^(Bearer|Basic|Token) ", "", line.strip())
-        yield line, is_guess or (len(lines) > 1 and not finding.is_keylike(line))
-        yield from ((key, is_guess) for key in re.split(r", ?", line) if key != line and finding.is_keylike(key))
+        yield line, is_guess or (len(lines) > 1 and not detection.is_keylike(line))
+        yield from ((key, is_guess) for key in re.split(r", ?", line) if key != line and detection.is_keylike(key))
 
 
 def _written_forms(key: str) -> set[str]:

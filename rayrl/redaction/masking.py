@@ -7,7 +7,7 @@ from typing import Any
 
 from rayrl import notices
 
-from .finding import Span, in_data, in_message, is_random
+from .detection import Span, in_data, in_message, is_random
 from .known import KNOWN, MASK, SHORTEST
 
 _QUOTED = re.compile(r"(?<=[\"'])[\w+/=.~-]{20,}(?=[\"'])")
@@ -42,7 +42,7 @@ def mask_cut_off(text: str) -> str:
     return replaced(text, secret_spans(text) + [(len(text) - size, len(text)) for size in sizes], MASK)
 
 
-class Screen:
+class SecretScreen:
     """Masks what an episode's code shows to the model. What the row holds, or the model wrote, is data."""
 
     def __init__(self, prompt: str, columns: Mapping[str, Any], is_on: bool = True) -> None:

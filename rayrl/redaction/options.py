@@ -9,7 +9,7 @@ from typing import Any
 from rayrl import notices
 from rayrl.errors import RunError, UserError
 
-from .finding import LOGIN, SECRET_NAME, URL, is_likely, is_secret_option, leaves, snake, within_option
+from .detection import LOGIN, SECRET_NAME, URL, is_likely, is_secret_option, leaves, snake, within_option
 from .known import KNOWN, LEFT_OUT, MASK, learn
 from .masking import mask, occurrences, replaced
 

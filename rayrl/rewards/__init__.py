@@ -1,4 +1,4 @@
-"""Reward functions, and the plan that takes them to the reward actors. Every worker imports this, so it stays light."""
+"""Reward functions, and the spec that takes them to the reward actors. Every worker imports this, so it stays light."""
 
 from .answers import math_answer
 from .spec import RewardSpec, prepare_rewards

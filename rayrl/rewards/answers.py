@@ -13,7 +13,7 @@ from rayrl.models.reasoning import without_reasoning
 
 from .grading.choices import true_choice
 from .grading.equality import MAX_ANSWER_CHARS, equal, is_words
-from .grading.finding import marked_answers, marked_ground_truth, unmarked_answers
+from .grading.extraction import marked_answers, marked_ground_truth, unmarked_answers
 from .grading.notation import WORD
 from .grading.prose import Kind
 from .grading.quantities import read_quantity

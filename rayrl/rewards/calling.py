@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from rayrl.models.reasoning import without_reasoning
 
-from .questions import for_judge, raw_query, rendered_prompt
+from .judge_inputs import for_judge, raw_query, rendered_prompt
 from .results import Failure, Logged, Result, failed, read_score, read_scores
 from .signatures import ONE_AT_A_TIME, PASSED, TAKES_COLUMNS, Style, is_async, named_parameters, takes_kwargs  # noqa: F401
 from .tournament import pairs_to_judge, read_winners
-from .view import Group
+from .view import GroupView
 
 
 class Configured(partial):
@@ -39,7 +39,7 @@ class Caller:
         self._configured = function.keywords if isinstance(function, Configured) else {}
 
     def __call__(
-        self, group: Group, indices: Sequence[int], singly: bool = False, timeout: float | None = None
+        self, group: GroupView, indices: Sequence[int], singly: bool = False, timeout: float | None = None
     ) -> list[Result]:
         """`singly` gives each completion a call of its own. An async function's calls run side by side."""
         calls = self._begin(group, indices, singly)
@@ -48,11 +48,11 @@ class Caller:
             values = self._runner.run(_settle(values, timeout or self._timeout))
         return self._read(calls, values)
 
-    async def beside_others(self, group: Group, indices: Sequence[int]) -> list[Result]:
+    async def beside_others(self, group: GroupView, indices: Sequence[int]) -> list[Result]:
         calls = self._begin(group, indices, singly=False)
         return self._read(calls, await _settle([call.value for call in calls], self._timeout))
 
-    def _begin(self, group: Group, indices: Sequence[int], singly: bool) -> list[Begun]:
+    def _begin(self, group: GroupView, indices: Sequence[int], singly: bool) -> list[Begun]:
         if self._style == "judge":
             return [self._judge(for_judge(group.only(indices), self._function))]
         calls = []
@@ -73,13 +73,13 @@ class Caller:
                 results += logged.added_to([read_score(value)] if is_one else read_scores(value, len(texts)))
         return results
 
-    def _judge(self, group: Group) -> Begun:
+    def _judge(self, group: GroupView) -> Begun:
         pairs = pairs_to_judge(group.completions)
         texts = [(group.completions[first], group.completions[second]) for first, second in pairs]
         value = _attempt(self._function, [_copied(group.prompt) for _ in texts], texts) if texts else []
         return Begun(value, group.completions, Logged())
 
-    def _call(self, group: Group, indices: Sequence[int], logged: Logged) -> Any:
+    def _call(self, group: GroupView, indices: Sequence[int], logged: Logged) -> Any:
         """A parameter gets what it names, and `**kwargs` what the style's framework passes."""
         if self._style in ONE_AT_A_TIME:
             group = _own_copy(group)
@@ -96,7 +96,7 @@ class Caller:
         taken = {key: value for key, value in offered.items() if key in wanted and key not in self._configured}
         return _attempt(self._function, **taken)
 
-    def _on_request(self, group: Group, indices: Sequence[int], logged: Logged) -> dict[str, Any]:
+    def _on_request(self, group: GroupView, indices: Sequence[int], logged: Logged) -> dict[str, Any]:
         """The arguments that give way to a column of the same name."""
         raw = [(group.raw_completions or group.completions)[index] for index in indices]
         truncated = [group.truncated[index] for index in indices]
@@ -116,7 +116,7 @@ class Caller:
         offered |= {key: values[0] if self._style in ONE_AT_A_TIME else values for key, values in lists.items()}
         return offered | ({"step": group.step} if self._takes_step() else {})
 
-    def _arguments_for_one(self, group: Group, index: int) -> dict[str, Any]:
+    def _arguments_for_one(self, group: GroupView, index: int) -> dict[str, Any]:
         if self._style == "verl":
             episode = group.episodes[index] if group.episodes else None
             extra_info = group.columns.get("extra_info") or {}
@@ -140,7 +140,7 @@ class Caller:
             "columns": group.columns,
         }
 
-    def _arguments_for_many(self, group: Group, indices: Sequence[int]) -> dict[str, Any]:
+    def _arguments_for_many(self, group: GroupView, indices: Sequence[int]) -> dict[str, Any]:
         texts = [group.completions[index] for index in indices]
         episodes = [group.episodes[index] for index in indices] if group.episodes else []
         if self._style == "openrlhf":
@@ -171,7 +171,7 @@ class Caller:
             **({"environments": environments} if environments else {}),
         }
 
-    def _takes_messages(self, group: Group) -> bool:
+    def _takes_messages(self, group: GroupView) -> bool:
         """Outside episodes, `messages=None` stands for a column that some rows lack."""
         parameter = self._parameters.get("messages")
         return parameter is not None and (bool(group.episodes) or parameter.default is parameter.empty)
@@ -195,7 +195,7 @@ async def _settle(values: list[Any], timeout: float) -> list[Any]:
     return await asyncio.gather(*map(settle, values))
 
 
-def _own_copy(group: Group) -> Group:
+def _own_copy(group: GroupView) -> GroupView:
     return replace(group, prompt=_copied(group.prompt), answer=_copied(group.answer), columns=_copied(group.columns))
 
 
@@ -208,7 +208,7 @@ def _copied(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, set) else value
 
 
-def messages_of(group: Group, index: int) -> list[dict[str, Any]]:
+def messages_of(group: GroupView, index: int) -> list[dict[str, Any]]:
     if group.episodes:
         return _copied(group.episodes[index].messages)
     prompt = [{"role": "user", "content": group.prompt}] if isinstance(group.prompt, str) else group.prompt

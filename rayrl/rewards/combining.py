@@ -29,7 +29,7 @@ def overlong_penalty(length: int, max_new_tokens: int, buffer: int) -> float:
     return max(-1.0, min(0.0, (max_new_tokens - buffer - length) / buffer))
 
 
-def is_flat(scores: Sequence[float]) -> bool:
+def has_zero_variance(scores: Sequence[float]) -> bool:
     """Equal but for float32 rounding, which standardising would blow up into advantages."""
     return math.isclose(min(scores), max(scores), rel_tol=1e-6, abs_tol=1e-7)
 
@@ -120,7 +120,7 @@ def combine(
     verdict: Verdict
     if len(judged) < min(2, len(lengths)):
         verdict = "failed"
-    elif not is_flat(judged):
+    elif not has_zero_variance(judged):
         verdict = "mixed"
     else:
         verdict = "all_right" if sum(filter(None, scores)) >= sum(full_marks) / 2 else "all_wrong"

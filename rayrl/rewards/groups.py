@@ -11,7 +11,7 @@ from rayrl.images import as_written
 from rayrl.models.reasoning import without_reasoning
 from rayrl.records import Completion, RolloutGroup
 
-from .view import Exchange, Group
+from .view import Exchange, GroupView
 
 
 def joined(parts: Sequence[RolloutGroup]) -> RolloutGroup:
@@ -31,7 +31,7 @@ def without_turn_rewards(rollout: RolloutGroup, places: Container[int] | None = 
     return replace(rollout, completions=tuple(completions))
 
 
-def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, max_steps: int | None) -> Group:
+def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, max_steps: int | None) -> GroupView:
     """With the completions at these places alone."""
     prompt, completions = rollout.prompt, [rollout.completions[place] for place in places]
     episodes = [
@@ -39,7 +39,7 @@ def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, 
         for place, each in zip(places, completions, strict=True)
         if each.episode
     ]
-    return Group(
+    return GroupView(
         prompt=prompt.content,
         prompt_text=prompt.text,
         answer=prompt.answer,

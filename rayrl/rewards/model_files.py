@@ -27,11 +27,11 @@ def load_scorer(auto_class: Any, model: ModelConfig, option: str, device: str) -
         location, hub_kwargs = source.holding("tokenizer_config.json")
         tokenizer = AutoTokenizer.from_pretrained(location, **hub_kwargs)
         stored = _adapter_weights(source)
-        shape = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
+        model_config = AutoConfig.from_pretrained(source.base, **source.hub_kwargs)
         if auto_class is AutoModelForSequenceClassification:
-            _take_classes(shape, stored, source)
+            _take_classes(model_config, stored, source)
         loaded, info = auto_class.from_pretrained(
-            source.base, config=shape, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            source.base, config=model_config, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     except (OSError, ValueError) as error:
         raise UserError(f"{option}: {model.name} could not be loaded: {error}") from None
@@ -58,14 +58,18 @@ def _adapter_weights(source: ModelSource) -> dict[str, torch.Tensor]:
     return {name.removeprefix(ADAPTER_PREFIX).replace(".base_layer.", "."): tensor for name, tensor in stored.items()}
 
 
-def _take_classes(shape: Any, stored: dict[str, torch.Tensor], source: ModelSource) -> None:
+def _take_classes(model_config: Any, stored: dict[str, torch.Tensor], source: ModelSource) -> None:
     """Gives the base's config the classes of the adapter's head."""
     if source.adapter and Path(source.adapter, "config.json").is_file():
         own = AutoConfig.from_pretrained(source.adapter, trust_remote_code=source.hub_kwargs["trust_remote_code"])
-        shape.id2label, shape.label2id, shape.problem_type = own.id2label, own.label2id, own.problem_type
+        model_config.id2label, model_config.label2id, model_config.problem_type = (
+            own.id2label,
+            own.label2id,
+            own.problem_type,
+        )
     for head in HEADS:
-        if head in stored and len(stored[head]) != shape.num_labels:
-            shape.num_labels = len(stored[head])
+        if head in stored and len(stored[head]) != model_config.num_labels:
+            model_config.num_labels = len(stored[head])
 
 
 def _with_adapter(base: Any, folder: str, stored: dict[str, torch.Tensor], option: str) -> Any:

@@ -16,11 +16,11 @@ from rayrl.models.rope import rope_switch
 from rayrl.models.scored_text import MARK, ScoredText
 from rayrl.records import Messages
 
+from .judge_inputs import as_text, for_judge, in_both_orders, prompt_as_read, replies_of, tools_as_text
 from .model_files import load_scorer
-from .questions import as_text, for_judge, in_both_orders, prompt_as_read, replies_of, tools_as_text
 from .results import Failure, Result, read_score
 from .tournament import pairs_to_judge, read_winners
-from .view import Group
+from .view import GroupView
 
 GOOD_CLASS = re.compile(
     r"pos(itive)?|good|helpful|harmless|safe|correct|chosen|preferred|accept(ed|able)|(non|not?)[ _-]?(toxic|hate)",
@@ -65,7 +65,7 @@ class LocalModel:
         """One number per row."""
         raise NotImplementedError
 
-    def score(self, groups: list[Group]) -> list[list[Result]]:
+    def score(self, groups: list[GroupView]) -> list[list[Result]]:
         raise NotImplementedError
 
     def _read_batch(self, rows: list[list[int]], pad_id: int) -> list[float]:
@@ -90,7 +90,7 @@ class RewardModel(LocalModel):
             logits = logits.sigmoid() if kind == "multi_label_classification" else logits.softmax(-1)
         return logits[:, self._label]
 
-    def score(self, groups: list[Group]) -> list[list[Result]]:
+    def score(self, groups: list[GroupView]) -> list[list[Result]]:
         rows = [self._row(group, index) for group in groups for index in range(len(group.completions))]
         # A decoder finds each row's last token by its pad id. Without one it takes a row at a time.
         pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None)
@@ -111,7 +111,7 @@ class RewardModel(LocalModel):
             )
         return good[0]
 
-    def _row(self, group: Group, index: int) -> list[int]:
+    def _row(self, group: GroupView, index: int) -> list[int]:
         if self.config.model_input == "completion":
             return self.encode(group.completions[index], templated=False) or [self.tokenizer.eos_token_id]
         prompt, replies = prompt_as_read(group, index), replies_of(group, index)
@@ -144,7 +144,7 @@ class ModelJudge(LocalModel):
         a, b = logits[torch.arange(len(ids), device=ids.device), places][:, self._letters].float().T
         return a - b
 
-    def score(self, groups: list[Group]) -> list[list[Result]]:
+    def score(self, groups: list[GroupView]) -> list[list[Result]]:
         groups = [for_judge(group, self) for group in groups]
         texts = [group.completions for group in groups]
         pairs = [[(own[first], own[second]) for first, second in pairs_to_judge(own)] for own in texts]

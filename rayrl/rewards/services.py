@@ -8,8 +8,8 @@ from typing import Any
 
 from rayrl.models.reasoning import without_reasoning
 
-from .posting import Rejected, Service
-from .questions import Content, in_both_orders
+from .http_client import Rejected, Service
+from .judge_inputs import Content, in_both_orders
 from .results import Failure, is_one_score, read_scores
 from .tournament import Winners
 

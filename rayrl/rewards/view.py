@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupView:
     """In plain types, so that a worker need not import numpy."""
 
     prompt: str | list[dict[str, Any]]
@@ -30,7 +30,7 @@ class Group:
     contents: Sequence[str] = ()  # the completions without their reasoning
     openings: Sequence[str] = ()  # the start of each completion that the prompt wrote
 
-    def only(self, indices: Sequence[int]) -> "Group":
+    def only(self, indices: Sequence[int]) -> "GroupView":
         names = ("completions", "token_ids", "truncated", "raw_completions", "episodes", "contents", "openings")
         some: dict[str, Any] = {name: [row[i] for i in indices] for name in names if (row := getattr(self, name))}
         return replace(self, **some)

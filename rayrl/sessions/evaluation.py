@@ -13,7 +13,7 @@ from rayrl.cluster.supervision import ActorLost
 from rayrl.errors import Refused
 from rayrl.prepare.preflight import Prepared
 from rayrl.records import Completion, Metrics, Prompt, ScoredGroup
-from rayrl.rewards.questions import as_text
+from rayrl.rewards.judge_inputs import as_text
 from rayrl.runs.logs import RunLogs
 from rayrl.sampling import MAX_LAUNCHES
 from rayrl.seeds import derive_seed

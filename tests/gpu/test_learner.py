@@ -3,7 +3,7 @@
 import pytest
 
 from tests.integration.learner_cases import OFF_POLICY, check_gradient
-from tests.integration.test_image_gradients import check as check_pictures
+from tests.integration.test_image_gradients import check as check_images
 from tests.tiny import FAMILIES, SHAPE, save_tiny_model
 
 BACKENDS = {f"zero{n}": {"learner.zero_stage": n} for n in range(4)} | {"fsdp": {"learner.backend": "fsdp"}}
@@ -47,5 +47,5 @@ def test_hybrids_and_shared_sequences(pool, num_gpus, tmp_path, family, backend)
 
 
 @pytest.mark.parametrize(("family", "backend"), [("idefics3", "zero3"), ("qwen2_5_vl", "fsdp"), ("qwen3_vl", "zero2")])
-def test_pictures(pool, tiny_vlm, family, backend):
-    check_pictures(pool, tiny_vlm(family), "sft", BACKENDS[backend] | SMALL, tolerance=1e-3)  # convolutions use TF32
+def test_images(pool, tiny_vlm, family, backend):
+    check_images(pool, tiny_vlm(family), "sft", BACKENDS[backend] | SMALL, tolerance=1e-3)  # convolutions use TF32

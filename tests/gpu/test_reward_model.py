@@ -1,7 +1,7 @@
 import pytest
 
 from rayrl.config.reward import RewardConfig
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 from tests.tiny import tiny_model, tiny_tokenizer
 
 
@@ -12,7 +12,7 @@ def test_a_reward_model_scores_as_on_cpu(device, tmp_path):
 
     AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    group = Group("Q", "Q", None, "train", {}, ["a much longer answer", "b"], [], [], 20)
+    group = GroupView("Q", "Q", None, "train", {}, ["a much longer answer", "b"], [], [], 20)
     models = [RewardModel(RewardConfig(model=str(tmp_path)), kind) for kind in ("cpu", device.kind)]
     on_cpu, on_gpu = ([score.value for score in model.score([group])[0]] for model in models)
     assert on_gpu == pytest.approx(on_cpu, abs=0.05)

@@ -40,6 +40,6 @@ def test_the_engines_follow_the_learner(layout, num_gpus, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["idefics3", pytest.param("qwen3_vl", marks=test_images.needs_torchvision)])
-def test_engine_and_learner_see_the_same_pictures(tiny_vlm, tmp_path, family):
+def test_engine_and_learner_see_the_same_images(tiny_vlm, tmp_path, family):
     runs.train(tiny_vlm(family), tmp_path, test_images.VLLM | {"model.dtype": "bfloat16"}, dataset=test_images.ROWS)
     assert max(step["policy/logprob_gap"] for step in test_images.steps_of(tmp_path)) < 0.05

@@ -19,7 +19,7 @@ from rayrl.models.chat import Chat
 from rayrl.monitoring.report import panels
 from rayrl.prepare.preflight import prepare
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
-from rayrl.rewards.questions import as_text
+from rayrl.rewards.judge_inputs import as_text
 from rayrl.runs.group_file import packed_groups
 from rayrl.runs.jsonl import read_rows
 from rayrl.runs.logs import RunLogs

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import rayrl
-from rayrl.agents.link import Report, Turn
+from rayrl.agents.link import EpisodeResult, Turn
 from rayrl.agents.spec import prepare_agent
 from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.algorithms.sharding import make_units
@@ -306,7 +306,7 @@ def test_the_model_cannot_override_what_a_partial_binds():
     tool = Tool(bound := functools.partial(read, root="/safe"), schema_of(bound))
     assert list(tool.schema["function"]["parameters"]["properties"]) == ["name"]
     calls = [{"id": "a", "function": {"name": "read", "arguments": {"name": "x", "root": "/"}}}]
-    (answer,) = answer_calls(Turn({"tool_calls": calls}, ""), {"read": tool}, None, Report())
+    (answer,) = answer_calls(Turn({"tool_calls": calls}, ""), {"read": tool}, None, EpisodeResult())
     assert "no argument root" in answer["content"]
 
 

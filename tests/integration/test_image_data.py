@@ -1,4 +1,4 @@
-"""Rows with pictures, in the shapes and files that people have."""
+"""Rows with images, in the shapes and files that people have."""
 
 import base64
 import csv
@@ -22,9 +22,9 @@ from rayrl.prepare.preflight import prepare
 from rayrl.records import Completion, ScoredGroup, deal
 from rayrl.runs.group_file import packed_groups, read_groups
 from rayrl.runs.resuming import IMAGES, as_begun
-from tests.tiny_vision import IMAGE_ID, as_file, picture, turn
+from tests.tiny_vision import IMAGE_ID, as_file, random_image, turn
 
-A, B = picture(0), picture(1, (20, 50))
+A, B = random_image(0), random_image(1, (20, 50))
 PLACEHOLDERS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Q"}]}]
 
 
@@ -70,10 +70,10 @@ def test_every_shape_gives_the_same_prompt(opened, tmp_path):
 
 
 def test_files_and_tables(opened, tmp_path):
-    (tmp_path / "pictures").mkdir()
-    A.save(tmp_path / "pictures/a.png"), B.save(tmp_path / "pictures/b.png")
+    (tmp_path / "images").mkdir()
+    A.save(tmp_path / "images/a.png"), B.save(tmp_path / "images/b.png")
     rows = [
-        {"prompt": "<image> or <image>", "images": ["pictures/a.png", "pictures/b.png"]},
+        {"prompt": "<image> or <image>", "images": ["images/a.png", "images/b.png"]},
         {"prompt": "Q", "images": []},
     ]
     expected = list(map(seen, opened([rows[0] | {"images": [A, B]}, {"prompt": "Q"}])))
@@ -118,7 +118,7 @@ def test_other_modes_look_as_they_do_in_a_viewer():
     ("row", "cause"),
     [
         ({"image": as_file(A)[:-40]}, "an image cannot be read"),
-        ({"image": as_file(picture(0, (200, 200)), "JPEG")[:-300]}, "truncated"),
+        ({"image": as_file(random_image(0, (200, 200)), "JPEG")[:-300]}, "truncated"),
         ({"image": b"<html>Not found</html>"}, "is broken, or in none of the formats"),
         ({"image": b""}, "is broken"),
         ({"image": "missing.png"}, "there is no file .*missing.png"),
@@ -133,12 +133,12 @@ def test_other_modes_look_as_they_do_in_a_viewer():
         ({"prompt": [turn("user", A)], "images": [B, B]}, "has 2 images, and fewer"),
     ],
 )
-def test_a_bad_picture_is_an_error_that_names_its_row(opened, row, cause):
+def test_a_bad_image_is_an_error_that_names_its_row(opened, row, cause):
     with pytest.raises(UserError, match=f"row 2: .*{cause}"):
         opened([{"prompt": "Q", "image": A}, {"prompt": "Q"} | row])
 
 
-def test_the_models_own_image_token_in_text_is_no_picture(opened, caplog):
+def test_the_models_own_image_token_in_text_is_no_image(opened, caplog):
     assert len(opened([{"prompt": "Q", "image": A}, {"prompt": "What does <image> mean?"}])) == 1
     assert "holds the model's image token" in caplog.text
 
@@ -156,15 +156,15 @@ def test_a_runs_fingerprint_follows_the_files_of_its_images(tiny_vlm, tmp_path):
             IMAGES
         ]
 
-    assert found(A) == found(A) != found(picture(2))
+    assert found(A) == found(A) != found(random_image(2))
 
 
-def test_rows_differ_by_their_pictures(opened):
-    rows = [{"prompt": "Q", "image": picture(seed)} for seed in range(10)]
+def test_rows_differ_by_their_images(opened):
+    rows = [{"prompt": "Q", "image": random_image(seed)} for seed in range(10)]
     assert len(opened(rows, **{"data.holdout": 0.3})) == 7
 
 
-def test_a_groups_picture_is_stored_once_and_survives_a_checkpoint(opened, tmp_path):
+def test_a_groups_image_is_stored_once_and_survives_a_checkpoint(opened, tmp_path):
     noise = PIL.Image.fromarray(np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8))
     [prompt] = opened([{"prompt": "Q", "image": as_file(noise)}])
     completion = Completion(np.int32([7]), np.float32([-1]), np.ones(1, bool), images=(read_image(B),))
@@ -177,19 +177,19 @@ def test_a_groups_picture_is_stored_once_and_survives_a_checkpoint(opened, tmp_p
     assert loaded.completions[0].images == completion.images
 
 
-def test_the_built_in_task_is_balanced_and_its_test_pictures_are_new():
+def test_the_built_in_task_is_balanced_and_its_test_images_are_new():
     train, test = map(counting_rows, ("train", "test"))
     assert np.bincount([int(row["answer"]) for row in test]).tolist() == [0, *[len(test) // MOST] * MOST]
     assert not {row["image"] for row in train} & {row["image"] for row in test}
 
 
-def test_a_reply_cannot_hold_a_picture(opened):
+def test_a_reply_cannot_hold_an_image(opened):
     with pytest.raises(UserError, match=r"row 1: .*images outside replies"):
         opened([{"messages": [turn("user", "Draw."), turn("assistant", A)]}], algo="sft")
 
 
 @pytest.mark.parametrize("question", ["Q", "<image>Q"])
-def test_a_prompt_template_that_names_only_columns_keeps_the_picture(opened, question):
+def test_a_prompt_template_that_names_only_columns_keeps_the_image(opened, question):
     [templated] = opened(
         [{"question": question, "unit": "!", "image": A}], **{"data.prompt_template": "{question}{unit}"}
     )
@@ -204,12 +204,12 @@ def test_text_alone_is_read_as_if_the_tower_were_off(opened, tiny_vlm, tmp_path)
 
 
 @pytest.mark.parametrize(("family", "tower"), [("idefics3", "auto"), ("gemma3", "off")])
-def test_a_stream_may_bring_pictures_to_a_model_that_takes_them(tiny_vlm, family, tower):
+def test_a_stream_may_bring_images_to_a_model_that_takes_them(tiny_vlm, family, tower):
     config = rayrl.load_config(None, {"algo": "sft", "model.name": tiny_vlm(family)})
     assert prepare(config, dataset=lambda: iter([{"prompt": "Q", "response": "A"}])).config.model.vision_tower == tower
 
 
-def test_a_run_that_began_without_pictures_goes_on_so(tmp_path):
+def test_a_run_that_began_without_images_goes_on_so(tmp_path):
     config = rayrl.load_config(None, {"output_dir": str(tmp_path)})
     for model, tower in (({}, "off"), ({"vision_tower": "off"}, "off"), ({"vision_tower": "auto"}, "auto")):
         (tmp_path / "run.json").write_text(json.dumps({"finished": True, "options": {"model": model}}))

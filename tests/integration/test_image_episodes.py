@@ -1,4 +1,4 @@
-"""Pictures that tools, environments and agents bring: each call's are those that the learner is given for it."""
+"""Images that tools, environments and agents bring: each call's are those that the learner is given for it."""
 
 import asyncio
 import base64
@@ -14,9 +14,9 @@ from rayrl.learners.sample import Sample
 from rayrl.models.vision import ImageIds
 from rayrl.records import deal
 from tests.integration.episodes import one_episode, running, scripted
-from tests.tiny_vision import as_file, picture
+from tests.tiny_vision import as_file, random_image
 
-A, B, C = picture(0), picture(1), picture(2)
+A, B, C = random_image(0), random_image(1), random_image(2)
 ROWS = [{"prompt": "Look.", "image": A, "answer": "1"}]
 CALL = '<tool_call>\n{"name": "zoom", "arguments": {}}\n</tool_call>'
 

@@ -1,4 +1,4 @@
-"""From rows with pictures to the update, against transformers' own processor and model in float64."""
+"""From rows with images to the update, against transformers' own processor and model in float64."""
 
 import asyncio
 import copy
@@ -27,9 +27,9 @@ from rayrl.records import RolloutRequest, StepSettings
 from tests import reference
 from tests.integration.learner_cases import LR, OFF_POLICY, make_config, own_share, train_step, weights_of
 from tests.integration.test_gradients import BACKENDS
-from tests.tiny_vision import IMAGE_ID, picture, plain_vlm, reply_logprobs, sampled_logprobs, turn
+from tests.tiny_vision import IMAGE_ID, plain_vlm, random_image, reply_logprobs, sampled_logprobs, turn
 
-A, B, C = picture(0), picture(1), picture(2, (20, 50))
+A, B, C = random_image(0), random_image(1), random_image(2, (20, 50))
 OPENINGS = [
     [turn("user", A, "What is it?")],
     [turn("user", B, "What is it?")],  # the same tokens
@@ -54,7 +54,7 @@ def prepared(folder, algo, options=None, rows=None):
 
 
 def _step(config, groups, rates, packs=True):
-    """On a rank: as `train_step`, with the number of pictures that were encoded."""
+    """On a rank: as `train_step`, with the number of images that were encoded."""
     check = passes.ForwardPass._try_packing
     with (
         patch.object(tower, "encode", wraps=tower.encode) as encode,
@@ -92,7 +92,7 @@ def check(ranks, folder, algo, options, rates=(LR,), packs=True, tolerance=1e-5)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(rank_pool, tiny_vlm, family):
-    assert check(rank_pool(1, CPU), tiny_vlm(family), "sft", BACKENDS["zero0"]) == 3  # each picture once
+    assert check(rank_pool(1, CPU), tiny_vlm(family), "sft", BACKENDS["zero0"]) == 3  # each image once
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
@@ -112,12 +112,12 @@ def test_padded(rank_pool, tiny_vlm, family):
         ("qwen3_5", "sft", {**BACKENDS["zero2"], "learner.sequence_parallel": 2}),
     ],
 )
-def test_two_ranks_of_which_one_may_have_no_picture(rank_pool, tiny_vlm, family, algo, options):
+def test_two_ranks_of_which_one_may_have_no_image(rank_pool, tiny_vlm, family, algo, options):
     options = options | {"learner.micro_batch_tokens": 30, "learner.passes_per_step": 2}
     check(rank_pool(2, CPU), tiny_vlm(family), algo, options, rates=(0.05, LR))
 
 
-def test_a_frozen_tower_encodes_a_picture_once_in_a_step(rank_pool, tiny_vlm):
+def test_a_frozen_tower_encodes_an_image_once_in_a_step(rank_pool, tiny_vlm):
     options = {**OFF_POLICY, **LORA, **BACKENDS["zero0"], "learner.micro_batch_tokens": 30}
     [(_, num_encoded)] = rank_pool(1, CPU).run(_step, *prepared(tiny_vlm(), "dpo", options), (0.0,) * 4)
     assert num_encoded == 3
@@ -130,7 +130,7 @@ def _columns(config, groups):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_same_text_with_another_picture_is_another_sample_to_every_model(rank_pool, tiny_vlm, family):
+def test_the_same_text_with_another_image_is_another_sample_to_every_model(rank_pool, tiny_vlm, family):
     _, groups = prepared(folder := tiny_vlm(family), "sft")
     assert groups[0].prompt.token_ids == groups[1].prompt.token_ids
     options = {"loss.kl_coeff": 0.1, "loss.distill_coeff": 0.1, "teacher.name": folder}

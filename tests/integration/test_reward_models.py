@@ -8,9 +8,9 @@ from transformers import AutoModelForSequenceClassification
 
 from rayrl.actors.reward.scorer import Batcher
 from rayrl.errors import UserError
-from rayrl.rewards.questions import in_both_orders
+from rayrl.rewards.judge_inputs import in_both_orders
 from rayrl.rewards.results import Score
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.unit.rewards.scoring import group, summaries
 
@@ -88,7 +88,7 @@ def test_waiting_groups_share_a_batch_and_fail_alone(texts, sizes):
 
     async def main():
         batcher = Batcher(score)
-        return await asyncio.gather(*(batcher.score(Group("", "", 0, "", {}, [t], [], [], 1)) for t in texts))
+        return await asyncio.gather(*(batcher.score(GroupView("", "", 0, "", {}, [t], [], [], 1)) for t in texts))
 
     values = [getattr(outcome, "value", None) for [outcome] in asyncio.run(main())]
     assert (values, seen) == ([1 / int(text) if int(text) else None for text in texts], sizes)

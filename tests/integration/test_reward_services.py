@@ -13,7 +13,7 @@ import pytest
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
 from rayrl.rewards import prepare_rewards
-from rayrl.rewards.posting import LONGEST_PAUSE, MAX_REDIRECTS, QUOTED_CHARS, Rejected, Service
+from rayrl.rewards.http_client import LONGEST_PAUSE, MAX_REDIRECTS, QUOTED_CHARS, Rejected, Service
 from tests.integration.episodes import one_episode
 from tests.unit.rewards.scoring import group, summaries
 

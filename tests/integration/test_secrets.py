@@ -26,7 +26,7 @@ from rayrl.sessions import wiring
 from rayrl.storage import path_of
 from tests.integration.commands import Command, last_step, rayrl, read_jsonl
 from tests.integration.episodes import ROWS, one_episode, scripted
-from tests.tiny_vision import as_file, picture
+from tests.tiny_vision import as_file, random_image
 
 PLACES = ["option", "query", "login", "data", "variable", "hub", "source", "module"]
 KEYS = {place: f"made-up-{place}-{number:04}" for number, place in enumerate(PLACES, 7301)}
@@ -179,8 +179,8 @@ class Gallery:
 
 def test_an_image_in_a_store_is_read_by_the_actor(tiny_vlm):
     """Only the actor's process can reach this store, as only it has a real one's keys."""
-    path_of("memory://gallery/a.png").write_bytes(as_file(picture(1)))
-    rows = [{"prompt": "Look.", "image": picture(0)}]
+    path_of("memory://gallery/a.png").write_bytes(as_file(random_image(1)))
+    rows = [{"prompt": "Look.", "image": random_image(0)}]
     replies = iter(["No", "Done"])
     found = one_episode(tiny_vlm(), lambda request: next(replies), rows=rows, environment=Gallery)
     assert not found.episode.failed and len(found.completion.images) == 1

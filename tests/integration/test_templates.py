@@ -18,7 +18,7 @@ from rayrl.config.data import DataConfig
 from rayrl.data import open_data
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
-from rayrl.models.spans import Conversation
+from rayrl.models.spans import TemplatedConversation
 from rayrl.models.turn_ends import ASKING, TOOL, calling, common_start
 from rayrl.records import Completion
 from rayrl.rewards import math_answer
@@ -188,7 +188,7 @@ def test_reasoning_is_trained_as_written_and_rewards_get_the_text_without_it(fil
     chat = chat_for(file)
     messages = [turn("user", "Is <think> a tag?"), turn("assistant", SAID, reasoning_content=WHY)]
     try:
-        ((text, spans),) = Conversation(chat, messages, {}).sequences([False, True])
+        ((text, spans),) = TemplatedConversation(chat, messages, {}).sequences([False, True])
     except Unusable as error:
         assert re.match(THINKING_OFF, file.stem) and "leaves out the reasoning" in str(error)
         return
@@ -219,7 +219,9 @@ def test_each_turn_is_trained_once_after_the_reasoning_that_its_prompt_has(file)
         if arguments and not (chat.ends.writes_tools and written_call(chat)):
             continue
         try:
-            sequences = Conversation(chat, messages, arguments).sequences([m["role"] == "assistant" for m in messages])
+            sequences = TemplatedConversation(chat, messages, arguments).sequences(
+                [m["role"] == "assistant" for m in messages]
+            )
         except Unusable:
             assert re.match(NO_SFT if name == "chat" else f"{NO_SFT}|{NO_REASONING}|{NO_TEXT}", file.stem), name
             continue
@@ -289,7 +291,7 @@ def test_a_reply_with_reasoning_text_and_calls_reads_back_as_the_template_writes
         if re.match(NO_SFT, file.stem):
             reply = why + written_reply(chat, message)[1].partition(why)[2]
         else:
-            ((text, _),) = Conversation(chat, messages, arguments).sequences([False, True])
+            ((text, _),) = TemplatedConversation(chat, messages, arguments).sequences([False, True])
             reply = text[common_start(text, question.text) :].rstrip()
         heard = dialogue.hear(question, as_sampled(chat, reply), [TYPED_TOOL], 0)
         assert [call["function"] for call in heard.turn.message["tool_calls"]] == wanted and not heard.turn.bad_calls

@@ -17,7 +17,7 @@ from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import RunError, UserError
 from rayrl.monitoring.report import write_report
 from rayrl.prepare.network import require_private
-from rayrl.redaction import LEFT_OUT, Screen, differ, mask, mask_data, mask_source, without_secrets
+from rayrl.redaction import LEFT_OUT, SecretScreen, differ, mask, mask_data, mask_source, without_secrets
 from rayrl.redaction.known import KNOWN, Known
 from rayrl.rewards import shipping
 from rayrl.rewards.code import code_of
@@ -152,7 +152,7 @@ def test_a_password_of_plain_words_garbles_no_data(monkeypatch, password):
     monkeypatch.setenv("PGPASSWORD", password)
     redaction.learn()
     text = f"/home/{password}/a.jsonl"
-    assert without_secrets(text) == mask_data(text) == Screen("", {}).text(text) == text != mask(text)
+    assert without_secrets(text) == mask_data(text) == SecretScreen("", {}).text(text) == text != mask(text)
 
 
 @pytest.mark.parametrize(
@@ -188,11 +188,11 @@ def test_the_model_reads_data_as_it_is():
         "Use postgres://user:password@localhost/db, api_key='your-key-here' or AKIAIOSFODNN7EXAMPLE, with "
         f"sk-{'x' * 40}1. Next: https://shop.invalid/?page_token={RANDOM}&code=US. {{'access_token': '{RANDOM}'}}"
     )
-    screen = Screen(f"Is {SHAPED[0]} a key?", {"file": SHAPED[1]})
+    screen = SecretScreen(f"Is {SHAPED[0]} a key?", {"file": SHAPED[1]})
     screen.allow(f"I would try {SHAPED[2]}.")
     assert screen.text(text := " ".join([manual, *SHAPED[:3]])) == text
     assert screen.text(f"{SHAPED[3]} in url: /v1?api_key={RANDOM[::-1]}") == "*** in url: /v1?api_key=***"
-    assert Screen("", {}, is_on=False).text(SHAPED[0]) == SHAPED[0]
+    assert SecretScreen("", {}, is_on=False).text(SHAPED[0]) == SHAPED[0]
 
 
 @pytest.mark.parametrize(
@@ -210,14 +210,14 @@ def test_the_model_reads_data_as_it_is():
 def test_what_may_as_well_be_an_id_is_kept_from_files_but_not_from_the_model(line, value, is_read):
     redaction.learn_source(line.format(value))
     assert mask(value) == mask_data(value) == "***"
-    assert Screen("", {}).text(value) == (value if is_read else "***")
+    assert SecretScreen("", {}).text(value) == (value if is_read else "***")
 
 
 def test_the_model_reads_an_options_id_and_the_ordinary_lines_of_a_credential(monkeypatch):
     monkeypatch.setenv("GOOGLE_CREDENTIALS", json.dumps({"type": "service_account", "private_key": KEY}, indent=1))
     redaction.learn(as_kwargs({"target": UUID, "issue_key": "PROJ-1234"}))
     text = f'{UUID} PROJ-1234 "type": "service_account", '
-    assert Screen("", {}).text(text + KEY) == text + "***"
+    assert SecretScreen("", {}).text(text + KEY) == text + "***"
 
 
 def test_a_run_does_not_inherit_an_earlier_ones_secrets():
@@ -238,8 +238,8 @@ def test_an_agents_calls_and_schemas_are_masked_too():
         return {"content": "", "reasoning": key, "tool_calls": [{"function": {"arguments": {"key": key, "n": 1}}}]}
 
     redaction.remember(KEY)
-    assert Screen("", {}).messages([message(KEY)]) == [message("***")]
-    assert Screen("", {}).nested({"tools": [{"default": KEY}]}) == {"tools": [{"default": "***"}]}
+    assert SecretScreen("", {}).messages([message(KEY)]) == [message("***")]
+    assert SecretScreen("", {}).nested({"tools": [{"default": KEY}]}) == {"tools": [{"default": "***"}]}
 
 
 def test_only_the_tokens_of_a_secret_change():
@@ -252,7 +252,7 @@ def test_only_the_tokens_of_a_secret_change():
 
     redaction.remember(KEY)
     ids = ["H", "i", *Pairs().encode(f" {KEY}, {KEY}"), "!", "!"]
-    read = Screen("", {}).tokens(ids, Pairs())
+    read = SecretScreen("", {}).tokens(ids, Pairs())
     assert "".join(read) == "Hi ***, ***!!" and read[:2] + read[-2:] == ["H", "i", "!", "!"]
 
 

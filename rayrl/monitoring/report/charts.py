@@ -13,7 +13,7 @@ from rayrl.monitoring.progress import format_duration
 LEFT, RIGHT, TOP, BOTTOM = 52, 404, 8, 176  # the plot's edges in a view box of 420 x 200
 MAX_POINTS = 200
 
-Unit = Literal["number", "share", "step", "seconds"]
+ValueFormat = Literal["number", "share", "step", "seconds"]
 Array = NDArray[np.float64]
 
 
@@ -44,7 +44,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def format_value(value: float, unit: Unit) -> str:
+def format_value(value: float, unit: ValueFormat) -> str:
     if unit == "share":
         return f"{100 * value:.3g}%"
     if unit == "seconds":
@@ -62,7 +62,9 @@ def thin(x: Array, y: Array) -> tuple[Array, Array]:
     return np.add.reduceat(x, edges[:-1]) / np.diff(edges), np.add.reduceat(y, edges[:-1]) / np.diff(edges)
 
 
-def make_chart(title: str, series: Sequence[Series], unit: Unit = "number", x_unit: Unit = "step") -> Chart | None:
+def make_chart(
+    title: str, series: Sequence[Series], unit: ValueFormat = "number", x_unit: ValueFormat = "step"
+) -> Chart | None:
     """None if no series has a point."""
     drawn, floor = [], np.zeros(1)
     for one in series:
@@ -98,7 +100,7 @@ def _scale(low: float, high: float, start: float, end: float) -> Callable[[float
     return lambda value: round(float(start + (value - low) / (high - low) * (end - start)), 1)
 
 
-def _ticks(low: float, high: float, unit: Unit) -> list[float]:
+def _ticks(low: float, high: float, unit: ValueFormat) -> list[float]:
     """Two to seven round values that enclose the range."""
     if math.isclose(low, high, rel_tol=1e-3, abs_tol=1e-30):
         low, high = min(0, 2 * low), max(0, 2 * high) if low else 1

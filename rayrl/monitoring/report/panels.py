@@ -10,14 +10,14 @@ import numpy as np
 from rayrl.algorithms import ALGORITHMS
 from rayrl.runs.jsonl import Row
 
-from .charts import Chart, Series, Unit, format_value, make_chart
-from .reading import Run
+from .charts import Chart, Series, ValueFormat, format_value, make_chart
+from .reading import LoggedRun
 
 _NUM_COLORS = 8
 _MAX_TURNS = 24  # messages of an episode on the page
 
 # Title, unit and metric. One that a run lacks is left out.
-_LEARNING: list[tuple[str, Unit, str]] = [
+_LEARNING: list[tuple[str, ValueFormat, str]] = [
     ("Evaluation accuracy", "share", "eval/accuracy"),
     ("Reward", "number", "reward/mean"),
     ("Evaluation loss", "number", "eval/loss"),
@@ -25,14 +25,14 @@ _LEARNING: list[tuple[str, Unit, str]] = [
     ("KL to the teacher", "number", "policy/teacher_kl"),
 ]
 # Metrics with a user's name between a prefix and a suffix.
-_BY_NAME: list[tuple[str, Unit, str, str]] = [
+_BY_NAME: list[tuple[str, ValueFormat, str, str]] = [
     ("Accuracy by evaluation set", "share", "eval/", "/accuracy"),
     ("Evaluation by function", "number", "eval/by_function/", ""),
     ("Reward by data source", "number", "reward/by_source/", ""),
     ("Reward by function", "number", "reward/by_function/", ""),
 ]
 _AS_SCORE = {"Evaluation accuracy": "Evaluation score", "Accuracy by evaluation set": "Score by evaluation set"}
-_HEALTH: list[tuple[str, Unit, dict[str, str]]] = [
+_HEALTH: list[tuple[str, ValueFormat, dict[str, str]]] = [
     ("Loss", "number", {"train/loss": ""}),
     ("Entropy", "number", {"policy/entropy": ""}),
     ("Completion length, tokens", "number", {"sampling/mean_length": "training", "eval/mean_length": "evaluation"}),
@@ -107,7 +107,7 @@ def _text_of(message: Row) -> str:
     return "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
 
 
-def figures(run: Run) -> Iterator[tuple[str, str]]:
+def figures(run: LoggedRun) -> Iterator[tuple[str, str]]:
     """The headline numbers of a run."""
     for title, unit, metric in _as_scores_unless_accuracies(_LEARNING, [run]):
         if len(values := run.values(metric)):
@@ -125,7 +125,7 @@ def figures(run: Run) -> Iterator[tuple[str, str]]:
         yield "Restarts", f"{restarts:.0f}"
 
 
-def learning_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
+def learning_charts(runs: Sequence[LoggedRun]) -> Iterator[Chart | None]:
     for title, unit, metric in _as_scores_unless_accuracies(_LEARNING, runs):
         yield make_chart(title, _overlay(runs, {metric: ""}), unit)
         yield make_chart(title, _overlay(runs, {metric: ""}, "time/elapsed"), unit, "seconds")
@@ -148,7 +148,7 @@ def learning_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
                 yield make_chart(_titled(title, run, runs), series, unit)
 
 
-def fate_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
+def fate_charts(runs: Sequence[LoggedRun]) -> Iterator[Chart | None]:
     for run in runs:
         if ALGORITHMS.get(run.options["algo"], ALGORITHMS["dapo"]).scores != "compared":
             continue
@@ -168,12 +168,12 @@ def fate_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
     yield make_chart("Groups", _overlay(runs, counts))
 
 
-def health_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
+def health_charts(runs: Sequence[LoggedRun]) -> Iterator[Chart | None]:
     for title, unit, metrics in _HEALTH:
         yield make_chart(title, _overlay(runs, metrics), unit)
 
 
-def time_split(run: Run) -> TimeSplit | None:
+def time_split(run: LoggedRun) -> TimeSplit | None:
     """Where the wall time went, as the learners saw it."""
     seconds = {phase: run.total(f"time/{phase}") for phase in _PHASES}
     steps = run.total("time/step")
@@ -190,15 +190,15 @@ def time_split(run: Run) -> TimeSplit | None:
     return TimeSplit(parts, {who: run.total(name) / steps for who, name in idle.items() if name in run.columns})
 
 
-def option_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
+def option_rows(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
     """Each option with its value in each run; of several runs, only the options in which they differ."""
     names = dict.fromkeys(name for run in runs for name in run.options)
     rows = {name: [json.dumps(run.options.get(name), ensure_ascii=False) for run in runs] for name in names}
     return {name: values for name, values in rows.items() if len(runs) == 1 or len(set(values)) > 1}
 
 
-def _as_scores_unless_accuracies(entries: Sequence[Any], runs: Sequence[Run]) -> Sequence[Any]:
-    def is_accuracy(run: Run) -> bool:
+def _as_scores_unless_accuracies(entries: Sequence[Any], runs: Sequence[LoggedRun]) -> Sequence[Any]:
+    def is_accuracy(run: LoggedRun) -> bool:
         scores, flags = run.values("eval/accuracy"), (name for name in run.columns if name.endswith("/is_percentage"))
         return bool(((scores >= 0) & (scores <= 1)).all()) and all(run.values(name).all() for name in flags)
 
@@ -210,7 +210,7 @@ def _as_scores_unless_accuracies(entries: Sequence[Any], runs: Sequence[Run]) ->
     ]
 
 
-def _overlay(runs: Sequence[Run], metrics: dict[str, str], x: str = "step") -> list[Series]:
+def _overlay(runs: Sequence[LoggedRun], metrics: dict[str, str], x: str = "step") -> list[Series]:
     """Several runs differ in colour and their metrics in dashes; the metrics of one run differ in colour."""
     if len(runs) == 1:
         return [
@@ -224,5 +224,5 @@ def _overlay(runs: Sequence[Run], metrics: dict[str, str], x: str = "step") -> l
     ]
 
 
-def _titled(title: str, run: Run, runs: Sequence[Run]) -> str:
+def _titled(title: str, run: LoggedRun, runs: Sequence[LoggedRun]) -> str:
     return title if len(runs) == 1 else f"{title}: {run.name}"

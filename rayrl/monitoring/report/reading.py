@@ -16,7 +16,7 @@ from rayrl.runs.resuming import read_status
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     name: str
     finished: bool
     options: dict[str, Any]  # by dotted name
@@ -36,7 +36,7 @@ class Run:
         return float(self.values(metric).sum())
 
 
-def read_run(path: Path, name: str, max_samples: int) -> Run:
+def read_run(path: Path, name: str, max_samples: int) -> LoggedRun:
     status = read_status(path)
     if status is None:
         raise UserError(f"{path} is not a run's folder: it has no run.json. Give the output_dir of a run.")
@@ -53,4 +53,4 @@ def read_run(path: Path, name: str, max_samples: int) -> Run:
 
     advice = list(read_rows(path / "advice.jsonl"))
     samples = spread_rows(path / "samples.jsonl", max_samples)
-    return Run(name, status["finished"], options, num_rows, columns, advice, samples)
+    return LoggedRun(name, status["finished"], options, num_rows, columns, advice, samples)

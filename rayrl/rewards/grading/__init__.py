@@ -1,1 +1,1 @@
-"""The parts of `math_answer`: `finding` takes the answers out of a text, and `equality` compares them."""
+"""The parts of `math_answer`: `extraction` takes the answers out of a text, and `equality` compares them."""

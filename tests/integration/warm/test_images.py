@@ -1,4 +1,4 @@
-"""Whole runs on pictures."""
+"""Whole runs on images."""
 
 import shutil
 
@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import rayrl
 from rayrl.runs.jsonl import read_rows
 from tests.integration.warm import runs
-from tests.tiny_vision import HAS_TORCHVISION, IMAGE_ID, as_file, picture, plain_vlm
+from tests.tiny_vision import HAS_TORCHVISION, IMAGE_ID, as_file, plain_vlm, random_image
 
 # Engines never sample the image token, to which a random model gives 1 / 320. A real one gives it nothing.
 GAP = 0.01
 ROWS = [
-    {"prompt": "<image> or <image>?", "images": [picture(row), as_file(picture(-row % 7, (20, 50)), "JPEG")]}
+    {"prompt": "<image> or <image>?", "images": [random_image(row), as_file(random_image(-row % 7, (20, 50)), "JPEG")]}
     if row % 3
     else {"prompt": f"Only text, {row}.", "images": None}
     for row in range(24)
@@ -67,15 +67,15 @@ def test_text_alone_syncs_a_model_with_a_tower(tiny_vlm, tmp_path, family):
 class Gallery:
     def reset(self, level):
         self.seen = level
-        return [picture(level), "What now?"]
+        return [random_image(level), "What now?"]
 
     def step(self, action):
         self.seen += 1
-        return picture(self.seen, (20, 50)), len(action) % 2, False
+        return random_image(self.seen, (20, 50)), len(action) % 2, False
 
 
 @pytest.mark.slow
-def test_observations_are_pictures_and_a_run_resumes_as_if_unbroken(tiny_vlm, tmp_path):
+def test_observations_are_images_and_a_run_resumes_as_if_unbroken(tiny_vlm, tmp_path):
     def fail(step, metrics):
         if step == 1:
             raise rayrl.RunError("broken off")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from rayrl.agents.call_form import MAX_REPEATS, written_call
 from rayrl.agents.calls import choose_parser, make_parser
 from rayrl.agents.dialogue import Dialogue
-from rayrl.agents.link import Report, Turn
+from rayrl.agents.link import EpisodeResult, Turn
 from rayrl.agents.spec import load_tools
 from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.agents.writing import Writer
@@ -23,7 +23,7 @@ from rayrl.data import open_data
 from rayrl.errors import Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.models.reasoning import without_reasoning
-from rayrl.models.spans import Conversation
+from rayrl.models.spans import TemplatedConversation
 from rayrl.models.turn_ends import TAG
 from rayrl.records import Completion
 from tests.tiny import tiny_tokenizer
@@ -350,7 +350,7 @@ def test_a_path_and_an_enum_are_described_and_given_as_such():
     assert properties["mode"]["enum"] == ["r", "w"] and properties["others"]["items"]["type"] == "string"
     call = {"id": "1", "function": {"name": "look", "arguments": {"path": "a.py", "mode": "w", "others": ["b.c"]}}}
     with asyncio.Runner() as runner:
-        (result,) = answer_calls(Turn({"tool_calls": [call]}, ""), {"look": Tool(look, {})}, runner, Report())
+        (result,) = answer_calls(Turn({"tool_calls": [call]}, ""), {"look": Tool(look, {})}, runner, EpisodeResult())
     assert result["content"] == ".py WRITE b"
 
 
@@ -449,14 +449,14 @@ ASKED, TOOLS = turn("user", "Q"), {"tools": [schema_of(note)]}
     ],
 )
 def test_what_a_template_leaves_out_is_refused(source, messages, arguments, lost):
-    conversation = Conversation(chat_of(source), messages, arguments)
+    conversation = TemplatedConversation(chat_of(source), messages, arguments)
     with pytest.raises(Unusable, match=rf"leaves out {lost}.*data\.chat_template"):
         conversation.as_prompt() if messages[-1] is ASKED else conversation.sequences([False, True])
 
 
 def test_tools_that_a_message_describes_need_no_template():
     messages = [turn("system", json.dumps(TOOLS)), ASKED]
-    assert "Saves a note" in Conversation(chat_of(template(before="")), messages, TOOLS).as_prompt()
+    assert "Saves a note" in TemplatedConversation(chat_of(template(before="")), messages, TOOLS).as_prompt()
 
 
 def test_an_episodes_turn_that_the_template_leaves_out_is_refused():
@@ -470,8 +470,8 @@ def test_a_template_may_list_only_tools_names_and_leave_the_only_tool_unnamed_in
     chat = chat_of(template("{{ m.content }}" + calls, before=LISTS_TOOLS.replace("description", "name")))
     call = {"type": "function", "function": {"name": "note", "arguments": {"text": "a"}}}
     messages = [turn("user", "Hi"), turn("assistant", tool_calls=[call])]
-    ((text, [(start, end)]),) = Conversation(chat, messages, {"tools": [NOTE]}).sequences([False, True])
+    ((text, [(start, end)]),) = TemplatedConversation(chat, messages, {"tools": [NOTE]}).sequences([False, True])
     assert text.startswith("note") and text[start:end] == '{"text": "a"}</s>'
     other = {"type": "function", "function": NOTE["function"] | {"name": "erase"}}
     with pytest.raises(Unusable, match="a tool call's name"):
-        Conversation(chat, messages, {"tools": [NOTE, other]}).sequences([False, True])
+        TemplatedConversation(chat, messages, {"tools": [NOTE, other]}).sequences([False, True])

@@ -8,11 +8,11 @@ from rayrl.rewards import rules
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Score
 from rayrl.rewards.signatures import find_style
-from rayrl.rewards.view import Group
+from rayrl.rewards.view import GroupView
 
 CHAT = [{"role": "user", "content": "Q"}]
 COLUMNS = {"answer": "so #### 4", "pair": (1, None), "data_source": "gsm8k", "extra_info": {"k": 1}}
-GROUP = Group("Q", "<u>Q<a>", "4", "train", COLUMNS, ["4", "5"], [[8, 2], [9]], [False, True], 20)
+GROUP = GroupView("Q", "<u>Q<a>", "4", "train", COLUMNS, ["4", "5"], [[8, 2], [9]], [False, True], 20)
 
 
 def call(function, group=GROUP, style=None, timeout=10):

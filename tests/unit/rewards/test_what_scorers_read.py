@@ -14,8 +14,8 @@ from rayrl.errors import UserError
 from rayrl.models.scored_text import transcript_turns
 from rayrl.records import RolloutGroup
 from rayrl.rewards.groups import group_of
+from rayrl.rewards.judge_inputs import for_judge
 from rayrl.rewards.models import ModelJudge, RewardModel
-from rayrl.rewards.questions import for_judge
 from rayrl.rewards.results import Failure
 from rayrl.rewards.tournament import read_winners
 from rayrl.rewards.view import Exchange

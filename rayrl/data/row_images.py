@@ -1,4 +1,4 @@
-"""Puts a row's pictures into its messages, as TRL, verl and OpenRLHF each mean them. No picture is opened yet."""
+"""Puts a row's images into its messages, as TRL, verl and OpenRLHF each mean them. No image is opened yet."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from .messages import parsed
 
 
 class UnreadImage:
-    """As the row holds it. Its `repr` is the same for the same picture, so prompts can be compared as text."""
+    """As the row holds it. Its `repr` is the same for the same image, so prompts can be compared as text."""
 
     def __init__(self, given: Any, where: str) -> None:
         self._given, self._where = unwrapped(given), where
@@ -39,17 +39,17 @@ class UnreadImage:
 
 
 def listed(cell: Any, where: str) -> list[Any]:
-    """The pictures in a cell, which may hold one, a list, or a list as text."""
+    """The images in a cell, which may hold one, a list, or a list as text."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         cell = parsed(cell, f"{where}: the images")
     is_list = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
     return [each for each in (cell if is_list else [cell]) if unwrapped(each) is not None]
 
 
-def with_pictures(
+def with_images(
     prompt: str | Messages, responses: Sequence[str | Messages], cell: Any, has_column: bool, where: str
 ) -> dict[str, Any]:
-    """The row's `prompt` and `responses`, if it has pictures. Those of its column fill the parts and tags that lack
+    """The row's `prompt` and `responses`, if it has images. Those of its column fill the parts and tags that lack
     one or, if there are none, lead the first user message."""
     pool = listed(cell, where)
     opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Any
 from rayrl.models.scored_text import Messages, text_of_turn
 
 if TYPE_CHECKING:
-    from .view import Group
+    from .view import GroupView
 
 Content = str | Messages
 
 
-def prompt_as_read(group: Group, index: int = 0) -> Content:
+def prompt_as_read(group: GroupView, index: int = 0) -> Content:
     """With the system prompt and `data.prompt_template` applied. Text if the policy read no conversation."""
     if group.episodes:
         return group.episodes[index].messages[: group.episodes[index].num_opening]
     return group.prompt_messages or group.prompt_text
 
 
-def replies_of(group: Group, index: int) -> Messages:
+def replies_of(group: GroupView, index: int) -> Messages:
     """All that follows the prompt: in an episode, also what tools and the environment said."""
     if group.episodes:
         return group.episodes[index].messages[group.episodes[index].num_opening :]
     return [{"role": "assistant", "content": group.completions[index]}]
 
 
-def rendered_prompt(group: Group, index: int) -> str:
+def rendered_prompt(group: GroupView, index: int) -> str:
     """The row's prompt as it was rendered, unless an environment or agent asked something else."""
     opening = prompt_as_read(group, index)
     if not group.episodes or isinstance(opening, str) or opening == group.prompt_messages:
@@ -37,13 +37,13 @@ def rendered_prompt(group: Group, index: int) -> str:
     return group.prompt_text if all(text in group.prompt_text for text in asked) else as_text(opening).rstrip() + "\n"
 
 
-def raw_query(group: Group, index: int) -> str:
+def raw_query(group: GroupView, index: int) -> str:
     """The prompt and all that followed it. A single reply keeps its special tokens."""
     replies, raw = replies_of(group, index), (group.raw_completions or group.completions)[index]
     return rendered_prompt(group, index) + (as_text(replies) if len(replies) > 1 else raw)
 
 
-def for_judge(group: Group, judge: Any) -> Group:
+def for_judge(group: GroupView, judge: Any) -> GroupView:
     """The group with the prompt that the policy read. A user's judge gets it as text if the row held text, and the last
     reply of an episode. One that `reads_transcripts` gets the row's tools and whole episodes."""
     prompt = prompt_as_read(group)
@@ -55,7 +55,7 @@ def for_judge(group: Group, judge: Any) -> Group:
     return replace(group, prompt=tools_as_text(group) + as_text(prompt), completions=completions)
 
 
-def tools_as_text(group: Group) -> str:
+def tools_as_text(group: GroupView) -> str:
     tools = (group.template_arguments or {}).get("tools")
     return f"tools: {json.dumps(tools, ensure_ascii=False, default=str)}\n" if tools else ""
 
