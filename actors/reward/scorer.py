@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from rayrl import notices
+from rayrl import notices, user_code
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError
 from rayrl.records import GroupSummary, RolloutGroup, ScoredGroup
-from rayrl.rewards import shipping
 from rayrl.rewards.combining import combine, limit_failure, without_need_of_scores
 from rayrl.rewards.groups import group_of, joined, without_turn_rewards
 from rayrl.rewards.results import Failure, Result, Score, failed
@@ -46,7 +45,7 @@ class Scorer:
         try:
             if self._spec.filter:
                 self._spec.prepare_imports()
-                self._filter = shipping.load(self._spec.filter, self._spec.home)
+                self._filter = user_code.load(self._spec.filter, self._spec.home)
             await self._functions.start()
             for reward in self._spec.where(in_episode=False).rewards:
                 if reward.source is None:
@@ -56,7 +55,8 @@ class Scorer:
             raise
 
     async def score(self, *parts: RolloutGroup, evaluation: bool = False) -> tuple[GroupSummary, ScoredGroup]:
-        """`parts` are completions of one prompt, joined in order. Evaluation has no length penalties and no judge."""
+        """Scores a group, and decides whether to keep it. `parts` are completions of one prompt, joined in order.
+        Evaluation has no length penalties and no judge."""
         rollout = joined(parts)
         prompt = rollout.prompt
         rewards = [each for each in self._spec.in_use(evaluation) if each.applies_to(prompt.source)]
@@ -96,7 +96,7 @@ class Scorer:
         self._models.clear()
 
     async def _outcomes(self, rollout: RolloutGroup, rewards: list[Reward], limit: int) -> dict[Reward, list[Result]]:
-        """No function sees an episode that failed."""
+        """Returns each reward's result for each completion. No function sees an episode that failed."""
         row = f"row {rollout.prompt.id} of {rollout.prompt.source}"
         own = rollout.results or ({},) * len(rollout.completions)
         lost = [results.get(EPISODE) for results in own]
@@ -151,7 +151,8 @@ def _failures(rollout: RolloutGroup, outcomes: dict[Reward, list[Result]]) -> It
 
 
 def _with_limits_as_failures(rollout: RolloutGroup, outcomes: dict[Reward, list[Result]]) -> dict[Reward, list[Result]]:
-    """An agent that reached a limit before it gave a score has failed, unless agents leave the scoring to functions."""
+    """Marks as failed each agent that reached a limit before it gave a score, unless agents leave the scoring to
+    functions."""
     own = next((reward for reward in outcomes if reward.is_own_score), None)
     if own is None:
         return outcomes

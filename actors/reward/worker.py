@@ -6,9 +6,10 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rayrl import user_code
 from rayrl.errors import UserError
-from rayrl.rewards import RewardSpec, shipping
-from rayrl.rewards.calling import Caller
+from rayrl.rewards import RewardSpec
+from rayrl.rewards.calling import Caller, configured
 from rayrl.rewards.grading import formulas
 from rayrl.rewards.results import failed
 from rayrl.rewards.view import GroupView
@@ -20,15 +21,14 @@ READY, STOP_CLOCK, START_CLOCK = "ready", "stop clock", "start clock"
 
 
 def load_callers(spec: RewardSpec, runner: asyncio.Runner) -> dict[str, Caller]:
-    """`runner` is for the worker's whole life, since async clients stay bound to their loop."""
+    """Loads the reward functions, by name. `runner` is for the worker's whole life, since async clients stay bound to
+    their loop."""
     spec.prepare_imports()
     callers = {}
     for reward in spec.rewards:
         if reward.source is not None:
             try:
-                function = shipping.configured(
-                    shipping.load(reward.source, spec.home), spec.kwargs.get(reward.name, {})
-                )
+                function = configured(user_code.load(reward.source, spec.home), spec.kwargs.get(reward.name, {}))
             except UserError:
                 raise
             except Exception as error:

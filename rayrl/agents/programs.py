@@ -9,11 +9,11 @@ from dataclasses import is_dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
+from rayrl import user_code
 from rayrl.errors import LimitReached, UserError
 from rayrl.images import as_parts, images_in
 from rayrl.models.source import load_tokenizer
 from rayrl.records import Messages, Prompt
-from rayrl.rewards import shipping
 from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Failure, Score, failed, read_score
 
@@ -30,7 +30,7 @@ class Program:
 
     def __init__(self, spec: AgentSpec) -> None:
         self._spec, home = spec, spec.rewards.home
-        self._code: Any = spec.source and shipping.load(spec.source, home, spec.own_score or "environment")
+        self._code: Any = spec.source and user_code.load(spec.source, home, spec.own_score or "environment")
         self._tools = dict(
             zip(spec.schemas, (tool for each in spec.tools for tool in load_tools(each, home)), strict=True)
         )

@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from rayrl import notices
+from rayrl import notices, user_code
 from rayrl.errors import UserError
-from rayrl.rewards import RewardSpec, shipping
-from rayrl.rewards.code import Code, code_of
+from rayrl.rewards import RewardSpec
 from rayrl.rewards.results import failed
+from rayrl.user_code import Code, code_of
 
 from . import stand_ins
 from .link import Schema
@@ -74,7 +74,7 @@ def prepare_agent(config: Config, tools: Any = None, environment: Any = None, ag
 
     what, given = ("agent", agent) if environment is None else ("environment", environment)
     source = _source(given, what)
-    found = shipping.load(given, os.getcwd(), what) if isinstance(given, str) else given
+    found = user_code.load(given, os.getcwd(), what) if isinstance(given, str) else given
     code[f"the {what}"] = code_of(found)
     form = _form(found, what)
     if form == "openrlhf" and tools:
@@ -93,7 +93,7 @@ def load_tools(given: Any, home: str) -> list[Callable[..., Any]]:
 
     if isinstance(given, str) and _is_tool_file(given):
         return read_tool_file(given, home)
-    found = shipping.load(given, home, "tool") if isinstance(given, str | bytes) else given
+    found = user_code.load(given, home, "tool") if isinstance(given, str | bytes) else given
     return [as_tool(each) for each in (found if isinstance(found, list | tuple) else [found])]
 
 
@@ -105,7 +105,7 @@ def _source(given: Any, what: str) -> Source:
     if not isinstance(given, str):
         if not (callable(given) or isinstance(given, Mapping) or hasattr(given, "execute")):
             raise UserError(f"The {what} must be a function, a class or the name of one, not {given!r:.80}.")
-        return shipping.pack(given, name_of(given), what)
+        return user_code.pack(given, name_of(given), what)
     if ":" not in given and not (what == "tool" and _is_tool_file(given)):
         hint = (
             f" For an OpenRLHF file that is {given}:AgentExecutor."

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict
 
+from rayrl import user_code
 from rayrl.errors import UserError
-from rayrl.rewards import shipping
 from rayrl.rewards.results import failed
 
 from .link import Schema
@@ -154,7 +154,7 @@ def read_tool_file(name: str, home: str) -> list[Callable[..., Any]]:
     for class_name, config, schema in entries:
         if config.get("type", "native") != "native":
             raise UserError(f"{name}: {class_name} is of the type {config['type']}, and only native tools are run.")
-        tools.append(_built(shipping.load(":".join(class_name.rsplit(".", 1)), home, "tool"), config, schema))
+        tools.append(_built(user_code.load(":".join(class_name.rsplit(".", 1)), home, "tool"), config, schema))
     return tools
 
 

@@ -1,6 +1,6 @@
 """Options of the objective."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
@@ -8,6 +8,15 @@ from rayrl.section import Section
 
 
 class LossConfig(Section):
+    function: str | None = None
+    """A loss in place of the algorithm's: `file.py:name`, `module:name`, or a built-in one such as `cispo_loss`."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of that loss, each as `--loss.kwargs.NAME VALUE`."""
+    advantage: str | None = None
+    """An advantage function in place of the algorithm's: `file.py:name`, `module:name`, or a built-in one such as
+    `leave_one_out`."""
+    advantage_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of that function, each as `--loss.advantage_kwargs.NAME VALUE`."""
     clip_low: float = Field(0.2, ge=0, le=1)
     """The ratio is clipped below at 1 - clip_low. The default depends on `algo`."""
     clip_high: NonNegativeFloat = 0.28

@@ -47,38 +47,41 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     gpu_bytes = read_flag("gpu_memory", PositiveFloat, gpu_memory) * GIB if gpu_memory else local_gpu_bytes()
     resources = _cluster_of(read_flag("gpus", NonNegativeInt, gpus)) if gpus else available_resources()
     has_own_tasks = config.max_steps and (config.agent.environment or config.agent.function)
-    if not (config.data.path or config.data.eval_path or has_own_tasks):
+    if not (config.data.path or config.data.eval_path or has_own_tasks or config.loop):
         raise UserError("There is no data to check: give data.path.")
     ready = prepare(config, starts_here=not gpus, num_stream_rows=ROWS_PER_STREAM)
     config, agent, data = ready.config, ready.agent, ready.data
     try:
-        check_folder(path_of(config.output_dir), ready.recorded, inputs_of(ready, {}))
+        check_folder(path_of(config.output_dir), ready.recorded, inputs_of(ready))
     except UserError as error:
-        if has_folder and config.data.path:
+        if has_folder and (config.data.path or config.loop):
             raise
         notices.FOLDER_WOULD_BE_REFUSED(error=error)
     plan, tokenizer = ready.rewards, data.chat.tokenizer
 
     yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
-    if data.train is None:
+    if config.loop:
+        yield f"The loop {config.loop} imports and takes its options. It is not run here."
+    elif data.train is None:
         yield "With no data.path, this is for `rayrl eval` only."
     for label, surveys in [("Training", data.surveys if config.data.path else []), ("Evaluation", data.eval_surveys)]:
         if surveys:
             yield from _describe_surveys(label, surveys)
     examples = ready.first_rows
-    if ready.objective.head == "value":
+    if examples and ready.objective.head == "value":
         for label, completion in zip(("Chosen", "Rejected"), examples[0].completions, strict=True):
             text = tokenizer.decode([*examples[0].prompt.token_ids, *completion.token_ids[:-1].tolist()])
             yield f"\n{label}, up to the token at which its score is read:\n{_quoted(text)}"
-    elif not agent:
+    elif examples and not agent:
         yield from _describe_example(examples[0], tokenizer)
     if plan:
         chat = Chat.of(config.model, config.data)
         stops = tokenizer.convert_ids_to_tokens(chat.stop_ids)
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
-        if agent:
+        if agent and examples:
             yield from try_episode(agent, chat, examples[0])
-        yield from try_rewards(plan, config, examples, tokenizer, ready.trial_rows)
+        if examples and plan.rewards:
+            yield from try_rewards(plan, config, examples, tokenizer, ready.trial_rows)
 
     placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
     yield f"\n{placement.describe()}"
@@ -86,7 +89,8 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
     if placement.total("GPU") > sum(resources.gpus):
         notices.TOO_FEW_GPUS(needed=placement.total("GPU"), found=sum(resources.gpus))
     if placement.device is GPU:
-        config = with_options(config, model={"dtype": resolved.model.dtype}, data={"max_tokens": data.longest_found})
+        longest = data.longest_found if examples else data.max_row_tokens
+        config = with_options(config, model={"dtype": resolved.model.dtype}, data={"max_tokens": longest})
         yield from describe_memory(config, measure_model(config), placement, gpu_bytes)
     else:
         yield "To plan for a cluster and estimate its memory, add --gpus N --gpu_memory GIB."

@@ -8,6 +8,7 @@ from rayrl.algorithms.critic import ignoring_turns
 from rayrl.algorithms.objective import Objective
 from rayrl.errors import UserError
 from rayrl.records import Distribution
+from rayrl.user_code import portable
 
 from .schema import Config
 
@@ -15,13 +16,25 @@ from .schema import Config
 def objective_of(
     config: Config, advantage: AdvantageFunction | None = None, loss: LossFunction | None = None
 ) -> Objective:
+    """The config's algorithm, with `advantage` and `loss` in place of its own. It can be sent to any actor."""
     algorithm, sampling = ALGORITHMS[config.algo], config.sampling
     if advantage is not None:
         if algorithm.advantage is None:
             raise UserError(f"algo {config.algo} has no advantages, so it cannot take an advantage function.")
         estimator = algorithm.estimator and partial(ignoring_turns, algorithm.estimator)
-        algorithm = replace(algorithm, advantage=advantage, whiten=False, estimator=estimator)
-    if loss is not None:  # a tie is no pair, whatever the loss
-        algorithm = replace(algorithm, loss=loss, scales_with_advantage=algorithm.pairwise, reads_rows=True)
+        algorithm = replace(algorithm, advantage=portable(advantage, "advantage"), whiten=False, estimator=estimator)
     sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)
-    return Objective(algorithm, config.loss, config.longest_completion, sampled if algorithm.online else Distribution())
+    distribution = sampled if algorithm.online else Distribution()
+    objective = Objective(algorithm, config.loss, config.longest_completion, distribution)
+    if loss is None:
+        return objective
+    _check_built_in_loss(loss, config.algo)
+    return objective.with_loss(portable(loss, "loss"))
+
+
+def _check_built_in_loss(loss: LossFunction, algo: str) -> None:
+    """Refuses a loss of pairs under an algorithm of tokens, and the like."""
+    forms = {name: (each.pairwise, each.head) for name, each in ALGORITHMS.items()}
+    owners = [name for name, each in ALGORITHMS.items() if each.loss is loss]
+    if owners and forms[algo] not in map(forms.get, owners):
+        raise UserError(f"The loss {loss.__name__} does not fit the batches of algo {algo}. Use algo {owners[0]}.")

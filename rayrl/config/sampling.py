@@ -1,6 +1,6 @@
 """Options of what is generated for each step."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -12,6 +12,11 @@ class SamplingConfig(Section):
     mode: Literal["off", "resample", "oversample"] = "oversample"
     """`off` trains on flat groups too; `resample` replaces them in whole rounds, `oversample` one by one.
     The default depends on `algo`."""
+    filter: str | None = None
+    """A function that says whether to train on a scored group, as `file.py:name` or `module:name`. It takes the place
+    of the test for zero variance."""
+    filter_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of the filter, each as `--sampling.filter_kwargs.NAME VALUE`."""
     prompts_per_step: PositiveInt = 16
     """Groups trained on in each step; for SFT and DPO, rows."""
     group_size: PositiveInt = 8

@@ -9,7 +9,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from rayrl.algorithms import ALGORITHMS, Algorithm
 from rayrl.algorithms.auxiliary import AuxiliaryModel
 from rayrl.algorithms.options import LossConfig
-from rayrl.algorithms.terms import add_kl, correct_for_the_sampler
 from rayrl.errors import UserError
 from rayrl.section import Section
 
@@ -29,6 +28,10 @@ UNMEASURED_TOKENS = 512  # stands for the length of rows that have not been read
 class Config(Section):
     algo: str = "dapo"
     """The algorithm."""
+    loop: str | None = None
+    """Your own training loop, a function of a `rayrl.Session`, as `file.py:name` or `module:name`."""
+    loop_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of that loop, each as `--loop_kwargs.NAME VALUE`."""
     output_dir: str = Field("runs/default", min_length=1)
     """The run's folder, or a URL such as `s3://bucket/run`. Running again with the same one resumes."""
     seed: NonNegativeInt = 0
@@ -139,15 +142,8 @@ class Config(Section):
         return self
 
     def _check_algorithm(self) -> None:
-        """Refuses options that it would pass over in silence."""
+        """Refuses options that the algorithm cannot learn with."""
         algorithm, loss, sampling = _algorithm(self.algo), self.loss, self.sampling
-        applies = {
-            "distill_coeff": add_kl in algorithm.terms,
-            "importance_band": correct_for_the_sampler in algorithm.terms,
-            "kl_in_reward": algorithm.estimator is not None,
-        }
-        if idle := [name for name, does in applies.items() if getattr(loss, name) and not does]:
-            raise UserError(f"`loss.{idle[0]}` has no effect under algo {self.algo}.")
         if algorithm.scores == "logged" and not loss.distill_coeff:
             raise UserError(f"algo {self.algo} learns from its teacher alone, so `loss.distill_coeff` cannot be 0.")
         if sampling.group_size == 1 and algorithm.online:

@@ -19,13 +19,13 @@ Idle = Iterator[tuple[list[str], str]]  # options, and what completes "has no ef
 FORMER_MAX_TOKENS = 1024  # the config.yaml of an earlier run holds this default, whatever its algorithm
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
 LOSS_OPTIONS: dict[losses.LossFunction, tuple[str, ...]] = {
-    losses.clipped: _CLIPS,
+    losses.ppo_loss: _CLIPS,
     losses.gspo_loss: _CLIPS,
     losses.cispo_loss: ("cispo_cap",),
     losses.dppo_loss: ("dppo_divergence", "dppo_threshold"),
-    losses.likelihood: (),
-    losses.preference: ("dpo_beta", "dpo_loss", "label_smoothing"),
-    losses.bradley_terry: ("reward_margin", "centering_coeff"),
+    losses.sft_loss: (),
+    losses.dpo_loss: ("dpo_beta", "dpo_loss", "label_smoothing"),
+    losses.bradley_terry_loss: ("reward_margin", "centering_coeff"),
 }
 REWARD_OPTIONS = {
     "reward_model": ("model", "model_label", "model_input"),
@@ -36,16 +36,18 @@ REWARD_OPTIONS = {
 # Options that only tune what another turns on. Giving that one as 0 or off is a choice; leaving it out is a slip.
 TUNING_OPTIONS = {
     "lora.rank": ("alpha", "target_modules", "export"),
-    "loss.kl_coeff": ("kl_estimator", "kl_in_reward"),
     "optim.schedule": ("min_lr_ratio",),
     "sampling.max_group_size": ("group_size_every",),
     "sampling.skip_after": ("skip_return_chance",),
 }
 
 
-def check_idle_options(config: Config, objective: Objective | None, rewards: RewardSpec | None) -> None:
-    """`objective` is None if the model is only evaluated, and `rewards` if nothing is generated."""
-    if idle := idle_options(config, objective, rewards):
+def check_idle_options(
+    config: Config, objective: Objective | None, rewards: RewardSpec | None, has_own_loop: bool = False
+) -> None:
+    """Refuses the options that nothing reads. `objective` is None if the model is only evaluated, and `rewards` if
+    nothing is generated."""
+    if idle := idle_options(config, objective, rewards, has_own_loop):
         raise UserError("\n".join(f"`{key}` has no effect {reason}." for key, reason in idle.items()))
 
 
@@ -60,16 +62,19 @@ def check_reward_sources(rewards: RewardSpec, surveys: Sequence[Survey]) -> None
             )
 
 
-def idle_options(config: Config, objective: Objective | None, rewards: RewardSpec | None) -> dict[str, str]:
+def idle_options(
+    config: Config, objective: Objective | None, rewards: RewardSpec | None, has_own_loop: bool = False
+) -> dict[str, str]:
     """The options that differ from their defaults and that nothing reads, each with the reason."""
     found = list(_of_rewards(config, rewards))
     if objective:
         found += [
             *_of_tuning(config),
             *_of_roles(config, objective),
-            *_of_loss(config, objective),
             *_of_training(config, objective),
         ]
+        if not has_own_loop and objective.algorithm.loss in list(LOSS_OPTIONS):  # a user's loss need not be hashable
+            found += _of_loss(config, objective)
     defaults = {key: [option.default] for key, option in all_options().items()}
     for key, value in ALGORITHMS[config.algo].defaults.items():
         defaults[key].append(value)
@@ -84,23 +89,25 @@ def idle_options(config: Config, objective: Objective | None, rewards: RewardSpe
 
 
 def _of_loss(config: Config, objective: Objective) -> Idle:
+    """The `loss` options that a built-in loss leaves unread. A user's loop or loss may read any of them."""
     algorithm = objective.algorithm
-    if algorithm.loss not in list(LOSS_OPTIONS):  # a user's loss may read any of them, and need not be hashable
-        return
+    if not config.is_given("loss.kl_coeff"):
+        yield ["loss.kl_estimator", "loss.kl_in_reward"], "without loss.kl_coeff"
     idle = {name for names in LOSS_OPTIONS.values() for name in names} - set(LOSS_OPTIONS[algorithm.loss])
     if not objective.is_regularised:
-        idle |= {"kl_coeff", "kl_target", "kl_estimator", "entropy_coeff"}
-    if correct_for_the_sampler not in algorithm.terms and config.loss.importance_cap:
-        idle.add("importance_cap")
+        idle |= {"kl_coeff", "kl_target", "kl_estimator", "entropy_coeff", "distill_coeff"}
+    if correct_for_the_sampler not in algorithm.terms:
+        idle |= {"importance_band", "importance_cap"} if config.loss.importance_cap else {"importance_band"}
     if not algorithm.estimator:
-        idle |= {"gamma", "gae_lambda", "gae_length_alpha", "value_clip"}
+        idle |= {"gamma", "gae_lambda", "gae_length_alpha", "value_clip", "kl_in_reward"}
     if algorithm.pairwise:
         idle.add("normalizer")
     if not algorithm.online:
         idle.add("mask_truncated")
-    hint = "; loss.dpo_beta sets how near it stays to the starting model" if algorithm.loss is losses.preference else ""
+    hint = "; loss.dpo_beta sets how near it stays to the starting model" if algorithm.loss is losses.dpo_loss else ""
+    named = "" if algorithm.loss is ALGORITHMS[config.algo].loss else f" with {algorithm.loss.__name__}"
     for name in sorted(idle):
-        yield [f"loss.{name}"], f"under algo {config.algo}{hint if name == 'kl_coeff' else ''}"
+        yield [f"loss.{name}"], f"under algo {config.algo}{named}{hint if name == 'kl_coeff' else ''}"
     if algorithm.estimator and config.loss.gae_length_alpha:
         yield ["loss.gae_lambda"], "beside loss.gae_length_alpha, which takes its place"
     if config.loss.kl_in_reward and config.loss.kl_coeff:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -15,7 +15,6 @@ from rayrl.data.source_state import row_text
 from rayrl.data.sources import Source
 from rayrl.errors import UserError
 from rayrl.records import Prompt
-from rayrl.rewards.code import code_of
 from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, UNREAD, Inputs
 
 from .preflight import Prepared
@@ -24,10 +23,10 @@ FIRST_ROWS = 100
 MAX_IMAGES = 1000  # of a source are read: spread evenly over a table, or the first of a stream
 
 
-def inputs_of(ready: Prepared, functions: Mapping[str, Any]) -> Inputs:
-    """`functions` are the user's loss, advantage and filter."""
-    code = {f"the custom {name}": code_of(function) for name, function in functions.items() if function is not None}
-    code |= (ready.rewards.code if ready.rewards else {}) | (ready.agent.code if ready.agent else {})
+def inputs_of(ready: Prepared) -> Inputs:
+    """The source of the user's code, and the fingerprints of the run's models and data."""
+    code = ready.functions.code | (ready.rewards.code if ready.rewards else {})
+    code |= ready.agent.code if ready.agent else {}
     config, data = ready.config.data, ready.data
     evaluated = [_prompt_of(row) for rows in data.eval_sets.values() for row in rows]
     is_made_up = not config.repeatable and any(found.source.is_user_code for found in data.eval_surveys)

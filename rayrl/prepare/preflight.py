@@ -29,6 +29,7 @@ from rayrl.runs.resuming import has_trained
 
 from .auxiliary import check_auxiliary_models
 from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
+from .functions import UserFunctions, load_functions
 from .idle_options import check_idle_options, check_reward_sources
 from .images import with_tower_settled
 from .installation import check_environment
@@ -52,6 +53,12 @@ class Prepared:
     reopen_data: Callable[[], Data]
     given_data: DataConfig = field(default_factory=DataConfig)
     models: dict[str, str] = field(default_factory=dict)  # the fingerprint of each, by the option that names it
+    functions: UserFunctions = field(default_factory=UserFunctions)
+
+    @property
+    def loop(self) -> Callable[..., Any] | None:
+        """The user's loop with its keyword arguments bound, if there is one."""
+        return self.functions.loop
 
     @property
     def first_rows(self) -> list[Any]:
@@ -73,13 +80,27 @@ class Prepared:
 
 
 def prepare(
-    config: Config, *, trains: bool = True, starts_here: bool = True, num_stream_rows: int | None = None, **given: Any
+    config: Config,
+    *,
+    trains: bool = True,
+    by_hand: bool = False,
+    starts_here: bool = True,
+    num_stream_rows: int | None = None,
+    **given: Any,
 ) -> Prepared:
-    """`given` are the arguments of `rayrl.train`. Unless it `trains`, the model is only to be evaluated."""
+    """Checks the config, loads the user's code, opens the data and resolves what the options leave open.
+
+    `given` are the arguments of `rayrl.train`, such as `loop` and `rewards`. Unless it `trains`, the model is only to
+    be evaluated. `by_hand` is for `rayrl.session`, whose caller is the loop.
+    """
     generates = ALGORITHMS[config.algo].online or not trains
     config = _with_what_python_gives(config, given if generates else given | {"rewards": None}, trains)
-    for name in () if generates else ("filter", "judge"):
-        if given.get(name):
+    functions = load_functions(config, given) if trains else UserFunctions()
+    if by_hand and functions.loop:
+        raise UserError("rayrl.session runs no loop, since its caller is the loop. Unset `loop`, or use rayrl.train.")
+    open_ended = by_hand or functions.loop is not None
+    for name, function in (("filter", functions.filter), ("judge", given.get("judge"))):
+        if function and not generates:
             raise UserError(f"algo {config.algo} samples no groups, so it cannot take `{name}`.")
     check_environment(chosen_engine(config) if generates and starts_here else None)
     if trains:
@@ -88,24 +109,27 @@ def prepare(
     if agent and not generates:
         raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
     config = with_episodes(config, agent)
-    objective = objective_of(config, given.get("advantage"), given.get("loss"))
-    functions, judge, filter = (given.get(name) for name in ("rewards", "judge", "filter"))
+    objective = objective_of(config, functions.advantage, functions.loss)
     scores = objective.algorithm.scores if trains else "compared"
     rewards = None
     if generates:
         own = (agent.own_score, agent.form == "trl") if agent else (None, False)
-        rewards = prepare_rewards(config.reward, functions, judge, filter, *own, needs_scores=scores != "logged")
+        scorers = given.get("rewards"), given.get("judge"), functions.filter
+        rewards = prepare_rewards(
+            config.reward, *scorers, *own, needs_scores=scores != "logged", may_be_empty=open_ended
+        )
         rewards = replace(
-            rewards, keeps_zero_variance=scores == "logged" or (scores == "valued" and config.sampling.mode == "off")
+            rewards,
+            keeps_zero_variance=not rewards.needs_scores or (scores == "valued" and config.sampling.mode == "off"),
         )
     if rewards and any(each.code and not each.built_in for each in rewards.rewards):
         redaction.tell_withheld("rewards", "reward.pass_env", rewards.pass_env)
     if agent:
         redaction.tell_withheld("episodes", "agent.pass_env", config.agent.pass_env)
-    if scores == "logged" and (functions or agent or config.reward.functions not in ((), ("math_answer",))):
+    if scores == "logged" and (given.get("rewards") or agent or config.reward.functions not in ((), ("math_answer",))):
         notices.SCORES_ONLY_LOGGED(algo=config.algo)
     if not (has_begun := trains and has_trained(config)):  # such a run cannot change them
-        check_idle_options(config, objective if trains else None, rewards)
+        check_idle_options(config, objective if trains else None, rewards, open_ended)
     named = _model_options(config, objective if trains else None, rewards)
     config = with_qlora_resolved(config, named, trains)
     models = fingerprints(config, named)
@@ -131,6 +155,7 @@ def prepare(
         reward_problem=functools.partial(row_problem, rewards) if rewards else None,
         eval_reward_problem=functools.partial(row_problem, rewards, evaluation=True) if rewards else None,
         num_stream_rows=num_stream_rows,
+        open_ended=open_ended,
     )
     data = read()
     given_data, config = config.data, lengths.settled(data)
@@ -146,7 +171,7 @@ def prepare(
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
-    return Prepared(config, agent, objective, rewards, data, read, given_data, models)
+    return Prepared(config, agent, objective, rewards, data, read, given_data, models, functions)
 
 
 def _model_options(config: Config, objective: Objective | None, rewards: RewardSpec | None) -> list[str]:

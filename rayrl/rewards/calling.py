@@ -22,6 +22,18 @@ class Configured(partial):
     """A function with its `reward.kwargs`, which no column or other argument of the same name overrides."""
 
 
+def is_reward_class(given: Any) -> bool:
+    """Whether it is a class whose instances can be called."""
+    return isinstance(given, type) and any("__call__" in vars(cls) for cls in given.__mro__)
+
+
+def configured(given: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """Binds `kwargs` to a function, or makes an instance of a class with them."""
+    if is_reward_class(given):
+        return given(**kwargs)
+    return Configured(given, **kwargs) if kwargs else given
+
+
 class Begun(NamedTuple):
     """A call that has been made."""
 

@@ -9,6 +9,8 @@ from fractions import Fraction
 from statistics import fmean
 from typing import Any, Literal
 
+from rayrl.user_code.tracebacks import traceback_text
+
 from .outages import is_outage
 
 # An outage is the only kind that is never the completion's doing. `limit`: an episode ran out before it gave a score.
@@ -72,13 +74,10 @@ class Logged:
 def failed(error: BaseException) -> Failure:
     """An exception with its traceback, less the frame that caught it."""
     frames = error.__traceback__ and error.__traceback__.tb_next
-    detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if len(detail) > MAX_NOTE_CHARS:
-        detail = f"{detail[: MAX_NOTE_CHARS // 2]}\n[...]\n{detail[-MAX_NOTE_CHARS // 2 :]}"
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(frames)]
     own = [line for line in lines if not line.startswith(_NOT_THE_USERS)] or lines
     kind: FailureKind = "outage" if is_outage(error) else "memory" if isinstance(error, MemoryError) else "error"
-    return Failure(kind, detail, " at ".join([type(error).__name__, *own[-1:]]))
+    return Failure(kind, traceback_text(error), " at ".join([type(error).__name__, *own[-1:]]))
 
 
 def read_score(result: Any) -> Result:

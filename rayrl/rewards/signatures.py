@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 from rayrl.errors import UserError
-
-from .code import Code
+from rayrl.user_code import Code
 
 Style = Literal["simple", "trl", "openrlhf", "verl", "base_rl", "judge"]
 

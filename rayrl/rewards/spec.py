@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from rayrl import user_code
 from rayrl.errors import UserError
+from rayrl.user_code import Code, code_of
 
-from . import rules, shipping
+from . import rules
 from .answers import math_answer
-from .code import Code, code_of
+from .calling import configured, is_reward_class
 from .signatures import (
     ONE_AT_A_TIME,
     Style,
@@ -91,9 +93,9 @@ class RewardSpec:
         return {f"the reward {reward.name}": reward.code for reward in self.rewards if not reward.is_own_score}
 
     def prepare_imports(self) -> None:
-        shipping.extend_path(self.import_paths)
+        user_code.extend_path(self.import_paths)
         if self.prelude:
-            shipping.load(self.prelude, self.home)()
+            user_code.load(self.prelude, self.home)()
 
     def where(self, *, in_episode: bool) -> RewardSpec:
         return replace(self, rewards=tuple(reward for reward in self.rewards if reward.in_episode == in_episode))
@@ -117,8 +119,12 @@ def prepare_rewards(
     own_score: str | None = None,
     has_environments: bool = False,
     needs_scores: bool = True,
+    may_be_empty: bool = False,
 ) -> RewardSpec:
-    """`functions` and `judge` replace the config's. `own_score` names the score that episodes bring, if they do."""
+    """`functions` and `judge` replace the config's. `own_score` names the score that episodes bring, if they do.
+
+    With `may_be_empty`, as under a user's loop, it is no error if nothing scores the completions.
+    """
     if functions is None:
         functions = config.functions
     elif isinstance(functions, str) or callable(functions):
@@ -146,17 +152,18 @@ def prepare_rewards(
     for option, known in (("kwargs", [reward.name for reward in rewards]), ("sources", names)):
         if unknown := [name for name in getattr(config, option) if name not in known]:
             raise UserError(f"reward.{option} names {unknown[0]}, which is not among the rewards: {', '.join(known)}.")
-    if filter is not None and not callable(filter):
-        raise UserError(f"A filter is a function of a group, not {filter!r}.")
-    if needs_scores and not any(reward.is_scoring for reward in rewards):
+    has_scores = any(reward.is_scoring for reward in rewards)
+    if needs_scores and not (has_scores or may_be_empty):
         raise UserError("Nothing scores the completions: reward.functions needs one with a weight that is not shaping.")
 
     holds_model = any(reward.source is None and not reward.in_episode for reward in rewards)
     wants_gpu = holds_model if config.use_gpu is None else config.use_gpu
-    packed = shipping.pack(filter, "filter") if filter else None
-    paths = os.getcwd(), shipping.import_paths()
+    packed = user_code.pack(filter, "filter") if filter else None
+    paths = os.getcwd(), user_code.import_paths()
     passed = (*config.pass_env, *(name for name in (config.api_key_env, config.judge_api_key_env) if name))
-    plan = RewardSpec(tuple(rewards), wants_gpu, *paths, config.kwargs, packed, needs_scores=needs_scores)
+    plan = RewardSpec(
+        tuple(rewards), wants_gpu, *paths, config.kwargs, packed, needs_scores=needs_scores and has_scores
+    )
     return replace(plan, pass_env=passed)
 
 
@@ -256,15 +263,15 @@ def _resolve(given: Any, name: str, config: RewardConfig) -> tuple[Callable[...,
     """Something with the function's signature, and where a worker gets it. Only workers make a class's instance."""
     if not isinstance(given, str) and not callable(given):
         raise UserError(f"A reward or judge is a function or the name of one, not {given!r}.")
-    function = shipping.load(given, os.getcwd()) if isinstance(given, str) else given
-    source, kwargs = given if isinstance(given, str) else shipping.pack(given, name), config.kwargs.get(name, {})
-    is_class = shipping.is_reward_class(function)
+    function = user_code.load(given, os.getcwd()) if isinstance(given, str) else given
+    source, kwargs = given if isinstance(given, str) else user_code.pack(given, name), config.kwargs.get(name, {})
+    is_class = is_reward_class(function)
     try:
         signature = inspect.signature(function)
         (signature.bind if is_class else signature.bind_partial)(**kwargs)
     except TypeError as error:
         raise UserError(f"reward.kwargs.{name} does not fit the reward {name}{signature}: {error}.") from None
-    callee = partial(function.__call__, None) if is_class else shipping.configured(function, kwargs)
+    callee = partial(function.__call__, None) if is_class else configured(function, kwargs)
     return callee, source, code_of(function)
 
 

@@ -187,10 +187,11 @@ class RunFolder:
         options, inputs = self.options, self._inputs
         how = {key: value for key, value in options["eval"].items() if key not in ("every", "before", "keep_best")}
         how |= {key: options["reward"][key] for key in ("url", "model_label")}
+        how |= {f"loss.{key}": options["loss"][key] or None for key in ("function", "kwargs")}
         code = {
             what: parts
             for what, parts in masked_code(inputs.code).items()
-            if not what.endswith(("filter", "advantage"))
+            if not what.endswith(("filter", "advantage", "loop"))
         }
         parts = [
             {key: value for key, value in how.items() if value is not None},

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rayrl.config.options import all_options
 from rayrl.redaction import differ, without_secrets
 
 # The rest is fixed: the weights, the position in the data or the groups waiting in a checkpoint depend on it.
 MAY_CHANGE = {
-    "": "max_steps max_epochs from_python",
+    "": "max_steps max_epochs from_python loop loop_kwargs",
     "agent": "pass_env mask_secrets timeout episode_timeout max_memory_gb max_concurrent",
     "checkpoint": "*",
     "cluster": "*",
@@ -22,7 +23,7 @@ MAY_CHANGE = {
     "log": "*",
     "lora": "export",
     "loss": "clip_low clip_high dual_clip cispo_cap importance_cap mask_truncated entropy_coeff kl_coeff kl_target "
-    "importance_band dppo_threshold gae_lambda value_clip",
+    "importance_band dppo_threshold gae_lambda value_clip function kwargs advantage advantage_kwargs",
     "model": "trust_remote_code save_dtype",
     "optim": "lr schedule min_lr_ratio warmup_ratio max_grad_norm",
     "reward": "timeout max_memory_gb max_failures num_actors num_workers use_gpu batch_size trust_remote_code retries "
@@ -30,7 +31,7 @@ MAY_CHANGE = {
     "pass_env model_label without_images trial",
     "rollout": "*",
     "sampling": "prompts_per_step group_size probe_size max_staleness max_attempts min_keep_rate prompts_per_round "
-    "max_rounds max_groups_per_engine",
+    "max_rounds max_groups_per_engine filter filter_kwargs",
     "teacher": "tensor_parallel gpu_memory_utilization",
 }
 
@@ -71,7 +72,7 @@ def by_dotted_name(options: Mapping[str, Any]) -> dict[str, Any]:
     """A dump of a config, without its sections. An option that is a dict stays whole."""
     flat: dict[str, Any] = {}
     for name, content in options.items():
-        is_section = isinstance(content, Mapping)
+        is_section = isinstance(content, Mapping) and name not in all_options()
         flat |= {f"{name}.{key}": value for key, value in content.items()} if is_section else {name: content}
     return flat
 

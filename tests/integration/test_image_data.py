@@ -152,9 +152,7 @@ def test_a_runs_fingerprint_follows_the_files_of_its_images(tiny_vlm, tmp_path):
     def found(image):
         image.save(path := tmp_path / "a.png")
         config = rayrl.load_config(None, {"model.name": tiny_vlm(), "algo": "sft"})
-        return inputs_of(prepare(config, dataset=[{"prompt": "Q", "response": "A", "image": str(path)}]), {}).data[
-            IMAGES
-        ]
+        return inputs_of(prepare(config, dataset=[{"prompt": "Q", "response": "A", "image": str(path)}])).data[IMAGES]
 
     assert found(A) == found(A) != found(random_image(2))
 

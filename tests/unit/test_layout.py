@@ -8,8 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # Each may import those before it.
-ORDER = """errors notices redaction imports storage seeds device records images section algorithms config models data
-    rewards agents sampling runs monitoring cluster actors learners check loops api cli __main__""".split()  # noqa: SIM905
+ORDER = """errors notices redaction imports storage seeds device records images user_code section algorithms
+    config models data rewards agents sampling runs monitoring cluster actors learners prepare sessions loops api cli
+    __main__""".split()  # noqa: SIM905
 
 
 def module_name(path):

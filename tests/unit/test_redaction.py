@@ -10,7 +10,7 @@ from urllib.parse import quote
 import pytest
 import yaml
 
-from rayrl import load_config, redaction
+from rayrl import load_config, redaction, user_code
 from rayrl.cli.main import main
 from rayrl.cluster.log_copier import LONGEST_LINE, masked, start_copier
 from rayrl.config.cluster import ClusterConfig
@@ -19,10 +19,9 @@ from rayrl.monitoring.report import write_report
 from rayrl.prepare.network import require_private
 from rayrl.redaction import LEFT_OUT, SecretScreen, differ, mask, mask_data, mask_source, without_secrets
 from rayrl.redaction.known import KNOWN, Known
-from rayrl.rewards import shipping
-from rayrl.rewards.code import code_of
 from rayrl.runs import RunFolder
 from rayrl.runs.resuming import Inputs
+from rayrl.user_code import code_of
 from tests.unit.runs.samples import make_config
 
 KEY, RENEWED = "made-up-key-0001", "made-up-key-0002"
@@ -329,7 +328,7 @@ def grade(completion, judge_token="{key}"):
 
 def resume(folder, key, tries=1, n=2):
     (source := folder.parent / f"grade_{key[-1]}_{tries}.py").write_text(SOURCE.format(key=key, tries=tries))
-    code = {"the reward": code_of(shipping.load(f"{source}:grade", ""))}
+    code = {"the reward": code_of(user_code.load(f"{source}:grade", ""))}
     url = f"https://store.invalid/a.jsonl?n={n}&X-Amz-Date=2030{key[-4:]}&X-Amz-Signature={key}"
     config = make_config(data={"path": [url]}, **as_kwargs({"openai_key": key, "api_key": key, "token": "</answer>"}))
     with RunFolder(folder, config, Inputs(code=code)) as run:

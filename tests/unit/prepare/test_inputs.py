@@ -29,7 +29,7 @@ def config(tiny_llama, tmp_path):
 def test_each_data_sets_fingerprint_follows_its_rows(config, streaming):
     def found(answer="1", expected="5"):
         given = config([ROWS[0] | {"answer": answer}, *ROWS[1:]], **{"data.streaming": streaming})
-        data = inputs_of(prepare(given, eval_dataset=[{"prompt": "2 + 3?", "answer": expected}]), {}).data
+        data = inputs_of(prepare(given, eval_dataset=[{"prompt": "2 + 3?", "answer": expected}])).data
         return data[TRAINING_DATA], data[EVALUATION_DATA]
 
     first = found()

@@ -12,8 +12,7 @@ from rayrl.config import load_config
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError, UserError
 from rayrl.rewards import math_answer, prepare_rewards, rules
-from rayrl.rewards.code import code_of
-from rayrl.rewards.shipping import load
+from rayrl.user_code import code_of, load
 from tests.unit.rewards.scoring import MAX_NEW_TOKENS, group, summaries
 
 CLASSES = """

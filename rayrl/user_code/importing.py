@@ -1,42 +1,19 @@
-"""Takes a user's function from the controller to a worker, which may be on another node."""
+"""Imports what `file.py:name` or `module:name` names."""
 
 import hashlib
 import importlib
 import importlib.util
-import io
-import marshal
 import os
 import pickle
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
-
-import cloudpickle
 
 from rayrl.errors import UserError
 
-from .calling import Configured
-from .results import failed
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Keeps the file names of code, which cloudpickle drops and a traceback needs."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        return (marshal.loads, (marshal.dumps(obj),)) if isinstance(obj, CodeType) else super().reducer_override(obj)
-
-
-def pack(function: Callable[..., Any], name: str, what: str = "reward") -> bytes:
-    try:
-        _Pickler(packed := io.BytesIO()).dump(function)
-        return packed.getvalue()
-    except Exception as error:
-        raise UserError(
-            f"The {what} {name} cannot be sent to its workers: {error}. "
-            "Put it in a file and name it as `file.py:name`, so that each worker builds what it needs."
-        ) from None
+from .module_copies import ModuleCopy, copy_modules_in
+from .tracebacks import traceback_text
 
 
 def load(source: str | bytes, home: str, what: str = "reward") -> Any:
@@ -49,7 +26,7 @@ def load(source: str | bytes, home: str, what: str = "reward") -> Any:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(f"The {what} {source} could not be imported:\n{failed(error).detail}") from None
+        raise UserError(f"The {what} {source} could not be imported:\n{traceback_text(error)}") from None
     function: Any = module
     for key in name.split("."):
         function = getattr(function, key, None)
@@ -57,17 +34,6 @@ def load(source: str | bytes, home: str, what: str = "reward") -> Any:
         own = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
         raise UserError(f"{where} has no function `{name}`. It defines: {', '.join(own) or 'nothing'}.")
     return function
-
-
-def is_reward_class(given: Any) -> bool:
-    return isinstance(given, type) and any("__call__" in vars(cls) for cls in given.__mro__)
-
-
-def configured(given: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """`kwargs` make an instance of a class, and are bound to a function."""
-    if is_reward_class(given):
-        return given(**kwargs)
-    return Configured(given, **kwargs) if kwargs else given
 
 
 def import_paths() -> tuple[str, ...]:
@@ -79,13 +45,17 @@ def import_paths() -> tuple[str, ...]:
 
 
 def extend_path(paths: tuple[str, ...]) -> None:
+    """Lets this process import from the controller's `import_paths`."""
     sys.path += [path for path in map(os.path.abspath, paths) if path not in sys.path]
 
 
 def _import_module(name: str) -> ModuleType:
     if os.getcwd() not in sys.path:  # the `rayrl` command, unlike `python -m rayrl`, does not look there
         sys.path.append(os.getcwd())
-    return importlib.import_module(name)
+    module = importlib.import_module(name)
+    if str(getattr(module, "__file__", "")).startswith(os.path.join(os.getcwd(), name.partition(".")[0])):
+        copy_modules_in(Path.cwd())
+    return module
 
 
 def _import_file(where: str, home: str, what: str) -> ModuleType:
@@ -94,9 +64,10 @@ def _import_file(where: str, home: str, what: str) -> ModuleType:
     if not path.is_file():
         raise UserError(f"The {what} file {where} does not exist (looked in {Path.cwd()}).")
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # a `math.py` must not replace `math`
-    if name in sys.modules:
+    copy = ModuleCopy(str(path), path.read_bytes())
+    if name in sys.modules and sys.modules[name].__loader__ == copy:  # a notebook may run again after an edit
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_loader(name, copy)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # Its siblings come first while it loads, as for a script. Afterwards they must not hide what rayrl imports.
@@ -109,4 +80,5 @@ def _import_file(where: str, home: str, what: str) -> ModuleType:
     finally:
         sys.path.remove(str(path.parent))
         sys.path.append(str(path.parent))
+    copy_modules_in(path.parent)
     return module
