@@ -74,7 +74,7 @@ def load_seconds(llm: LLM, weights: list[tuple[str, torch.Tensor]]) -> float:
 
 
 def measure(folder: Path, started: float, options: dict[str, Any]) -> list[dict[str, float]]:
-    importlib.import_module("rayrl.actors.engines.vllm_worker")  # the same shortcuts
+    importlib.import_module("rayrl.sync.vllm_worker")  # the same shortcuts
     llm = LLM(
         MODEL,
         dtype=DTYPE,

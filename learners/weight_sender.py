@@ -12,7 +12,9 @@ from typing import Any
 import ray
 import torch
 
-from rayrl.cluster.broadcast import GlooChannel, Rendezvous, Weights, buckets, describe
+from rayrl.process.rendezvous import Rendezvous
+from rayrl.sync.broadcast import Weights, buckets, describe
+from rayrl.sync.gloo import GlooChannel
 
 from . import mesh
 

@@ -13,6 +13,14 @@ class Refused(Exception):
     """An engine cannot take this one request, and goes on with the others."""
 
 
+class ActorLost(Exception):
+    """An actor died, hung or failed, and took a call with it."""
+
+
+class LearnersLost(Exception):
+    """The learners are gone, and with them all training since the last checkpoint."""
+
+
 class LimitReached(Exception):
     """An episode may make no further model call. Its argument is the limit: `max_turns` or `max_tokens`."""
 

@@ -1,14 +1,14 @@
 """What a rollout actor needs of a generation engine."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from rayrl.config.cluster import RolloutConfig
 from rayrl.config.data import DataConfig
 from rayrl.config.model import ModelConfig
 from rayrl.device import Device
 from rayrl.records import RolloutRequest
+from rayrl.sync.receiver import WeightTarget
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,12 @@ class Generation:
     finished: bool  # by an EOS token or a stop string
 
 
-@dataclass(frozen=True)
-class Received:
-    """What an engine made of a weight sync."""
-
-    missing: list[str]  # the parameters that it left out
-    checksums: list[dict[str, int]]  # by worker: of each tensor that was loaded
-
-
-class Engine(Protocol):
+class Engine(WeightTarget, Protocol):
     async def generate(self, request: RolloutRequest) -> list[Generation]:
-        """Completion i is seeded with request.seed + i. Raises Refused. Cancelled, it frees the engine of the work."""
+        """Samples the completions, the i-th with request.seed + i. Raises Refused. To cancel it aborts the request."""
 
     async def token_logprobs(self, token_ids: list[int]) -> list[float]:
-        """The plain log-probs of token_ids[1:]."""
-
-    def check_alive(self) -> None:
-        """Raises if the engine is known to have died. It asks nothing of it, so it suits one that is in a sync."""
-
-    async def ping(self) -> None:
-        """Returns if the engine is alive. By then `progress` has moved if it has written tokens."""
+        """Returns the log-probs of token_ids[1:], at temperature 1 and with no truncation."""
 
     async def pause(self) -> None:
         """Holds generation, and forgets whatever was cached from the present weights."""
@@ -58,14 +44,3 @@ class Engine(Protocol):
         """While paused, gives up its GPU memory until it next gets weights or resumes."""
 
     async def resume(self) -> None: ...
-
-    async def join_broadcast(self, info: dict[str, Any]) -> None: ...
-
-    async def start_update(self) -> None: ...
-
-    async def receive(self, info: dict[str, Any]) -> None:
-        """Takes one bucket of weights from the broadcast."""
-
-    async def finish_update(self) -> Received: ...
-
-    async def load_adapter(self, folder: Path) -> None: ...

@@ -13,17 +13,18 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from rayrl.cluster import progress
-from rayrl.cluster.broadcast import GlooChannel
-from rayrl.cluster.checksums import WeightChecksums
 from rayrl.errors import Refused, UserError
 from rayrl.models import tower
 from rayrl.models.chat import Chat
 from rayrl.models.layers import class_of
 from rayrl.models.source import OWN_KERNELS, load_model_config, resolve_model, use_plain_outputs
+from rayrl.process import progress
 from rayrl.records import Image, RolloutRequest
+from rayrl.sync.checksums import WeightChecksums
+from rayrl.sync.gloo import GlooChannel
+from rayrl.sync.receiver import Received
 
-from .base import EngineSpec, Generation, Received
+from .base import EngineSpec, Generation
 
 MAX_BATCH_SIZE = 128  # completions
 
@@ -72,7 +73,7 @@ class TransformersEngine:
             return await asyncio.to_thread(score)
 
     def check_alive(self) -> None:
-        """The engine lives in the actor's process, so reaching it is the proof."""
+        """Does nothing: the engine lives in the actor's process, so it is alive if the actor is."""
 
     async def ping(self) -> None:
         self.check_alive()
@@ -102,7 +103,7 @@ class TransformersEngine:
         self._received.update(await asyncio.to_thread(self._channel.receive, **info))
 
     async def finish_update(self) -> Received:
-        """Weights come as checkpoints hold them, and `from_pretrained` knows how to convert and tie those."""
+        """Rebuilds the model from the received weights, which `from_pretrained` converts and ties as a checkpoint's."""
         checksums = WeightChecksums()
         model, report = await asyncio.to_thread(
             self._model_class.from_pretrained,
@@ -148,7 +149,7 @@ class TransformersEngine:
                                 result.set_exception(error)
 
     async def _run_batch(self) -> None:
-        """The first request, with later ones that sample in the same way."""
+        """Generates for the first waiting request, together with later ones that sample in the same way."""
         first = self._waiting[0][0]
         alike = [entry for entry in self._waiting if _settings(entry[0]) == _settings(first)]
         batch = alike[: max(1, MAX_BATCH_SIZE // first.num_completions)]
@@ -171,13 +172,13 @@ class TransformersEngine:
             generation_config=GenerationConfig(max_new_tokens=requests[0].max_new_tokens, use_cache=True),
             logits_processor=[sampler],
             stopping_criteria=[sampler.finished],
-            **self._seen([image for request, _ in rows for image in request.prompt.images], ids),
+            **self._image_arguments([image for request, _ in rows for image in request.prompt.images], ids),
         )
         return sampler.generations
 
     @torch.no_grad()
-    def _seen(self, images: list[Image], ids: torch.Tensor) -> dict[str, Any]:
-        """The arguments for a batch's pictures, each of which is encoded once."""
+    def _image_arguments(self, images: list[Image], ids: torch.Tensor) -> dict[str, Any]:
+        """Returns `generate`'s arguments for a batch's images, each of which is encoded once."""
         vision, model = self._chat.vision, getattr(self._model, "get_base_model", lambda: self._model)()
         if not (vision and images):
             return {}
@@ -205,7 +206,7 @@ class _Sampler(LogitsProcessor):
         progress.advance()
         temperature = self._settings.temperature
         logits = scores / (temperature or 1.0)
-        if self._chat.vision:  # no picture would fill it
+        if self._chat.vision:  # no image would fill it
             logits[:, self._chat.vision.token_id] = -torch.inf
         for warper in self._warpers:
             logits = warper(input_ids, logits)

@@ -21,7 +21,6 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
-from rayrl.cluster import progress
 from rayrl.config.cluster import SET_BY_RAYRL
 from rayrl.errors import Refused, RunError, UserError
 from rayrl.images import pixels_of
@@ -29,10 +28,12 @@ from rayrl.models.adapters import adapts_tower
 from rayrl.models.chat import Chat
 from rayrl.models.source import resolve_model
 from rayrl.models.vision import Vision, has_tower
+from rayrl.process import progress
 from rayrl.records import Prompt, RolloutRequest
+from rayrl.sync.receiver import Received
+from rayrl.vllm_workarounds import fork_engine_process, safe_cpu_arguments
 
-from .base import EngineSpec, Generation, Received
-from .vllm_workarounds import fork_engine_process, safe_cpu_arguments
+from .base import EngineSpec, Generation
 
 # vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
 USAGE = UsageContext.LLM_CLASS
@@ -41,9 +42,9 @@ DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the cont
 
 
 class VllmEngine:
-    def __init__(self, spec: EngineSpec, shape: Any, chat: Chat) -> None:
+    def __init__(self, spec: EngineSpec, model_config: Any, chat: Chat) -> None:
         self._chat = chat
-        self._stop_ids = [id for id in chat.stop_ids if id < shape.get_text_config().vocab_size]
+        self._stop_ids = [id for id in chat.stop_ids if id < model_config.get_text_config().vocab_size]
         self._request_ids = map(str, itertools.count())
         self._adapter: LoRARequest | None = None
         self._asleep: set[str] = set()
@@ -52,10 +53,10 @@ class VllmEngine:
         if spec.device.kind == "cpu" and spec.rollout.tensor_parallel == 1:
             fork_engine_process()
         try:
-            arguments = AsyncEngineArgs(**engine_arguments(spec, shape, chat.vision))
+            arguments = AsyncEngineArgs(**engine_arguments(spec, model_config, chat.vision))
             self._llm = AsyncLLM.from_engine_args(arguments, usage_context=USAGE)
         except (TypeError, ValueError, VLLMValidationError) as error:
-            lack = (has_tower(shape) or "failed to be inspected" in str(error)) and not find_spec("torchvision")
+            lack = (has_tower(model_config) or "failed to be inspected" in str(error)) and not find_spec("torchvision")
             raise UserError(
                 f"vLLM refused {spec.model.name} or rollout.engine_kwargs: {error}\n"
                 f"{'In vLLM many models need torchvision, which is not installed. ' if lack else ''}"
@@ -65,7 +66,7 @@ class VllmEngine:
     async def generate(self, request: RolloutRequest) -> list[Generation]:
         output = await self._generate(
             await self._input(request.prompt),
-            logit_bias=self._chat.vision and {self._chat.vision.token_id: -100.0},  # no picture would fill it
+            logit_bias=self._chat.vision and {self._chat.vision.token_id: -100.0},  # no image would fill it
             n=request.num_completions,
             seed=request.seed,
             max_tokens=request.max_new_tokens,
@@ -134,7 +135,7 @@ class VllmEngine:
         return Received(sorted(set().union(*missing)), list(checksums))
 
     async def load_adapter(self, folder: Path) -> None:
-        """The id stays the same, so that unfinished requests go on with the new adapter."""
+        """Replaces the adapter under the same id, so that unfinished requests go on with the new one."""
         await self._wake("weights")
         self._adapter = LoRARequest("policy", 1, str(folder))
         await self._llm.remove_lora(self._adapter.lora_int_id)
@@ -143,15 +144,15 @@ class VllmEngine:
         await self._llm.add_lora(self._adapter)
 
     async def _input(self, prompt: Prompt) -> Any:
-        """vLLM expands the image tokens itself, and must arrive at those that the learner will read."""
+        """Returns vLLM's input for a prompt. Raises if vLLM expands its images to other tokens than the learner's."""
         token_ids, vision = list(prompt.token_ids), self._chat.vision
         if not prompt.images:
             return tokens_input(token_ids)
         assert vision is not None
-        pictures = await asyncio.to_thread(list, map(pixels_of, prompt.images))
+        images = await asyncio.to_thread(list, map(pixels_of, prompt.images))
         given: Any = {
             "prompt_token_ids": vision.collapse(token_ids, prompt.images),
-            "multi_modal_data": {"image": pictures},
+            "multi_modal_data": {"image": images},
         }
         try:
             [found] = await self._llm.renderer.render_cmpl_async([given])
@@ -191,10 +192,10 @@ class VllmEngine:
             self._asleep -= set(tags)
 
 
-def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None) -> dict[str, Any]:
-    """Defaults, then the user's `engine_kwargs`, then what training depends on."""
+def engine_arguments(spec: EngineSpec, model_config: Any, vision: Vision | None = None) -> dict[str, Any]:
+    """Returns vLLM's arguments: defaults, overridden by the user's `engine_kwargs` and by what training depends on."""
     source = resolve_model(spec.model)
-    rollout, text = spec.rollout, shape.get_text_config()
+    rollout, text = spec.rollout, model_config.get_text_config()
     required = {
         "model": source.base,
         **source.hub_kwargs,
@@ -204,7 +205,7 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
         "distributed_executor_backend": "mp" if rollout.tensor_parallel > 1 else "uni",
         "logprobs_mode": "processed_logprobs",
         "scheduling_policy": "priority",  # first come, first served, but for evaluation and the canary after a sync
-        "worker_extension_cls": f"{__package__}.vllm_worker.WorkerExtension",
+        "worker_extension_cls": "rayrl.sync.vllm_worker.WorkerExtension",
         "weight_transfer_config": WeightTransferConfig(backend=spec.transport),
         "enable_lora": spec.lora_rank > 0,
         "max_loras": 1,
@@ -224,7 +225,7 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
             "enable_tower_connector_lora": spec.lora_rank > 0
             and (spec.model.vision_tower == "trained" or adapts_tower(spec.model)),
         }
-    elif has_tower(shape):
+    elif has_tower(model_config):
         defaults["language_model_only"] = True
     if spec.device.kind == "cuda":
         defaults["gpu_memory_utilization"] = rollout.gpu_share(colocated=spec.transport == "ipc")
@@ -240,11 +241,11 @@ def engine_arguments(spec: EngineSpec, shape: Any, vision: Vision | None = None)
     return defaults | rollout.engine_kwargs | required
 
 
-def _cpu_cache_bytes(spec: EngineSpec, shape: Any) -> int:
-    """Room for 256 sequences of full length if that is within the limit, and for two in any case."""
-    head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
-    num_heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
-    per_token = 2 * shape.num_hidden_layers * num_heads * head_size * getattr(torch, spec.rollout.dtype).itemsize
+def _cpu_cache_bytes(spec: EngineSpec, text_config: Any) -> int:
+    """Sizes the KV cache: for 256 sequences of full length if that is within the limit, and for two in any case."""
+    head_size = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+    num_heads = getattr(text_config, "num_key_value_heads", None) or text_config.num_attention_heads
+    per_token = 2 * text_config.num_hidden_layers * num_heads * head_size * getattr(torch, spec.rollout.dtype).itemsize
     per_sequence = per_token * (spec.max_tokens + 32)
     return max(2 * per_sequence, min(256 * per_sequence, CPU_KV_CACHE_BYTES))
 
@@ -267,7 +268,7 @@ def _environment(spec: EngineSpec) -> dict[str, str]:
 
 
 def _chosen(flat: FlatLogprobs) -> list[float]:
-    """The token's own log-prob is the first at its position. A prompt's first position has none."""
+    """Returns each token's own log-prob, which is the first at its position. A prompt's first token has none."""
     return [
         flat.logprobs[start] for start, end in zip(flat.start_indices, flat.end_indices, strict=True) if start < end
     ]

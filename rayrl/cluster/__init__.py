@@ -1,1 +1,1 @@
-"""Everything that knows Ray: connecting, placing actors, calling them and replacing them."""
+"""The controller's side of Ray: connecting, placing actors, calling them and replacing them."""

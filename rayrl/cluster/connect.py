@@ -22,7 +22,7 @@ QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 @contextmanager
 def connect(dashboard: bool = False) -> Iterator[None]:
-    """Ray is usable inside. A connection that the caller made is used and left open."""
+    """Connects to Ray for the length of the block. A connection that the caller made is used and left open."""
     if ray.is_initialized():
         yield
         return
@@ -66,7 +66,7 @@ def _start_local(dashboard: bool) -> None:
 
 @contextmanager
 def _deaf_to_hangups() -> Iterator[None]:
-    """Processes started here inherit that, and so outlive a closed terminal for as long as the run takes to save."""
+    """Blocks SIGHUP, so that processes started within outlive a closed terminal while the run saves."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     try:
         yield
@@ -76,7 +76,7 @@ def _deaf_to_hangups() -> Iterator[None]:
 
 @functools.cache
 def _private_home() -> Path:
-    """One per process, because Ray remembers the first token that it reads."""
+    """Makes a HOME for Ray's processes, once per process, because Ray remembers the first token that it reads."""
     home = Path(tempfile.mkdtemp(prefix="rayrl-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     # Unless its HOME has this file, a head asks cloud metadata addresses who hosts it, even with usage stats off.

@@ -32,7 +32,7 @@ class Gpu:
 
 
 def local_gpus(node: str = "This machine") -> list[Gpu]:
-    """Those that this process may use. CUDA is not started, since that would take memory on each."""
+    """Returns the GPUs that this process may use, without starting CUDA, which would take memory on each."""
     rows = _query("driver_version,compute_cap") or _query("driver_version")
     cuda = _torch_cuda()
     gpus = []
@@ -49,7 +49,7 @@ def local_gpu_bytes() -> int | None:
 
 
 def check_gpus(gpus: Sequence[Gpu], dtypes: dict[str, str]) -> None:
-    """`dtypes` are the options that apply, by name."""
+    """Raises UserError if a GPU or its driver is too old for torch, or for one of `dtypes`, given by option name."""
     for gpu in gpus:
         build = f"the installed torch and vLLM are built for CUDA {gpu.cuda}"
         older = f"builds for CUDA {gpu.cuda - 1} (docs/launching.md has the steps)"
@@ -75,7 +75,7 @@ def _is_too_old(driver: str, cuda: int) -> bool:
 
 
 def _torch_cuda() -> int:
-    """Read without importing torch, which takes seconds."""
+    """Returns the major CUDA version of torch's build, without importing torch, which takes seconds."""
     spec = find_spec("torch")
     assert spec and spec.origin
     version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
@@ -83,7 +83,7 @@ def _torch_cuda() -> int:
 
 
 def _cuda_of_driver() -> int:
-    """The newest that the driver's library runs, which is the compatibility package's if that is in use."""
+    """Returns the newest major CUDA version that the driver runs, with its compatibility package if that is in use."""
     found = re.search(r"CUDA Version: *(\d+)", _nvidia_smi())
     return int(found[1]) if found else 0
 

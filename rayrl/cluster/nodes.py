@@ -9,8 +9,8 @@ from .gpus import Gpu, local_gpus
 
 
 def cluster_gpus(config: ClusterConfig) -> list[Gpu]:
-    """Those that the run may be placed on now. A node that joins later, or is slow to answer, is checked by the
-    actors that start on it."""
+    """Returns the GPUs that the run may be placed on now. A node that joins later, or is slow to answer, is checked
+    by the actors that start on it."""
     ask = ray.remote(num_cpus=0)(local_gpus)
     calls = [
         ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(

@@ -45,11 +45,11 @@ class Placement:
     def bundles(self) -> list[dict[str, float]]:
         """The placement group: the learners' bundles, the engines', the teacher's, then those of reward actors with a
         GPU. When learners and engines share GPUs, a bundle holds an engine and as many learners as it has GPUs."""
-        policy = [self._bundle(1, 1)] * self.num_learners + [self._bundle(1, self.tensor_parallel)] * self.num_engines
+        bundles = [self._bundle(1, 1)] * self.num_learners + [self._bundle(1, self.tensor_parallel)] * self.num_engines
         if self.shares_gpus:
-            policy = [self._bundle(1 + self.tensor_parallel, self.tensor_parallel)] * self.num_engines
+            bundles = [self._bundle(1 + self.tensor_parallel, self.tensor_parallel)] * self.num_engines
         teachers = [self._bundle(1, self.teacher_width)] * self.num_teachers
-        return policy + teachers + [{"GPU": 1.0}] * (self.num_scorers * self.scorer_gpus)
+        return bundles + teachers + [{"GPU": 1.0}] * (self.num_scorers * self.scorer_gpus)
 
     def scorer_bundle(self, index: int, spread: bool) -> int | None:
         if self.scorer_gpus:
@@ -90,7 +90,7 @@ class Placement:
 
 
 def available_resources() -> Resources:
-    """Those of the connected cluster, or else of this machine."""
+    """Returns the resources of the connected cluster, or else of this machine."""
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -104,8 +104,8 @@ def available_resources() -> Resources:
 
 
 def plan_placement(config: Config, have: Resources, *, train: bool = True, reward_model: bool = False) -> Placement:
-    """What the config leaves open is filled in to use the whole cluster. Whether it fits is for Ray to say,
-    since an autoscaler may yet add nodes."""
+    """Places the actors, filling in what the config leaves open to use the whole cluster. Whether they fit is for
+    Ray to say, since an autoscaler may yet add nodes."""
     online = ALGORITHMS[config.algo].online or not train
     on_gpu = config.cluster.device == "cuda" or (config.cluster.device == "auto" and any(have.gpus))
     width = config.rollout.tensor_parallel
@@ -145,8 +145,8 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
             )
     else:
         if engines is None:
-            share = gpus - (_round_down(gpus - gpus // 2, multiple) if learners is None else learners)
-            engines = max(1, min(share // width, most_engines))
+            engine_gpus = gpus - (_round_down(gpus - gpus // 2, multiple) if learners is None else learners)
+            engines = max(1, min(engine_gpus // width, most_engines))
         if learners is None:
             learners = _round_down(gpus - engines * width, multiple)
     if learners % multiple:
@@ -171,7 +171,7 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
 
 
 def _round_down(count: int, multiple: int) -> int:
-    """But never to nothing."""
+    """Rounds `count` down to a multiple of `multiple`, but to no less than `multiple` itself."""
     return max(1, count // multiple) * multiple
 
 

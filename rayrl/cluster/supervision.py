@@ -15,18 +15,14 @@ from ray.exceptions import RayError, RayTaskError
 
 from rayrl import notices
 from rayrl.config.cluster import ClusterConfig
-from rayrl.errors import Refused, RunError, UserError
+from rayrl.errors import ActorLost, Refused, RunError, UserError
+from rayrl.process.actor_process import News
 
 T = TypeVar("T")
 Handle = Any  # of a Ray actor
 Ref = Any  # of a Ray object
-News = tuple[int, str] | tuple[Path, bytes]  # a message with its level, or output for a log that its node cannot see
 PING_SECONDS = 2
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 60, 3600  # an actor that was given up waits twice as long each time
-
-
-class ActorLost(Exception):
-    """An actor died, hung or failed, and took a call with it."""
 
 
 class ActorRaised(ActorLost):
@@ -39,7 +35,7 @@ class ActorRaised(ActorLost):
 
 
 async def answer(call: Ref, timeout: float | None) -> Any:
-    """The result of a remote call. rayrl's own errors come through as they were raised; all else is ActorLost."""
+    """Waits for a remote call's result. rayrl's own errors come through as they were raised; all else is ActorLost."""
     loop, result, done = asyncio.get_running_loop(), call.future(), asyncio.Event()
 
     def wake(_: object) -> None:  # awaiting the call itself would make Ray log an error if the wait is cancelled
@@ -84,7 +80,7 @@ class Supervisor:
         self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """An error in `work` ends the run."""
+        """Runs `work` as a task, an error in which ends the run."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._task_done)
@@ -102,7 +98,7 @@ class Supervisor:
             await asyncio.to_thread(self._log_writer.shutdown)
 
     async def ping(self, handle: Handle) -> int:
-        """Returns the actor's progress."""
+        """Pings an actor, passes on its messages, and returns its progress."""
         messages, progress = await answer(handle.ping.remote(), self.config.health_timeout)
         self.tell(messages)
         return progress
@@ -126,7 +122,7 @@ class Supervisor:
         self.note_restart(name, reason)
 
     def note_restart(self, name: str, reason: object) -> None:
-        """One that does not count against the actor."""
+        """Reports a restart, without counting it against the actor."""
         self.num_restarts += 1
         notices.RESTARTING(name=name, reason=reason)
 
@@ -176,7 +172,7 @@ class Replaceable:
         self._supervisor.spawn(self._keep_alive())
 
     async def call(self, method: str, *args: Any, num_refs: int = 1) -> tuple[Any, list[Ref]]:
-        """The method's first result, and the others by reference. To cancel this is to cancel the method."""
+        """Calls a method, and returns its first result and references to the others. To cancel this cancels that."""
         handle = self.handle
         async with self._turn:  # one a turn of the loop, which thousands at once would hold up
             await asyncio.sleep(0)
@@ -189,7 +185,7 @@ class Replaceable:
             raise
 
     async def wait(self, result: Ref, timeout: float | None = None) -> Any:
-        """For a call just made on `handle`. Raises ActorLost as soon as the actor is given up, before Ray notices."""
+        """Waits for a call just made on `handle`. Raises ActorLost as soon as the actor is given up."""
         if not self._calls:
             self._last_answer = time.monotonic()
         lost, call = self._lost, asyncio.ensure_future(answer(result, timeout))
@@ -205,7 +201,7 @@ class Replaceable:
             self._last_answer = time.monotonic()
 
     def require(self, handle: Handle) -> Handle:
-        """The handle, if that incarnation of the actor is up."""
+        """Returns the handle if that incarnation of the actor is up, and else raises ActorLost."""
         if handle is None or handle is not self.handle:
             raise ActorLost(f"{self.name} is down")
         return handle
@@ -258,7 +254,7 @@ class Replaceable:
                 self.stop()
 
     async def _try_again(self) -> None:
-        """One start. Until the next checkpoint, one failure is enough to give the actor up again."""
+        """Starts an actor that was given up. Until the next checkpoint, one failure gives it up again."""
         self._supervisor.note_restart(self.name, "its pause is over")
         try:
             async with self.restarting:
@@ -268,7 +264,7 @@ class Replaceable:
         self._supervisor.use_up_restarts(self.name)
 
     async def _watch(self) -> str:
-        """Returns why the actor was given up."""
+        """Pings the actor until it dies, hangs or is given up, and returns the reason."""
         config, handle, lost = self._supervisor.config, self._newest, self._lost
         progress = 0
         while not lost.done():

@@ -38,7 +38,7 @@ class WorkerGroup:
             actor.stop()
 
     async def call(self, method: str, *args: Any, num_refs: int = 1) -> tuple[Any, list[Ref]]:
-        """On any actor, and on another if that one is lost. Raises ActorLost if its arguments are gone."""
+        """Calls the least busy actor, and another if that one is lost. Raises ActorLost if the arguments are gone."""
         while True:
             actor = min(await self._living(), key=self._loads.__getitem__)
             handle = actor.handle
@@ -57,7 +57,7 @@ class WorkerGroup:
                 self._loads[actor] -= 1
 
     async def _living(self) -> list[Replaceable]:
-        """Those that are up, once there is one."""
+        """Returns the actors that are up, waiting until there is one. Raises if all have been given up."""
         while not (up := [actor for actor in self._actors if actor.handle is not None]):
             errors = [actor.gave_up for actor in self._actors if actor.gave_up]
             if len(errors) == len(self._actors):

@@ -16,12 +16,12 @@ import pytest
 import yaml
 
 from rayrl import load_config, redaction
-from rayrl.cluster import actor_process
 from rayrl.cluster.placement import Resources, plan_placement
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import UserError
 from rayrl.monitoring.report import write_report
+from rayrl.process import actor_process
 from rayrl.sessions import wiring
 from rayrl.storage import path_of
 from tests.integration.commands import Command, last_step, rayrl, read_jsonl

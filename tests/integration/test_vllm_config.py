@@ -13,7 +13,7 @@ ALWAYS = {
     "cache_config.gpu_memory_utilization": "0.85",
     "model_config.logprobs_mode": "processed_logprobs",
     "model_config.max_model_len": str(MAX_TOKENS),
-    "parallel_config.worker_extension_cls": "rayrl.actors.engines.vllm_worker.WorkerExtension",
+    "parallel_config.worker_extension_cls": "rayrl.sync.vllm_worker.WorkerExtension",
     "scheduler_config.max_num_batched_tokens": "16384",
     "scheduler_config.policy": "priority",
     "weight_transfer_config.backend": "nccl",

@@ -15,9 +15,9 @@ from tests.integration.commands import ROOT
 
 FILES = [
     "actors/engines/vllm_engine.py",
-    "actors/engines/vllm_worker.py",
-    "actors/engines/weight_receiver.py",
-    "learners/weight_sender.py",
+    "rayrl/sync/vllm_worker.py",
+    "rayrl/sync/vllm_gloo.py",
+    "rayrl/sync/nccl.py",
 ]
 TRANSFER = "vllm.distributed.weight_transfer"
 # What stands behind the expressions whose type no import shows.
@@ -103,7 +103,7 @@ def test_sampling_options_and_environment_variables():
     calls = [node for node in nodes(file) if isinstance(node, ast.Call) and ast.unparse(node.func) == "self._generate"]
     options = {keyword.arg for call in calls for keyword in call.keywords} - {"priority"}
     assert {"seed", "prompt_logprobs"} < options <= inspect.signature(SamplingParams).parameters.keys()
-    source = (ROOT / file).read_text() + (ROOT / "rayrl/cluster/actor_process.py").read_text()
+    source = (ROOT / file).read_text() + (ROOT / "rayrl/process/actor_process.py").read_text()
     assert {"VLLM_HOST_IP"} < set(re.findall(r'"(VLLM_\w+)"', source)) <= envs.environment_variables.keys()
 
 
@@ -144,14 +144,14 @@ def test_a_hybrid_on_a_cpu(tiny_llama):
 @pytest.mark.parametrize("engine", MESSAGES)
 def test_what_the_sender_tells_a_transfer_engine(engine):
     engine_class = find(f"{TRANSFER}.{engine}")
-    ours = "".join((ROOT / file).read_text() for file in ("learners/weight_sender.py", "rayrl/cluster/broadcast.py"))
+    ours = "".join(path.read_text() for path in (ROOT / "rayrl/sync").glob("*.py") if "vllm" not in path.name)
     for info, keys in zip((engine_class.init_info_cls, engine_class.update_info_cls), MESSAGES[engine], strict=True):
         assert all(f'"{key}"' in ours for key in keys)
         inspect.signature(info).bind(**dict.fromkeys(keys))
 
 
 def test_what_rayrl_overrides_and_adds():
-    from rayrl.actors.engines.weight_receiver import GlooWeightTransferEngine
+    from rayrl.sync.vllm_gloo import GlooWeightTransferEngine
 
     (base,) = GlooWeightTransferEngine.__bases__
     assert not inspect.isabstract(GlooWeightTransferEngine)
@@ -159,7 +159,7 @@ def test_what_rayrl_overrides_and_adds():
         if inspect.isfunction(method):
             assert len(inspect.signature(method).parameters) == len(inspect.signature(getattr(base, name)).parameters)
     worker = (Path(inspect.getfile(importlib.import_module("vllm"))).parent / "v1/worker/gpu_worker.py").read_text()
-    added = [node.name for node in nodes("actors/engines/vllm_worker.py") if isinstance(node, ast.FunctionDef)]
+    added = [node.name for node in nodes("rayrl/sync/vllm_worker.py") if isinstance(node, ast.FunctionDef)]
     assert "self.weight_transfer_engine" in worker and not [name for name in added if f"def {name}(self" in worker]
 
 

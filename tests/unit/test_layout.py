@@ -9,7 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # Each may import those before it.
 ORDER = """errors notices redaction imports storage seeds device records images user_code section algorithms
-    config models data rewards agents sampling runs monitoring cluster actors learners prepare sessions loops api cli
+    config models data rewards agents sampling runs monitoring
+    vllm_workarounds process sync cluster actors learners prepare sessions loops api cli
     __main__""".split()  # noqa: SIM905
 
 

@@ -12,11 +12,11 @@ import yaml
 
 from rayrl import load_config, redaction, user_code
 from rayrl.cli.main import main
-from rayrl.cluster.log_copier import LONGEST_LINE, masked, start_copier
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import RunError, UserError
 from rayrl.monitoring.report import write_report
 from rayrl.prepare.network import require_private
+from rayrl.process.log_copier import LONGEST_LINE, masked, start_copier
 from rayrl.redaction import LEFT_OUT, SecretScreen, differ, mask, mask_data, mask_source, without_secrets
 from rayrl.redaction.known import KNOWN, Known
 from rayrl.runs import RunFolder

@@ -8,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from rayrl.actors.engines.base import Received
 from rayrl.actors.rollout import RolloutActor
-from rayrl.cluster import engines, supervision
+from rayrl.cluster import supervision
 from rayrl.cluster.engines import EngineWorkerGroup
 from rayrl.cluster.learners import LearnersLost
 from rayrl.cluster.supervision import ActorLost, Supervisor
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import RunError
+from rayrl.sync import protocol
+from rayrl.sync.client import EngineClient
+from rayrl.sync.receiver import Received, WeightReceiver
 
 SYNC_TIMEOUT = 2
 SECONDS = {"hangs": 3600, "dies in silence": 3600, "times out": 0.6 * SYNC_TIMEOUT}  # until a fault raises
@@ -53,7 +55,7 @@ class Actor(RolloutActor):
     _name, num_failing_starts = "rollout", 0
 
     def __init__(self):
-        import rayrl.cluster.checksums  # noqa: F401
+        pass
 
     async def start(self):
         if self.num_failing_starts:
@@ -61,6 +63,7 @@ class Actor(RolloutActor):
             raise RuntimeError("no memory")
         RolloutActor.__init__(self, self._name, None, None)
         self._engine = Engine()
+        self._receiver = WeightReceiver(self._name, self._engine)
 
     async def expect(self, method, fault, num_failing_starts=0):
         self._engine.method, self._engine.fault, self.num_failing_starts = method, fault, num_failing_starts
@@ -71,8 +74,6 @@ class Learners:
         self.calls, self.error = [], None
 
     async def send_weights(self, handles):
-        from rayrl.learners.weight_sender import EngineClient
-
         def send():
             client = EngineClient(handles, 1, SYNC_TIMEOUT)
             for method, *arguments in calls:
@@ -106,25 +107,25 @@ def handles():
 
 
 @pytest.fixture
-def with_fleet(handles, monkeypatch):
+def with_engines(handles, monkeypatch):
     monkeypatch.setattr(ray, "kill", lambda handle: None)
-    monkeypatch.setattr(engines, "SETTLE_SECONDS", 0.8 * SYNC_TIMEOUT)
+    monkeypatch.setattr(protocol, "SETTLE_SECONDS", 0.8 * SYNC_TIMEOUT)
     placement = SimpleNamespace(num_engines=2, shares_gpus=False)
 
     async def main(test, max_restarts):
         supervisor, learners = Supervisor(ClusterConfig(sync_timeout=60, max_restarts=max_restarts)), Learners()
-        fleet = EngineWorkerGroup(lambda _, index: copy.copy(handles[index]), placement, supervisor, learners, 1.0)
-        await fleet.start()
-        await fleet.sync(0)
-        fleet._timeout = SYNC_TIMEOUT
-        return await supervisor.run(test(fleet, learners, supervisor))
+        engines = EngineWorkerGroup(lambda _, index: copy.copy(handles[index]), placement, supervisor, learners, 1.0)
+        await engines.start()
+        await engines.sync(0)
+        supervisor.config = engines._sync._config = supervisor.config.model_copy(update={"sync_timeout": SYNC_TIMEOUT})
+        return await supervisor.run(test(engines, learners, supervisor))
 
     return lambda test, max_restarts=3: asyncio.run(main(test, max_restarts))
 
 
-async def sync_until_all_are_back(fleet):
+async def sync_until_all_are_back(engines):
     async with asyncio.timeout(60):
-        while await fleet.sync(1) or len(fleet.available) < 2:
+        while await engines.sync(1) or len(engines.available) < 2:
             await asyncio.sleep(0.05)
 
 
@@ -142,28 +143,28 @@ async def sync_until_all_are_back(fleet):
         (WEIGHTS, [("receive", "raises"), None], LearnersLost(), 2, set()),
     ],
 )
-def test_only_the_cause_of_a_failed_sync_is_blamed(with_fleet, handles, calls, faults, error, num_restarts, blamed):
-    async def test(fleet, learners, supervisor):
+def test_only_the_cause_of_a_failed_sync_is_blamed(with_engines, handles, calls, faults, error, num_restarts, blamed):
+    async def test(engines, learners, supervisor):
         for handle, fault in zip(handles, faults, strict=True):
             await handle.expect.remote(*fault or (None, None))
         learners.calls, learners.error = calls, error
         if isinstance(error, LearnersLost):
             with pytest.raises(LearnersLost):
-                await fleet.sync(1)
-        await sync_until_all_are_back(fleet)
+                await engines.sync(1)
+        await sync_until_all_are_back(engines)
         return supervisor.num_restarts, set(supervisor._recent)
 
-    assert with_fleet(test) == (num_restarts, blamed)
+    assert with_engines(test) == (num_restarts, blamed)
 
 
-def test_an_engine_that_was_given_up_is_tried_again_at_growing_intervals(with_fleet, handles, monkeypatch, caplog):
+def test_an_engine_that_was_given_up_is_tried_again_at_growing_intervals(with_engines, handles, monkeypatch, caplog):
     monkeypatch.setattr(supervision, "FIRST_RETRY_SECONDS", 0.06)
 
-    async def test(fleet, learners, supervisor):
+    async def test(engines, learners, supervisor):
         await handles[1].expect.remote("pause", "dies", num_failing_starts=2)
-        await sync_until_all_are_back(fleet)
+        await sync_until_all_are_back(engines)
         with pytest.raises(RunError, match="rollout-1 failed"):  # it is not trusted until the next checkpoint
             supervisor.count_restart("rollout-1", "")
 
-    with_fleet(test, max_restarts=1)
+    with_engines(test, max_restarts=1)
     assert "tried again in 0.001 min" in caplog.text and "tried again in 0.002 min" in caplog.text

@@ -216,8 +216,8 @@ def test_a_refused_request_leaves_the_others_alone(stack):
 
 
 def test_urgent_requests_go_first_and_abandoned_ones_are_aborted(stack):
-    fleet = stack.cluster.engines
-    handle = fleet._actors[0].handle
+    workers = stack.cluster.engines
+    handle = workers._actors[0].handle
 
     def unfinished(actor):
         engine = actor._engine
@@ -228,9 +228,9 @@ def test_urgent_requests_go_first_and_abandoned_ones_are_aborted(stack):
     async def scenario():
         await handle.pause.remote()
         requests = [stack.request(seed=100 * i, num_completions=64, max_new_tokens=40) for i in range(24)]
-        queue = [asyncio.create_task(fleet.generate(0, request)) for request in requests]
+        queue = [asyncio.create_task(workers.generate(0, request)) for request in requests]
         await asyncio.sleep(1)
-        urgent = asyncio.create_task(fleet.generate(0, stack.request(urgent=True, max_new_tokens=2)))
+        urgent = asyncio.create_task(workers.generate(0, stack.request(urgent=True, max_new_tokens=2)))
         await asyncio.sleep(0.5)
         _, before = await handle.ping.remote()
         await handle.resume.remote(stack.version, None)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayrl.cluster.checksums import ROW_WORDS, checksum
+from rayrl.sync.checksums import ROW_WORDS, checksum
 
 
 @given(st.integers(1, 14 * ROW_WORDS), st.sampled_from([torch.bfloat16, torch.float32]), st.data())

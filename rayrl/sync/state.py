@@ -8,7 +8,7 @@ from enum import IntEnum
 
 
 class SyncState(IntEnum):
-    """In order of suspicion. One engine's failure stalls the others, so only those that rank highest are at fault."""
+    """An engine's state after a failed sync. One failure stalls all, so only those in the worst state are blamed."""
 
     WHOLE = 0  # it holds one version, and can take another
     CUT_OFF = 1  # it holds a mixture of two versions, or waited in vain
@@ -28,7 +28,7 @@ class SyncRecord:
 
     @contextmanager
     def step(self, *, leaves_mixed: bool = False) -> Iterator[None]:
-        """Surrounds each of the learner's calls."""
+        """Records one of the learner's calls: that it runs, and its error or whether it leaves the weights mixed."""
         started = time.monotonic()
         self._idle.clear()
         try:
@@ -43,7 +43,8 @@ class SyncRecord:
     async def state(
         self, ping: Callable[[], Awaitable[None]], patience: float, timeout: float
     ) -> tuple[SyncState, str]:
-        """With the reason. `ping` raises if the engine's process has died; `timeout` is that of the collective."""
+        """Returns the engine's state and the reason for it, after waiting up to `patience` seconds for its call to end.
+        `ping` raises if the engine's process has died; `timeout` is that of the collective."""
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 await self._idle.wait()

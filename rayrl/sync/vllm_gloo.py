@@ -1,13 +1,13 @@
-"""A weight-transfer engine on gloo, for vLLM on CPU."""
+"""The receiving end of the gloo transport in vLLM's workers, which on a CPU have none of their own."""
 
 from dataclasses import dataclass
 
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine, NCCLWeightTransferUpdateInfo
 
-from rayrl.cluster.broadcast import GlooChannel
+from rayrl.vllm_workarounds import repack_after_update
 
-from .vllm_workarounds import repack_after_update
+from .gloo import GlooChannel
 
 
 @dataclass

@@ -19,8 +19,8 @@ from rayrl.redaction import mask
 
 from . import progress
 from .log_copier import start_copier
-from .supervision import News
 
+News = tuple[int, str] | tuple[Path, bytes]  # a message with its level, or output for a log that its node cannot see
 Heartbeat = tuple[list[News], int]  # and the progress
 
 LOGS_ARE_LOCAL = "RAYRL_LOGS_ARE_LOCAL"  # set if only the controller's node need see the logs' folder
@@ -49,7 +49,7 @@ class ActorProcess:
         self._show("starting")
 
     def _show(self, state: str, version: int | None = None) -> None:
-        """Ray fixes an actor's label when it starts, but the actor's page in the dashboard follows its output."""
+        """Prints the actor's state for its page in Ray's dashboard, since Ray fixes its label when it starts."""
         self._shown_version = self._shown_version if version is None else version
         held = "" if self._shown_version is None else f", policy version {self._shown_version}"
         print(f"{time.strftime('%F %T')} {self._name}: {state}{held}", flush=True)
@@ -65,7 +65,8 @@ class ActorProcess:
         return news, progress.count
 
     def _use_nodes_interface(self) -> None:
-        """Left alone, gloo trusts the host name, which often points to loopback, and vLLM probes a public address."""
+        """Points gloo and vLLM at the node's address. gloo would trust the host name, which often points to loopback,
+        and vLLM would find its own by way of a public address."""
         os.environ.setdefault("VLLM_HOST_IP", self._address)
         for interface, addresses in psutil.net_if_addrs().items():
             if any(entry.address == self._address for entry in addresses):
@@ -74,7 +75,7 @@ class ActorProcess:
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
     def _copy_output(self, logs_dir: Path | None) -> None:
-        """The output of this process and its children goes, masked, to the run's folder as well as to Ray's log."""
+        """Copies the output of this process and its children, masked, to the run's folder as well as to Ray's log."""
         path = logs_dir and logs_dir / f"{self._name}.log"
         if path and not path.parent.is_dir():
             if LOGS_ARE_LOCAL not in os.environ:

@@ -2,8 +2,7 @@
 
 import functools
 import random
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ ROW_BYTES = 8 * ROW_WORDS
 
 
 class WeightChecksums:
-    """Of the tensors that pass by. They stay on their device, which is not waited for until the `result`."""
+    """Takes the checksum of each tensor that goes through `passing`. Only `result` waits for the tensors' device."""
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
@@ -29,7 +28,7 @@ class WeightChecksums:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """A weighted sum of the tensor's 64-bit words. Integers wrap around exactly, so all devices get the same."""
+    """Returns a weighted sum of the tensor's 64-bit words. Integers wrap around exactly, so all devices agree."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
@@ -42,12 +41,8 @@ def checksum(tensor: Tensor) -> Tensor:
     return (columns * _factors(data.device)).sum()
 
 
-def file_checksums(files: Mapping[str, bytes]) -> dict[str, int]:
-    return {name: zlib.crc32(content) for name, content in files.items()}
-
-
 @functools.cache
 def _factors(device: torch.device) -> Tensor:
-    """Odd, so that no change to a single word is multiplied away."""
+    """Returns each column's factor. All are odd, so that no change to a single word is multiplied away."""
     generator = random.Random(0)
     return torch.tensor([generator.getrandbits(63) | 1 for _ in range(ROW_WORDS)], device=device)

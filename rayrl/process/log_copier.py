@@ -17,7 +17,7 @@ LONGEST_SECRET = 1 << 13
 
 
 def start_copier(path: Path | None) -> subprocess.Popen[bytes]:
-    """What is written to its input goes to this process's output, and to the end of the file."""
+    """Starts a process that masks its input, and copies it to this process's output and to the end of the file."""
     env = {name: value for name, value in os.environ.items() if name not in ("LD_PRELOAD", "MALLOC_CONF")}
     env["PYTHONPATH"] = os.pathsep.join([*sys.path, str(Path(__file__).parents[2])])
     copier = subprocess.Popen([sys.executable, "-S", "-P", "-m", __name__], stdin=subprocess.PIPE, env=env)
@@ -28,7 +28,7 @@ def start_copier(path: Path | None) -> subprocess.Popen[bytes]:
 
 
 def masked(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """A line is held until it ends, since a secret may come in several writes."""
+    """Masks the secrets in a stream. It holds each line until it ends, since a secret may come in several writes."""
     held = ""
     for text in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
         held += text

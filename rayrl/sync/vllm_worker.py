@@ -9,13 +9,13 @@ import torch
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.platforms import current_platform
 
-from rayrl.cluster.checksums import WeightChecksums
+from .checksums import WeightChecksums
 
 PR_SET_PDEATHSIG = 1
 
 
 class WorkerExtension:
-    """vLLM mixes these methods into its worker. By itself it only warns of a layer that an update left out."""
+    """Records what an update loads, since vLLM only warns of a layer left out. vLLM mixes it into its worker."""
 
     model_config: Any
     weight_transfer_engine: WeightTransferEngine
@@ -36,7 +36,7 @@ class WorkerExtension:
         model.load_weights = load_weights
 
     def loaded_weights(self) -> tuple[list[str], dict[str, int]]:
-        """The parameters that were left out, and the checksums of the tensors that came."""
+        """Returns the parameters that the update left out, and the checksums of the tensors that it loaded."""
         model, checksums = self.weight_transfer_engine.model, self._loaded_checksums.result()
         del model.load_weights
         if self._loaded_names is None or self.model_config.quantization:  # quantisation adds parameters of its own
@@ -54,6 +54,6 @@ def _plain(name: str) -> str:
 # A killed actor would otherwise leave its engine running, with the GPU's memory.
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 if current_platform.is_cpu():
-    from .weight_receiver import GlooWeightTransferEngine
+    from .vllm_gloo import GlooWeightTransferEngine
 
     WeightTransferEngineFactory.register_engine("gloo", GlooWeightTransferEngine)
