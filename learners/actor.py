@@ -14,13 +14,14 @@ import ray
 
 from rayrl import notices
 from rayrl.algorithms.objective import Objective
-from rayrl.algorithms.sharding import Share
-from rayrl.cluster.actor_process import ActorProcess, Heartbeat
+from rayrl.algorithms.sharding import Shard
 from rayrl.cluster.gpus import check_gpus, local_gpus
 from rayrl.config import Config
 from rayrl.device import Device
 from rayrl.imports import quick_imports
-from rayrl.records import Metrics, StepSettings, Tokens
+from rayrl.process.actor_process import ActorProcess, Heartbeat
+from rayrl.metrics import MetricAccumulator
+from rayrl.records import Key, Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
 CANARY_TOKENS = 48
@@ -52,8 +53,8 @@ class LearnerActor(ActorProcess):
         return self._report()
 
     @ray.method(concurrency_group="health")
-    def abandon(self) -> bool:
-        return self._learner.abandon()
+    def abandon(self) -> None:
+        self._learner.abandon()
 
     def locate(self) -> list[str]:
         """Checks that the node can see the run's folder and has a GPU that will do, and returns that GPU."""
@@ -64,7 +65,7 @@ class LearnerActor(ActorProcess):
 
     def open_rendezvous(self) -> str:
         with quick_imports():
-            from rayrl.cluster.broadcast import Rendezvous
+            from rayrl.process.rendezvous import Rendezvous
 
         self._rendezvous = Rendezvous(self._address)
         return self._rendezvous.url
@@ -74,7 +75,7 @@ class LearnerActor(ActorProcess):
         with quick_imports(for_good=True):
             import torch.distributed as dist
 
-            from rayrl.cluster.broadcast import join
+            from rayrl.process.rendezvous import join
 
             from .learner import Learner
             from .mesh import COLLECTIVE_TIMEOUT
@@ -95,31 +96,36 @@ class LearnerActor(ActorProcess):
             notices.relayed()(message=notice)
         return self._learner.sequence_ranks.size
 
-    def fetch(self, *parts: Tokens) -> None:
-        """Ray brings the arguments to this node, or raises."""
-
-    def train(self, settings: StepSettings, share: Share, *parts: Tokens) -> Metrics | Exception | None:
-        """If the step was abandoned: None, or the error that was the cause."""
-        from .learner import Abandoned
-
-        self._show("training", settings.version)
-        self._forget_checksums()
+    def load_batch(self, number: int, in_use: list[int], shard: Shard, *parts: Tokens) -> None:
         tokens = {key: value for part in parts for key, value in part.items()}
-        try:
-            metrics = self._learner.train(settings, share, tokens)
-        except Abandoned as abandoned:
-            return abandoned.args[0]
+        self._learner.load_batch(number, in_use, shard, tokens)
         if tokens:
-            first, slot = tokens[min(tokens)], self._learner.vision and self._learner.vision.token_id
-            self._canary = [
-                id for id in [*first.prompt_ids.tolist(), *first.completion.token_ids.tolist()] if id != slot
-            ]
-        self._show("waiting", settings.version + 1)
-        self._release_gpu_memory()
-        return metrics
+            (prompt, completion), slot = tokens[min(tokens)], self._learner.vision and self._learner.vision.token_id
+            self._canary = [id for id in [*prompt.token_ids, *completion.token_ids.tolist()] if id != slot]
 
-    def evaluate(self, share: Share, tokens: Tokens) -> tuple[Metrics, Metrics]:
-        return self._learner.evaluate(share, tokens)
+    def forward(self, *arguments: Any) -> MetricAccumulator:
+        return self._learner.forward(*arguments)
+
+    def fetch(self, *arguments: Any) -> tuple[dict[Key, Any], MetricAccumulator]:
+        return self._learner.fetch(*arguments)
+
+    def forward_backward(self, settings: StepSettings, *arguments: Any) -> tuple[Metrics, MetricAccumulator]:
+        if not settings.updated:
+            self._show("training", settings.step)
+        return self._learner.forward_backward(settings, *arguments)
+
+    def before_optim_step(self, *arguments: Any) -> MetricAccumulator:
+        return self._learner.before_optim_step(*arguments)
+
+    def optim_step(self, settings: StepSettings, lr: float) -> Metrics:
+        self._forget_checksums()
+        norms = self._learner.optim_step(lr)
+        if not settings.updated:
+            self._show("updated", settings.step + 1)
+        return norms
+
+    def evaluate(self, shard: Shard, tokens: Tokens) -> MetricAccumulator:
+        return self._learner.evaluate(shard, tokens)
 
     def connect(self, engines: Sequence[Any]) -> None:
         """Later syncs go to these rollout actors."""
@@ -178,7 +184,7 @@ class LearnerActor(ActorProcess):
         self._learner.load(folder)
 
     def export(self, folder: Path) -> None:
-        from rayrl.cluster import progress
+        from rayrl.process import progress
         from rayrl.runs.model_upload import upload_model
 
         from . import mesh
@@ -193,7 +199,7 @@ class LearnerActor(ActorProcess):
         """In the engines' type, so that an update too small to change them there changes no checksum."""
         import torch
 
-        from rayrl.cluster.checksums import WeightChecksums
+        from rayrl.sync.checksums import WeightChecksums
 
         checksums = WeightChecksums()
         weights = self._learner.backend.weights(getattr(torch, self._spec.config.rollout.dtype))
@@ -201,10 +207,10 @@ class LearnerActor(ActorProcess):
         self._weight_checksums = checksums.result()
 
     def _adapter(self) -> dict[str, bytes]:
-        from rayrl.cluster.checksums import file_checksums
+        from rayrl.sync.adapter import adapter_checksums
 
         files = self._learner.backend.adapter()
-        self._adapter_checksums = file_checksums(files)
+        self._adapter_checksums = adapter_checksums(files)
         return files
 
     def _forget_checksums(self) -> None:

@@ -1,10 +1,13 @@
-"""The reward actor: a `Scorer` as Ray runs it. It also cuts scored groups into the learners' shares."""
+"""The reward actor: a `Scorer` as Ray runs it. It also cuts scored groups into the learners' shards."""
 
+import asyncio
 from pathlib import Path
 from typing import Any
 
-from rayrl.cluster.actor_process import ActorProcess, Heartbeat
-from rayrl.records import GroupMetadata, GroupSummary, Key, RolloutGroup, ScoredGroup, Tokens, deal
+from rayrl.process.actor_process import ActorProcess, Heartbeat
+from rayrl.records import GroupMetadata, GroupSummary, Key, RolloutGroup, ScoredGroup, Tokens, split_tokens
+from rayrl.runs.jsonl import Row
+from rayrl.runs.samples import sample_row
 
 from .scorer import Scorer
 
@@ -30,7 +33,13 @@ class RewardActor(ActorProcess):
         summary, group = await self._scorer.score(*parts, evaluation=evaluation)
         return (summary, group.metadata), group
 
-    async def deal(
-        self, first: int, wanted: list[list[Key]], with_rows: bool, *groups: ScoredGroup
+    async def describe(self, group: RolloutGroup) -> tuple[GroupMetadata, None]:
+        return GroupMetadata.of(group), None
+
+    async def split_tokens(
+        self, first: int, wanted: list[list[Key]], with_rows: bool, *groups: RolloutGroup | ScoredGroup
     ) -> tuple[Tokens | None, ...]:
-        return None, *deal(dict(enumerate(groups, first)), wanted, with_rows)
+        return None, *split_tokens(dict(enumerate(groups, first)), wanted, with_rows)
+
+    async def sample_row(self, step: int, group: ScoredGroup) -> tuple[Row, None]:
+        return await asyncio.to_thread(sample_row, step, group), None

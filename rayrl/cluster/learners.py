@@ -9,14 +9,10 @@ from typing import Any
 import ray
 
 from rayrl.algorithms.sharding import Share
-from rayrl.errors import RunError
+from rayrl.errors import LearnersLost, RunError
 from rayrl.records import Metrics, StepSettings
 
 from .supervision import PING_SECONDS, ActorLost, ActorRaised, Handle, Ref, Supervisor, answer
-
-
-class LearnersLost(Exception):
-    """The learners are gone, and with them all training since the last checkpoint."""
 
 
 class LearnerWorkerGroup:

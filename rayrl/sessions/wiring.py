@@ -13,7 +13,6 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rayrl.algorithms.auxiliary import TEACHER
-from rayrl.cluster.actor_process import LOGS_ARE_LOCAL
 from rayrl.cluster.engines import EngineWorkerGroup
 from rayrl.cluster.learners import LearnersLost, LearnerWorkerGroup
 from rayrl.cluster.placement import CPUS_PER_ACTOR, Placement, available_resources
@@ -27,6 +26,7 @@ from rayrl.errors import RunError, UserError
 from rayrl.models.adapters import adapter_rank, files_for_engines
 from rayrl.prepare.network import require_private
 from rayrl.prepare.preflight import Prepared
+from rayrl.process.actor_process import LOGS_ARE_LOCAL
 from rayrl.redaction import WithSecrets
 from rayrl.storage import is_url
 

@@ -11,12 +11,12 @@ import torch
 
 from rayrl.algorithms import ALGORITHMS, Algorithm
 from rayrl.algorithms.auxiliary import AuxiliaryModel
-from rayrl.cluster import progress
 from rayrl.config.objective import objective_of
 from rayrl.device import CPU
 from rayrl.errors import UserError
 from rayrl.learners.forward import passes
 from rayrl.learners.learner import Abandoned, Learner
+from rayrl.process import progress
 from rayrl.records import StepSettings
 from tests import reference
 from tests.integration.learner_cases import (
