@@ -4,17 +4,13 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rayrl import notices
 from rayrl.cluster.connect import connect
-from rayrl.cluster.nodes import cluster_gpus
-from rayrl.cluster.placement import Placement, available_resources, plan_placement
 from rayrl.config import Config
-from rayrl.config.schema import with_options
-from rayrl.device import GPU
 from rayrl.errors import RunError, UserError
 from rayrl.imports import frozen_heap, keep_heap_small
 from rayrl.monitoring.console import console_logging
@@ -22,7 +18,7 @@ from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
 from rayrl.prepare.inputs import inputs_of
 from rayrl.prepare.preflight import Prepared, prepare
-from rayrl.prepare.resolve import resolve_hardware, resolve_paths
+from rayrl.prepare.resolve import place, resolve_paths
 from rayrl.prepare.reward_trial import require_working_rewards
 from rayrl.records import Metrics
 from rayrl.redaction import masking_secrets
@@ -122,7 +118,7 @@ def evaluate(
         folder = stack.enter_context(Mirror(home)).local if is_url(home) else home
         make_folder(logs_dir := folder / "logs" if is_url(home) else folder)
         with connect(config.cluster.dashboard):
-            metrics = StopRequest().run(evaluate_model(*_place(ready, train=False), folder, logs_dir))
+            metrics = StopRequest().run(evaluate_model(*place(ready, train=False), folder, logs_dir))
         notices.ANSWERS_WRITTEN(folder=home / "eval")
         return metrics
 
@@ -132,7 +128,7 @@ def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], st
     keep_heap_small()
     with connect(ready.config.cluster.dashboard), frozen_heap():
         stop = StopRequest()
-        training = Training(*_place(ready, train=True), folder, callbacks, stop, started)
+        training = Training(*place(ready, train=True), folder, callbacks, stop, started)
         try:
             sample = stop.run(training.run())
         except OSError as error:
@@ -144,16 +140,6 @@ def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], st
 def _try_rewards(ready: Prepared) -> None:
     if ready.rewards:
         require_working_rewards(ready.rewards, ready.config, ready.trial_rows, ready.data.chat.tokenizer)
-
-
-def _place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
-    """With the config as the actors get it."""
-    config, reward_model = ready.config, ready.rewards is not None and ready.rewards.wants_gpu
-    placement = plan_placement(config, available_resources(), train=train, reward_model=reward_model)
-    notices.PLACEMENT(placement=placement.describe())
-    gpus = cluster_gpus(config.cluster) if placement.device is GPU else []
-    config = with_options(config, data={"chat_template": ready.data.chat.template_option})
-    return replace(ready, config=resolve_hardware(config, placement, gpus)), placement
 
 
 def _result(folder: RunFolder, sample: tuple[str, str] | None) -> TrainResult:

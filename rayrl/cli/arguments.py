@@ -28,7 +28,7 @@ class Arguments:
 
 
 def parse_arguments(tokens: Sequence[str], own_flags: Collection[str] = ("config",)) -> Arguments:
-    """Of a flag that is given twice, the last counts, so that a script can put its user's flags after its own."""
+    """Parses a command's tokens. Of a repeated flag the last counts, so a script can put its user's after its own."""
     arguments, rest = Arguments(), list(tokens)
     while rest:
         token = rest.pop(0)

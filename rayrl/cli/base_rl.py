@@ -109,7 +109,7 @@ def apply_aliases(source: str | None, flags: Mapping[str, Any], overrides: Mappi
 
 
 def _say_what_a_step_holds(config: Config, flags: list[str]) -> None:
-    """TRL has flags of these names, but counts completions with them."""
+    """Says how many rows and completions a step has, since TRL's flags of these names count completions."""
     rows, size = config.sampling.prompts_per_step, config.sampling.group_size
     if ALGORITHMS[config.algo].online:
         notices.BATCH_FLAGS(

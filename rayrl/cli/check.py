@@ -12,17 +12,17 @@ from pydantic import NonNegativeInt, PositiveFloat
 from rayrl import notices
 from rayrl.cluster.gpus import local_gpu_bytes, local_gpus
 from rayrl.cluster.placement import Resources, available_resources, plan_placement
-from rayrl.config import Config
-from rayrl.config.schema import with_options
+from rayrl.config import Config, with_options
 from rayrl.data.survey import Survey, percentiles
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.prepare.episode_trial import try_episode
 from rayrl.prepare.inputs import inputs_of
+from rayrl.prepare.installation import chosen_engine
 from rayrl.prepare.memory import GIB, describe_memory, measure_model
 from rayrl.prepare.preflight import prepare
-from rayrl.prepare.resolve import chosen_engine, resolve_hardware, resolve_paths
+from rayrl.prepare.resolve import hardware_settings, resolve_paths
 from rayrl.prepare.reward_trial import try_rewards
 from rayrl.records import Prompt
 from rayrl.redaction import mask_data, masking_secrets
@@ -37,7 +37,7 @@ GPUS_PER_NODE = 8
 
 
 def check_run(config: Config, gpus: str | None, gpu_memory: str | None) -> Iterator[str]:
-    """Lines for the user. `gpus` and `gpu_memory` describe a cluster to plan for, in place of this machine."""
+    """Checks a run, and yields the lines of its report. `gpus` and `gpu_memory` describe a cluster to plan for."""
     with masking_secrets(config.model_dump(mode="json")):
         has_folder = "output_dir" in config.model_fields_set
         yield from map(mask_data, _check(as_begun(resolve_paths(config)), gpus, gpu_memory, has_folder))
@@ -57,9 +57,9 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         if has_folder and (config.data.path or config.loop):
             raise
         notices.FOLDER_WOULD_BE_REFUSED(error=error)
-    plan, tokenizer = ready.rewards, data.chat.tokenizer
+    rewards, tokenizer = ready.rewards, data.chat.tokenizer
 
-    yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if plan else "")
+    yield f"{config.algo} on {config.model.name}" + (f", generating with {chosen_engine(config)}" if rewards else "")
     if config.loop:
         yield f"The loop {config.loop} imports and takes its options. It is not run here."
     elif data.train is None:
@@ -74,23 +74,23 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
             yield f"\n{label}, up to the token at which its score is read:\n{_quoted(text)}"
     elif examples and not agent:
         yield from _describe_example(examples[0], tokenizer)
-    if plan:
+    if rewards:
         chat = Chat.of(config.model, config.data)
         stops = tokenizer.convert_ids_to_tokens(chat.stop_ids)
         yield f"Completions end at {', '.join(map(repr, [*stops, *config.sampling.stop]))}"
         if agent and examples:
             yield from try_episode(agent, chat, examples[0])
-        if examples and plan.rewards:
-            yield from try_rewards(plan, config, examples, tokenizer, ready.trial_rows)
+        if examples and rewards.rewards:
+            yield from try_rewards(rewards, config, examples, tokenizer, ready.trial_rows)
 
-    placement = plan_placement(config, resources, reward_model=bool(plan and plan.wants_gpu))
+    placement = plan_placement(config, resources, reward_model=bool(rewards and rewards.wants_gpu))
     yield f"\n{placement.describe()}"
-    resolved = resolve_hardware(config, placement, local_gpus() if placement.device is GPU and not gpus else [])
+    hardware = hardware_settings(config, placement, local_gpus() if placement.device is GPU and not gpus else [])
     if placement.total("GPU") > sum(resources.gpus):
         notices.TOO_FEW_GPUS(needed=placement.total("GPU"), found=sum(resources.gpus))
     if placement.device is GPU:
         longest = data.longest_found if examples else data.max_row_tokens
-        config = with_options(config, model={"dtype": resolved.model.dtype}, data={"max_tokens": longest})
+        config = with_options(config, {"model.dtype": hardware["model.dtype"], "data.max_tokens": longest})
         yield from describe_memory(config, measure_model(config), placement, gpu_bytes)
     else:
         yield "To plan for a cluster and estimate its memory, add --gpus N --gpu_memory GIB."

@@ -100,6 +100,6 @@ def print_lines(lines: Iterable[str]) -> int:
 
 
 def _json_line(value: object) -> str:
-    """Readable in any language, unless that would send control characters to the terminal."""
+    """One line of JSON, with non-ASCII text as it is unless that would send control characters to the terminal."""
     line = json.dumps(value, ensure_ascii=False)
     return line if printable(line) == line and len(line.splitlines()) == 1 else json.dumps(value)

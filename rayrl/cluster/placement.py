@@ -115,8 +115,7 @@ def plan_placement(config: Config, have: Resources, *, train: bool = True, rewar
     teachers = config.teacher.num_actors if train and config.loss.distill_coeff else 0
     teacher_width = config.teacher.tensor_parallel if teachers else 1
     cores = max(1, *have.cpus)
-    # The number of learners is a multiple of `sequence_parallel`, unless only a recipe chose that: it then gives way.
-    multiple = config.learner.sequence_parallel if train and not config._retuned.has("learner.sequence_parallel") else 1
+    multiple = config.learner.sequence_parallel if train else 1  # the number of learners is a multiple of it
 
     # A reward model gets GPUs only if that leaves some for the policy.
     gpus = sum(have.gpus) - teachers * teacher_width

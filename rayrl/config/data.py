@@ -13,7 +13,7 @@ class DataConfig(Section):
     eval_path: tuple[str, ...] = ()
     """Evaluation data, one set per entry. `NAME=PATH` names a set."""
     weights: tuple[PositiveFloat, ...] = ()
-    """How often each training source is drawn from; small ones repeat. Default: every row once per pass."""
+    """How often each training source is drawn from; small ones repeat. Default: every row once per epoch."""
     holdout: float = Field(0.0, ge=0, lt=1)
     """Share of the training rows to keep for evaluation instead."""
     train_on_eval: bool = False
@@ -23,7 +23,7 @@ class DataConfig(Section):
     repeatable: bool = True
     """Whether a Python stream gives the same rows each time. If so, a resume checks that it does."""
     shuffle: bool = True
-    """Shuffle each pass."""
+    """Shuffle each epoch."""
     shuffle_buffer: PositiveInt = 1000
     """Rows of a stream that are shuffled together."""
     max_prompt_tokens: PositiveInt | None = None
@@ -42,7 +42,7 @@ class DataConfig(Section):
     prompt_column: str | None = None
     """The column that holds the prompt; `a.b` is a field of a column. Default: recognised by its name."""
     answer_column: str | None = None
-    """The column that holds the gold answer, which is then taken as it stands."""
+    """The column that holds the ground truth, which is then taken as it stands."""
     response_column: str | None = None
     """The column that holds the response for SFT."""
     chosen_column: str | None = None

@@ -104,6 +104,6 @@ OURS = {theirs: ours for ours, names in _NAMES.items() for theirs in names.split
 
 
 def our_name(key: str) -> str | None:
-    """By the longest ending of `key` that is known."""
+    """rayrl's nearest option to another framework's, found by the longest ending of `key` that is known."""
     parts = key.split(".")
     return next(filter(None, (OURS.get(".".join(parts[start:])) for start in range(len(parts)))), None)

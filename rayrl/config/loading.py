@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +11,19 @@ import rayrl
 from rayrl.errors import UserError
 from rayrl.section import Section
 
+from .model import NamesModels
 from .options import Option, find_option, is_section, option_at
-from .retuned import RETUNED, Retuned
-from .schema import Config
+from .schema import Config, given_values
 from .yaml_file import Unquoted, read_yaml
 
 Key = tuple[str, ...]
+Settings = dict[str, Any]  # the values of some options, by dotted key
 
 
 def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """`name_or_path` is a recipe's name or a YAML file. `overrides` has dotted keys, nested dicts, or both."""
+    """Reads a recipe, given by its name, or a YAML file. `overrides` has dotted keys, nested dicts, or both."""
     from_file = read_settings(name_or_path)
     overridden = dict(_flatten(overrides or {}))
-    retuned = _retuned_keys(from_file, {".".join(key) for key in overridden})
     nested: dict[str, Any] = {}
     for key, value in [*from_file.items(), *overridden.items()]:
         parent = nested
@@ -33,16 +32,26 @@ def load_config(name_or_path: str | Path | None = None, overrides: Mapping[str, 
                 parent[name] = {}
             parent = parent[name]
         parent[key[-1]] = value
-    try:
-        config = Config.model_validate(nested)
-    except ValidationError as error:
-        sources = {".".join(key): f"{name_or_path}: " for key in from_file.keys() - overridden.keys()}
-        raise UserError("\n".join(_explain(problem, sources) for problem in error.errors())) from None
-    config._retuned = Retuned({key: attrgetter(key)(config) for key in retuned})
-    return config
+    return _validated(nested, {".".join(key): f"{name_or_path}: " for key in from_file.keys() - overridden.keys()})
+
+
+def with_options(config: Config, settings: Settings) -> Config:
+    """A validated copy of the config with these values, which then count as given. Pinned commits are kept."""
+    nested = {
+        name: given_values(each) if isinstance(each, Section) else each for name, each in given_values(config).items()
+    }
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    changed = _validated(nested, {})
+    for name, before in config:
+        if isinstance(before, NamesModels) and name in nested:
+            getattr(changed, name)._commits = before._commits
+    return changed
 
 
 def recipes() -> dict[str, Path]:
+    """The YAML files that come with rayrl, by name."""
     return {path.stem: path for folder in rayrl.__path__ for path in sorted(Path(folder).glob("configs/*.yaml"))}
 
 
@@ -67,25 +76,19 @@ def read_settings(name_or_path: str | Path | None) -> dict[Key, Any]:
     return settings
 
 
-def _retuned_keys(from_file: dict[Key, Any], given: set[str]) -> list[str]:
-    """Of a recipe, by name or as a file. Those that the `given` options cannot work with are taken out of it."""
-    kept = []
-    for name, keys in RETUNED.items():
-        if not from_file or from_file != read_settings(recipes()[name]):
-            continue
-        for key, rivals in keys.items():
-            if not given.isdisjoint(rivals):
-                del from_file[tuple(key.split("."))]
-            elif key not in given:
-                kept.append(key)
-    return kept
+def _validated(nested: dict[str, Any], sources: Mapping[str, str]) -> Config:
+    """`sources` has, by dotted key, the file to name in an error about that option."""
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(problem, sources) for problem in error.errors())) from None
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[Key, Any]]:
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, Section):
-            value = value.model_dump(exclude_unset=True)
+            value = given_values(value)
         if is_section(key) and isinstance(value, Mapping | None):
             yield from _flatten(value or {}, f"{key}.")
         elif isinstance(value, Mapping) and value and not option_at(key):
@@ -107,7 +110,7 @@ def _leaves(key: Key, value: Any) -> Iterator[tuple[Key, Any]]:
 
 
 def _typed(value: Any, option: Option) -> Any:
-    """Text stays text, for pydantic to read as the option's type."""
+    """Turns an unquoted value into None or plain text, which pydantic then reads as the option's type."""
     if isinstance(value, Unquoted):
         return None if value == "null" and (option.nullable or option.is_list) else str(value)
     if isinstance(value, list):
@@ -116,7 +119,7 @@ def _typed(value: Any, option: Option) -> Any:
 
 
 def _guess_types(value: Any) -> Any:
-    """For values that pass through to a library, so that the schema does not know their types."""
+    """Reads numbers, booleans and null in the entries of a dict option, whose types the schema does not know."""
     if isinstance(value, Mapping):
         return {str(name): _guess_types(entry) for name, entry in value.items()}
     if isinstance(value, list):

@@ -43,7 +43,7 @@ class ModelConfig(NamesModels):
     """For models that read images. `auto`: `off` if the data has none, `frozen` under LoRA, else `trained`."""
 
     def revision_of(self, repo: str, asked: str | None) -> str | None:
-        """`repo` is this model or its base."""
+        """The commit that the run is pinned to for `repo`, this model or its base; else the revision `asked` for."""
         return self.commits("name").get(repo, asked)
 
     def trains_tower(self, lora: "LoraConfig") -> bool:
@@ -113,11 +113,11 @@ class LearnerConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """Tokens per rank and forward pass. Changes memory and speed, never the update. Default: 8192; 2048 on CPU."""
     updates_per_step: PositiveInt = 1
-    """Optimizer updates that each pass over a step's batch is split into."""
+    """Minibatches, each with one optimizer step, that each epoch over a step's batch is split into."""
     passes_per_step: PositiveInt = 1
-    """Passes over a step's batch."""
+    """Epochs over a step's batch."""
     shuffle: bool = True
-    """Shuffle completions across the updates of a step."""
+    """Shuffle completions across the minibatches of a step."""
 
 
 class OptimConfig(Section):

@@ -26,15 +26,4 @@ def objective_of(
     sampled = Distribution(sampling.temperature, sampling.top_k, sampling.top_p)
     distribution = sampled if algorithm.online else Distribution()
     objective = Objective(algorithm, config.loss, config.longest_completion, distribution)
-    if loss is None:
-        return objective
-    _check_built_in_loss(loss, config.algo)
-    return objective.with_loss(portable(loss, "loss"))
-
-
-def _check_built_in_loss(loss: LossFunction, algo: str) -> None:
-    """Refuses a loss of pairs under an algorithm of tokens, and the like."""
-    forms = {name: (each.pairwise, each.head) for name, each in ALGORITHMS.items()}
-    owners = [name for name, each in ALGORITHMS.items() if each.loss is loss]
-    if owners and forms[algo] not in map(forms.get, owners):
-        raise UserError(f"The loss {loss.__name__} does not fit the batches of algo {algo}. Use algo {owners[0]}.")
+    return objective if loss is None else objective.with_loss(portable(loss, "loss"))

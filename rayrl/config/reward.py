@@ -77,7 +77,7 @@ class RewardConfig(NamesModels):
     api_key_env: str | None = None
     """`http`: the name of the environment variable that holds its bearer token."""
     request_timeout: PositiveFloat = 180.0
-    """Seconds that one request to `url` or `judge_url` may take. If only `reward.timeout` is given, it is that."""
+    """Seconds that one request to `url` or `judge_url` may take."""
     retries: NonNegativeInt = 2
     """How often a failed request to `url` or `judge_url` is repeated."""
 
@@ -106,14 +106,7 @@ class RewardConfig(NamesModels):
         }
 
     @model_validator(mode="after")
-    def _each_actor_may_ask(self) -> Self:
+    def _check_max_requests(self) -> Self:
         if self.requests_per_actor == 0:
             raise ValueError(f"reward.max_requests must be at least reward.num_actors ({self.num_actors})")
         return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_given_timeout_bounds_requests_too(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and "timeout" in given:
-            return {"request_timeout": given["timeout"], **given}
-        return given

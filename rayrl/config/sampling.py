@@ -10,7 +10,7 @@ from rayrl.section import Section
 
 class SamplingConfig(Section):
     mode: Literal["off", "resample", "oversample"] = "oversample"
-    """`off` trains on flat groups too; `resample` replaces them in whole rounds, `oversample` one by one.
+    """`off` trains on zero-variance groups too; `resample` replaces them in whole rounds, `oversample` one by one.
     The default depends on `algo`."""
     filter: str | None = None
     """A function that says whether to train on a scored group, as `file.py:name` or `module:name`. It takes the place
@@ -38,13 +38,13 @@ class SamplingConfig(Section):
     max_staleness: NonNegativeInt = 1
     """How many steps old a group may be when it is trained on; 0 is strictly on-policy, as `resample` always is."""
     probe_size: NonNegativeInt = 0
-    """Sample this many completions first, and finish only the groups that look mixed; 0 turns it off."""
+    """Sample this many completions first, and finish only the groups whose scores differ; 0 turns it off."""
     max_attempts: PositiveInt = 1
-    """How often a prompt is tried in one pass while its groups come out flat."""
+    """How often a prompt is tried in one epoch while its groups have zero variance."""
     skip_after: NonNegativeInt = 0
-    """Skip a prompt that came out flat in this many passes in a row; 0 turns it off."""
+    """Skip a prompt whose groups had zero variance in this many epochs in a row; 0 turns it off."""
     skip_return_chance: float = Field(0.25, gt=0, le=1)
-    """The chance, in each pass, that such a prompt is tried all the same."""
+    """The chance, in each epoch, that such a prompt is tried all the same."""
     min_keep_rate: float = Field(0.02, ge=0, lt=1)
     """Stop the run when a smaller share of groups than this can be trained on; 0 never stops it."""
     prompts_per_round: PositiveInt | None = None
@@ -85,7 +85,7 @@ class SamplingConfig(Section):
         for name, neutral in (("probe_size", 0), ("max_attempts", 1), ("skip_after", 0)):
             if self.mode == "off" and getattr(self, name) != neutral:
                 raise ValueError(
-                    f"sampling.{name} avoids flat groups, but sampling.mode is off, which trains on them: "
+                    f"sampling.{name} avoids zero-variance groups, but sampling.mode is off, which trains on them: "
                     f"set sampling.mode to oversample, or sampling.{name} to {neutral}"
                 )
         return self

@@ -17,7 +17,6 @@ from .cluster import ClusterConfig, RolloutConfig
 from .data import DataConfig
 from .deepspeed_file import apply_deepspeed_file
 from .model import CriticConfig, LearnerConfig, LoraConfig, ModelConfig, OptimConfig, TeacherConfig
-from .retuned import Retuned
 from .reward import RewardConfig
 from .run import CheckpointConfig, EvalConfig, HubConfig, LogConfig
 from .sampling import SamplingConfig
@@ -39,7 +38,7 @@ class Config(Section):
     max_steps: PositiveInt | None = None
     """Stop after this many steps."""
     max_epochs: PositiveInt | None = None
-    """Stop after this many passes over the data. Default: 1, or no limit when `max_steps` is set."""
+    """Stop after this many epochs over the data. Default: 1, or no limit when `max_steps` is set."""
     deterministic: bool = False
     """Give the same run for the same seed and actor counts. Needs `sampling.max_staleness` 0, or `resample`."""
     from_python: tuple[str, ...] = ()
@@ -63,21 +62,19 @@ class Config(Section):
     hub: HubConfig = HubConfig()
     cluster: ClusterConfig = ClusterConfig()
 
-    _retuned: Retuned = Retuned()
-
     @property
     def num_epochs(self) -> int | None:
-        """Passes over the data; None is no limit."""
+        """Epochs over the data; None is no limit."""
         return self.max_epochs or (None if self.max_steps else 1)
 
     @property
     def longest_completion(self) -> int:
-        """In training. The checks before a run set `agent.max_tokens` if it has episodes, and clear it if not."""
+        """The most tokens of a completion in training. `prepare` sets `agent.max_tokens` only for episodes."""
         return self.agent.max_tokens or self.sampling.max_new_tokens
 
     @property
     def longest_prompt(self) -> int:
-        """The checks before a run set `data.max_prompt_tokens` from the data, and so `data.max_tokens` below."""
+        """The most tokens of a prompt. `prepare` sets `data.max_prompt_tokens` from the data."""
         return self.data.max_prompt_tokens or UNMEASURED_TOKENS
 
     @property
@@ -88,6 +85,7 @@ class Config(Section):
 
     @property
     def longest_sequence(self) -> int:
+        """The most tokens of a sequence that a learner reads."""
         return self.longest_rollout if _algorithm(self.algo).online else self.data.max_tokens or UNMEASURED_TOKENS
 
     def is_given(self, key: str) -> bool:
@@ -95,8 +93,10 @@ class Config(Section):
         section, _, name = key.rpartition(".")
         return name in (getattr(self, section) if section else self).model_fields_set
 
-    def model_of(self, role: AuxiliaryModel) -> ModelConfig:
-        return self.model_named_by(role.option) if role.option and attrgetter(role.option)(self) else self.model
+    def model_of(self, auxiliary: AuxiliaryModel) -> ModelConfig:
+        """The model that an auxiliary model starts from: the one that its option names, or else the policy's."""
+        option = auxiliary.option
+        return self.model_named_by(option) if option and attrgetter(option)(self) else self.model
 
     def model_named_by(self, option: str) -> ModelConfig:
         section, field = option.split(".")
@@ -112,7 +112,7 @@ class Config(Section):
             name, field = key.split(".")
             section = settings.get(name, {})
             if isinstance(section, Section):
-                section = section.model_dump(exclude_unset=True)
+                section = given_values(section)
             if isinstance(section, Mapping):
                 settings[name] = {field: default, **section}
         return settings
@@ -153,12 +153,14 @@ class Config(Section):
                     "be greater than or equal to 2. `ppo` and `distill` need only one."
                 )
             if algorithm.scores == "valued" and sampling.mode != "off":
-                raise UserError("A group of one is always flat, so `sampling.group_size` 1 needs `sampling.mode` off.")
+                raise UserError(
+                    "A group of one has zero variance, so `sampling.group_size` 1 needs `sampling.mode` off."
+                )
 
 
-def with_options(config: Config, **sections: dict[str, Any]) -> Config:
-    changed = {name: getattr(config, name).model_copy(update=values) for name, values in sections.items()}
-    return config.model_copy(update=changed)
+def given_values(section: Section) -> dict[str, Any]:
+    """The options of a section that were set, as opposed to left at their defaults."""
+    return {name: value for name, value in section if name in section.model_fields_set}
 
 
 def check_compatible(learner: LearnerConfig, lora: LoraConfig) -> None:

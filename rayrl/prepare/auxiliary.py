@@ -18,26 +18,27 @@ from .model import check_rope, check_writes, rollout_limits
 
 
 def check_auxiliary_models(config: Config, objective: Objective, tokenizer: Any, num_rows: int | None = None) -> None:
-    """`config` has its lengths resolved. `num_rows` are those of one pass over the data, if that is known."""
+    """Refuses an auxiliary model or a value head that does not fit the policy. `config` has its lengths resolved, and
+    `num_rows` are those of one epoch, if known."""
     if objective.head == "value":
-        _check_head(config.model)
+        _check_value_head(config.model)
         if not has_own_scorer(load_model_config(config.model)):
             raise UserError(f"model.name: transformers has no class for a reward model made from {config.model.name}.")
     if TEACHER in objective.auxiliary:
         _check_teacher(config)
     if CRITIC in objective.auxiliary:
         _check_warmup(config, num_rows)
-    for role in (role for role in objective.auxiliary if role.option):
-        model = config.model_of(role)
+    for auxiliary in (each for each in objective.auxiliary if each.option):
+        model = config.model_of(auxiliary)
         try:
             if model != config.model:
-                _check_reads_the_same(model, config, tokenizer, role is TEACHER and config.teacher.num_actors > 0)
-            (_check_head if role.head == "value" else check_writes)(model)
+                _check_reads_the_same(model, config, tokenizer, auxiliary is TEACHER and config.teacher.num_actors > 0)
+            (_check_value_head if auxiliary.head == "value" else check_writes)(model)
             check_adapter(model)
-            if role is TEACHER:
+            if auxiliary is TEACHER:
                 _check_ends_the_same(model, config)
         except UserError as error:
-            raise UserError(f"{role.option}: {str(error).removeprefix('model.name: ')}") from None
+            raise UserError(f"{auxiliary.option}: {str(error).removeprefix('model.name: ')}") from None
 
 
 def _check_warmup(config: Config, num_rows: int | None) -> None:
@@ -63,8 +64,8 @@ def _check_teacher(config: Config) -> None:
 
 
 def _check_reads_the_same(model: ModelConfig, config: Config, ours: Any, on_engines: bool) -> None:
-    """It gets the policy's token ids, so each must mean the same to it."""
-    theirs, shape = load_tokenizer(model).get_vocab(), load_model_config(model)
+    """Refuses a model that cannot read the policy's token ids, or sequences as long as the policy's."""
+    theirs, model_config = load_tokenizer(model).get_vocab(), load_model_config(model)
     if differing := [(id, token) for token, id in ours.get_vocab().items() if theirs.get(token) != id]:
         id, token = min(differing)
         raise UserError(
@@ -72,9 +73,9 @@ def _check_reads_the_same(model: ModelConfig, config: Config, ours: Any, on_engi
             f"{token!r}, which is {id} to the policy and {theirs.get(token, 'unknown')} to it. It reads the policy's "
             "token ids, so its output would mean nothing. Use a model of the same family."
         )
-    if getattr(shape, "quantization_config", None) and not on_engines:
+    if getattr(model_config, "quantization_config", None) and not on_engines:
         raise UserError(f"the learners cannot load {model.name}, whose weights are quantised.")
-    own, policy = shape.get_text_config(), load_model_config(config.model).get_text_config()
+    own, policy = model_config.get_text_config(), load_model_config(config.model).get_text_config()
     if own.vocab_size < policy.vocab_size:
         raise UserError(f"{model.name} has {own.vocab_size} embeddings, and the policy can sample {policy.vocab_size}.")
     length = config.longest_rollout + on_engines  # an engine writes one more token
@@ -83,7 +84,7 @@ def _check_reads_the_same(model: ModelConfig, config: Config, ours: Any, on_engi
             f"{model.name} reads at most {positions} tokens, and a prompt with its completion may need {length}. "
             f"Lower {rollout_limits(config)}."
         )
-    check_rope(model.name, shape, length, rollout_limits(config))
+    check_rope(model.name, model_config, length, rollout_limits(config))
 
 
 def _check_ends_the_same(teacher: ModelConfig, config: Config) -> None:
@@ -106,8 +107,8 @@ def _end_of_turn(model: ModelConfig, config: Config) -> str | None:
     return next((token for token in (closer, eos) if token in declared), declared[0])
 
 
-def _check_head(model: ModelConfig) -> None:
-    if is_classifier(shape := load_model_config(model)) and shape.num_labels != 1:
-        raise UserError(f"model.name: {model.name} has {shape.num_labels} outputs, and must have one.")
+def _check_value_head(model: ModelConfig) -> None:
+    if is_classifier(model_config := load_model_config(model)) and model_config.num_labels != 1:
+        raise UserError(f"model.name: {model.name} has {model_config.num_labels} outputs, and must have one.")
     if not hasattr(getattr(meta_model(model, "value"), "score", None), "weight"):
         raise UserError(f"model.name: {model.name} must be a decoder, which transformers can give a `score` head.")

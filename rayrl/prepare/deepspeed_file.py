@@ -70,7 +70,7 @@ def _scheduler(file: dict[str, Any], config: Config) -> Iterator[Setting]:
 
 
 def _batch(file: dict[str, Any], config: Config) -> Iterator[Setting]:
-    """A micro-batch's size and their number say what an update holds only together."""
+    """The file's minibatch size: given as such, or as a micro-batch's size times their number."""
     sampling, learner = config.sampling, config.learner
     size = sampling.prompts_per_step * (sampling.group_size if ALGORITHMS[config.algo].online else 1)
     ours, options = size // learner.updates_per_step, "sampling.prompts_per_step and learner.updates_per_step"

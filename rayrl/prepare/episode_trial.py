@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rayrl.agents.spec import AgentSpec
-from rayrl.config.schema import with_options
+from rayrl.config import with_options
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
 from rayrl.records import Completion, Prompt, RolloutGroup, RolloutRequest
@@ -34,16 +34,16 @@ FORMS = {
 }
 
 
-def try_episode(plan: AgentSpec, chat: Chat, prompt: Prompt) -> Iterator[str]:
-    """No tool is called: it would need arguments, and may change things."""
-    limits = plan.config.agent
-    yield f"\nEpisodes, with {FORMS[plan.form]}: at most {limits.max_turns} turns and {limits.max_tokens} tokens"
-    schemas = plan.schemas | {name: schema for methods in plan.methods.values() for name, schema in methods.items()}
+def try_episode(spec: AgentSpec, chat: Chat, prompt: Prompt) -> Iterator[str]:
+    """Runs one short episode, and yields lines that describe it. No tool is called, since that may change things."""
+    limits = spec.config.agent
+    yield f"\nEpisodes, with {FORMS[spec.form]}: at most {limits.max_turns} turns and {limits.max_tokens} tokens"
+    schemas = spec.schemas | {name: schema for methods in spec.methods.values() for name, schema in methods.items()}
     for name, schema in schemas.items():
         yield f"  tool {name}({', '.join(schema['function'].get('parameters', {}).get('properties', ()))})"
-    if plan.may_call_tools:
-        yield f"  calls are read by the parser {plan.tool_parser}"
-    short = replace(plan, config=with_options(plan.config, agent={"max_turns": min(NUM_TURNS, limits.max_turns)}))
+    if spec.may_call_tools:
+        yield f"  calls are read by the parser {spec.tool_parser}"
+    short = replace(spec, config=with_options(spec.config, {"agent.max_turns": min(NUM_TURNS, limits.max_turns)}))
     group, last_read = asyncio.run(_run(short, chat, prompt))
     if failure := group.results[0].get(EPISODE):
         raise UserError(f"An episode of row {prompt.id} of {prompt.source} failed ({failure.kind}).\n{failure.detail}")
@@ -51,19 +51,19 @@ def try_episode(plan: AgentSpec, chat: Chat, prompt: Prompt) -> Iterator[str]:
     assert episode is not None
     yield f"With {json.dumps(REPLY)} for each reply, it made {len(episode.turn_lengths)} model calls. The last read:"
     yield textwrap.indent(chat.tokenizer.decode(last_read).removesuffix("\n"), "  | ", lambda line: True)
-    if plan.own_score and limit_failure(group.completions[0], group.results[0].get(plan.own_score)):
+    if spec.own_score and limit_failure(group.completions[0], group.results[0].get(spec.own_score)):
         yield (
             "It gave no score before this trial's last turn. An episode that runs out of turns or tokens gets the "
             "lowest score of its group, and at most:"
         )
-        yield f"  {plan.own_score}: 0"
+        yield f"  {spec.own_score}: 0"
     for name, result in group.results[0].items():
         if not isinstance(result, Score):
             raise UserError(f"The reward {name} failed on row {prompt.id} of {prompt.source}.\n{result.detail}")
         yield f"  {name}: {'no score' if result.value is None else format(result.value, '.3g')}"
 
 
-async def _run(plan: AgentSpec, chat: Chat, prompt: Prompt) -> tuple[RolloutGroup, list[int]]:
+async def _run(spec: AgentSpec, chat: Chat, prompt: Prompt) -> tuple[RolloutGroup, list[int]]:
     read: list[int] = []
 
     async def sample(request: RolloutRequest) -> RolloutGroup:
@@ -72,9 +72,9 @@ async def _run(plan: AgentSpec, chat: Chat, prompt: Prompt) -> tuple[RolloutGrou
         reply = Completion(ids, np.zeros(len(ids), np.float32), np.ones(len(ids), bool), REPLY)
         return RolloutGroup(request.prompt, (reply,), (REPLY,))
 
-    episodes = Episodes(plan, chat, sample)
+    episodes = Episodes(spec, chat, sample)
     try:
         await episodes.start()
-        return await episodes.run(plan.config.sampling.request(prompt, 1, 0)), read
+        return await episodes.run(spec.config.sampling.request(prompt, 1, 0)), read
     finally:
         await episodes.close()

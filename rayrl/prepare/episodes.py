@@ -5,8 +5,7 @@ from typing import Any
 
 from rayrl.agents.calls import choose_parser
 from rayrl.agents.spec import AgentSpec
-from rayrl.config import Config
-from rayrl.config.schema import with_options
+from rayrl.config import Config, Settings
 from rayrl.data.shapes import Kind
 from rayrl.errors import UserError
 from rayrl.models.chat import Chat
@@ -15,14 +14,14 @@ from rayrl.rewards import RewardSpec
 NUM_BLANK_ROWS = 1024
 
 
-def with_episodes(config: Config, agent: AgentSpec | None) -> Config:
-    """An environment or agent brings its own score, so the default reward does not apply."""
-    if agent and agent.form != "tools" and "functions" not in config.reward.model_fields_set:
-        return with_options(config, reward={"functions": ()})
-    return config
+def episode_settings(config: Config, agent: AgentSpec | None) -> Settings:
+    """Turns the default reward off for an environment or agent, which brings its own score."""
+    has_own_score = agent and agent.form != "tools" and not config.is_given("reward.functions")
+    return {"reward.functions": ()} if has_own_score else {}
 
 
 def ready_to_run(agent: AgentSpec, config: Config, rewards: RewardSpec, chat: Chat) -> AgentSpec:
+    """The spec with the resolved config, the rewards that run in an episode, and the parser of tool calls."""
     name = config.agent.tool_parser
     try:
         parser = choose_parser(chat, name, agent.may_call_tools)
@@ -38,7 +37,7 @@ def kind_of_rows(agent: AgentSpec | None) -> Kind:
 
 
 def rows_for(config: Config, agent: AgentSpec | None, dataset: Any) -> Any:
-    """An environment or agent that makes up its own tasks needs no data."""
+    """The training dataset: blank rows for an environment or agent that has no data and makes up its own tasks."""
     if dataset is not None or config.data.path or kind_of_rows(agent) != "task" or not config.max_steps:
         return dataset
     return [{}] * NUM_BLANK_ROWS

@@ -70,7 +70,7 @@ def idle_options(
     if objective:
         found += [
             *_of_tuning(config),
-            *_of_roles(config, objective),
+            *_of_auxiliary_models(config, objective),
             *_of_training(config, objective),
         ]
         if not has_own_loop and objective.algorithm.loss in list(LOSS_OPTIONS):  # a user's loss need not be hashable
@@ -79,7 +79,7 @@ def idle_options(
     for key, value in ALGORITHMS[config.algo].defaults.items():
         defaults[key].append(value)
     defaults["data.max_tokens"].append(FORMER_MAX_TOKENS)
-    in_use = {role.option for role in objective.auxiliary} if objective else set()
+    in_use = {each.option for each in objective.auxiliary} if objective else set()
     return {
         key: reason
         for keys, reason in found
@@ -122,10 +122,10 @@ def _of_training(config: Config, objective: Objective) -> Idle:
         yield ["optim.betas", "optim.eps"], "with optim.name sgd"
 
 
-def _of_roles(config: Config, objective: Objective) -> Idle:
-    for role, remedy in ((TEACHER, "--algo distill or loss.distill_coeff"), (CRITIC, "--algo ppo")):
-        if role not in objective.auxiliary:
-            yield [key for key in all_options() if key.startswith(f"{role.name}.")], f"without {remedy}"
+def _of_auxiliary_models(config: Config, objective: Objective) -> Idle:
+    for auxiliary, remedy in ((TEACHER, "--algo distill or loss.distill_coeff"), (CRITIC, "--algo ppo")):
+        if auxiliary not in objective.auxiliary:
+            yield [key for key in all_options() if key.startswith(f"{auxiliary.name}.")], f"without {remedy}"
     if TEACHER in objective.auxiliary and not config.teacher.num_actors:
         yield ["teacher.tensor_parallel", "teacher.gpu_memory_utilization"], "without teacher.num_actors"
 

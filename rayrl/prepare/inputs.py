@@ -52,7 +52,7 @@ def _training_rows(data: Data, config: DataConfig) -> Iterator[str]:
 
 
 def _images_of(source: Source, config: DataConfig) -> list[str]:
-    """A row's checksum covers only an image's path. A Python stream is not called again for this."""
+    """Checksums of a source's images, of which a row's checksum covers only the paths. A Python stream has none."""
 
     def checksum(image: Any) -> str:
         with suppress(UserError):  # the run stops at such an image, unless its row is left out

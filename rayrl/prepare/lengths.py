@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from rayrl.algorithms.auxiliary import AuxiliaryModel
-from rayrl.config import Config
-from rayrl.config.schema import with_options
+from rayrl.config import Config, Settings
 from rayrl.data import Data
 from rayrl.data.loading import with_headroom
 from rayrl.data.screening import Room
@@ -21,8 +20,8 @@ from rayrl.models.source import load_model_config
 @dataclass(frozen=True)
 class Lengths:
     config: Config  # as the user gave it
-    shape: Any  # the model's own config
-    roles: Collection[AuxiliaryModel]
+    model_config: Any  # transformers' config of the policy
+    auxiliary_models: Collection[AuxiliaryModel]
     generates: bool
     has_episodes: bool
 
@@ -40,15 +39,15 @@ class Lengths:
         cause = f"its prompt leaves no room for {what} in the {context:,} tokens that {reader} reads"
         return Room(context - kept, cause, self._shared_context - kept)
 
-    def settled(self, data: Data) -> Config:
-        """The config with each limit at the longest that can occur, for the engines' context and the learners."""
+    def settings(self, data: Data) -> Settings:
+        """Sets each limit on length to the longest that can occur, for the engines' context and the learners."""
         config, longest = self.config, data.max_row_tokens
         if not self.generates:
-            return with_options(config, data={"max_tokens": longest}, agent={"max_tokens": None})
+            return {"data.max_tokens": longest, "agent.max_tokens": None}
         given = config.data.max_prompt_tokens
         prompt = int(max(longest, min(given or 0, self.room.num_tokens)))
         if not self.has_episodes:
-            return with_options(config, data={"max_prompt_tokens": prompt}, agent={"max_tokens": None})
+            return {"data.max_prompt_tokens": prompt, "agent.max_tokens": None}
         # Tools and an environment add to the first prompt. What it has beyond its own room is taken from the episode's.
         limits, context = config.agent, self._context[0]
         most = limits.max_turns * (config.sampling.max_new_tokens + limits.max_observation_tokens)
@@ -58,23 +57,23 @@ class Lengths:
                 max(data.longest_found, min(with_headroom(data.longest_found), self._shared_context - episode))
             )
         prompt = int(min(prompt, context - episode))
-        return with_options(config, data={"max_prompt_tokens": prompt}, agent={"max_tokens": episode})
+        return {"data.max_prompt_tokens": prompt, "agent.max_tokens": episode}
 
     @cached_property
     def _shared_context(self) -> float:
         """The most tokens that the teacher and the critic can read too, and that leave every model's RoPE as it is."""
-        shapes = [self.shape]
-        for role in self.roles:
+        model_configs = [self.model_config]
+        for auxiliary in self.auxiliary_models:
             with suppress(UserError):  # `check_auxiliary_models` says what is wrong
-                shapes.append(load_model_config(self.config.model_of(role)))
-        switches = [switch.length for switch in map(rope_switch, shapes) if switch]
-        return min(*map(_context_of, shapes), *switches, math.inf) - self._spare
+                model_configs.append(load_model_config(self.config.model_of(auxiliary)))
+        switches = [switch.length for switch in map(rope_switch, model_configs) if switch]
+        return min(*map(_context_of, model_configs), *switches, math.inf) - self._spare
 
     @property
     def _context(self) -> tuple[float, str]:
         """The most tokens that a sequence may have, and who sets that."""
         config = self.config
-        limits = [(_context_of(self.shape), config.model.name)]
+        limits = [(_context_of(self.model_config), config.model.name)]
         if self.generates and isinstance(given := config.rollout.engine_kwargs.get("max_model_len"), int) and given > 0:
             limits.append((given, "an engine with this rollout.engine_kwargs.max_model_len"))
         context, reader = min(limits)
@@ -82,7 +81,7 @@ class Lengths:
 
     @property
     def _spare(self) -> int:
-        """To score a text, a teacher's engine writes one more token."""
+        """The tokens of the context to keep free: a teacher's engine writes one more in order to score a text."""
         return int(self.generates and self.config.teacher.num_actors > 0)
 
     @property
@@ -96,5 +95,5 @@ class Lengths:
         return count, f"{section}.max_new_tokens"
 
 
-def _context_of(shape: Any) -> float:
-    return getattr(shape.get_text_config(), "max_position_embeddings", None) or math.inf
+def _context_of(model_config: Any) -> float:
+    return getattr(model_config.get_text_config(), "max_position_embeddings", None) or math.inf

@@ -9,7 +9,7 @@ from typing import Any
 from rayrl import notices
 from rayrl.algorithms.auxiliary import REFERENCE, TEACHER, Head
 from rayrl.cluster.placement import Placement
-from rayrl.config import Config, load_config
+from rayrl.config import Config, with_options
 from rayrl.config.deepspeed_file import apply_deepspeed_file
 from rayrl.config.model import ModelConfig
 from rayrl.config.objective import objective_of
@@ -52,20 +52,21 @@ def measure_model(config: Config) -> ModelSize:
 @functools.cache
 def _measure(source: ModelConfig, head: Head) -> ModelSize:
     model = meta_model(source, head)
-    shape = model.config.get_text_config()
+    text_config = model.config.get_text_config()
     embeddings = {model.get_input_embeddings().weight, (model.get_output_embeddings() or model.score).weight}
-    hidden, heads = shape.hidden_size, shape.num_attention_heads
-    mlp_size = getattr(shape, "moe_intermediate_size", None) or getattr(shape, "intermediate_size", 4 * hidden)
-    head_size = getattr(shape, "head_dim", None) or hidden // heads
+    hidden, heads = text_config.hidden_size, text_config.num_attention_heads
+    dense_size = getattr(text_config, "intermediate_size", 4 * hidden)
+    mlp_size = getattr(text_config, "moe_intermediate_size", None) or dense_size
+    head_size = getattr(text_config, "head_dim", None) or hidden // heads
     return ModelSize(
         num_parameters=model.num_parameters(),
         num_embedding_parameters=sum(weight.numel() for weight in embeddings),
         lora_parameters_per_rank=sum(sum(p.shape) for p in set(model.parameters()) - embeddings if p.ndim == 2),
-        num_layers=shape.num_hidden_layers,
+        num_layers=text_config.num_hidden_layers,
         hidden_size=hidden,
-        mlp_size=mlp_size * getattr(shape, "num_experts_per_tok", 1),
-        kv_size=(getattr(shape, "num_key_value_heads", None) or heads) * head_size,
-        vocab_size=shape.vocab_size if head == "tokens" else 1,
+        mlp_size=mlp_size * getattr(text_config, "num_experts_per_tok", 1),
+        kv_size=(getattr(text_config, "num_key_value_heads", None) or heads) * head_size,
+        vocab_size=text_config.vocab_size if head == "tokens" else 1,
     )
 
 
@@ -88,13 +89,13 @@ def learner_memory(config: Config, size: ModelSize, placement: Placement) -> dic
             "optimizer": optimizer_bytes * trained * share(1, learner.offload_optimizer),
         }
 
-    weight_share, roles = share(3, learner.offload_parameters), objective_of(config).roles
+    weight_share, auxiliary_models = share(3, learner.offload_parameters), objective_of(config).auxiliary
     parts = state(size)
-    parts["reference"] = parts["weights"] if REFERENCE in roles and not lora.rank else 0
-    for role in sorted((role for role in roles if role.option), key=lambda role: role.name):
-        own = _measure(config.model_of(role), role.head)
-        frozen = 0 if role is TEACHER and config.teacher.num_actors else own.num_parameters * width * weight_share
-        parts[role.name] = sum(state(own).values()) if role.loss else frozen
+    parts["reference"] = parts["weights"] if REFERENCE in auxiliary_models and not lora.rank else 0
+    for auxiliary in sorted((each for each in auxiliary_models if each.option), key=lambda each: each.name):
+        own = _measure(config.model_of(auxiliary), auxiliary.head)
+        frozen = 0 if auxiliary is TEACHER and config.teacher.num_actors else own.num_parameters * width * weight_share
+        parts[auxiliary.name] = sum(state(own).values()) if auxiliary.loss else frozen
 
     longest = config.longest_sequence / math.gcd(learner.sequence_parallel, ranks)
     tokens = max(learner.micro_batch_tokens or placement.device.micro_batch_tokens, longest)
@@ -153,16 +154,18 @@ def describe_memory(config: Config, size: ModelSize, placement: Placement, gpu_b
 
 
 def _learner_peak(config: Config, size: ModelSize, placement: Placement, gpu_bytes: float) -> float:
-    """On a shared GPU the engine sleeps while the learner computes, but the learner's state always stays."""
+    """The most bytes on a learner's GPU. A colocated engine sleeps while it computes, but its state always stays."""
     parts = learner_memory(config, size, placement)
     engine = config.rollout.gpu_share(placement.shares_gpus) * gpu_bytes if placement.shares_gpus else 0
     return sum(parts.values()) + max(0, engine - parts["activations"])
 
 
 def _learner_advice(config: Config, size: ModelSize, placement: Placement, gpu_bytes: float) -> str:
+    """Says with which options a learner would fit."""
+
     def peak(changes: dict[str, Any]) -> float:
         try:
-            return _learner_peak(load_config(None, config.model_dump() | changes), size, placement, gpu_bytes)
+            return _learner_peak(with_options(config, changes), size, placement, gpu_bytes)
         except UserError:  # these options do not go together
             return float("inf")
 

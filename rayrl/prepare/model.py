@@ -13,13 +13,13 @@ from rayrl.models.rope import rope_switch
 from rayrl.models.source import load_model_config
 
 from .deepspeed_file import check_deepspeed_file
-from .resolve import chosen_engine
+from .installation import chosen_engine
 
 MAX_VLLM_LORA_RANK = 512
 
 
-def check_model(config: Config, shape: Any, generates: bool, trains: bool) -> None:
-    """`config` has its lengths resolved, and `shape` is the model's transformers config."""
+def check_model(config: Config, model_config: Any, generates: bool, trains: bool) -> None:
+    """Refuses a policy that does not fit the options. `config` has its lengths resolved."""
     name, head = config.model.name, ALGORITHMS[config.algo].head
     if generates or head == "tokens":
         check_writes(config.model)
@@ -27,12 +27,12 @@ def check_model(config: Config, shape: Any, generates: bool, trains: bool) -> No
     if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):
         raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
     if generates:
-        check_rope(name, shape, config.longest_rollout, rollout_limits(config))
+        check_rope(name, model_config, config.longest_rollout, rollout_limits(config))
     else:
-        check_rope(name, shape, config.longest_sequence, "data.max_tokens")
+        check_rope(name, model_config, config.longest_sequence, "data.max_tokens")
     if not trains:
         return
-    if getattr(shape, "quantization_config", None):
+    if getattr(model_config, "quantization_config", None):
         raise UserError(
             f"model.name: cannot train {name}: its weights are quantised. "
             "Use the unquantised model, with lora.quantize to save memory."
@@ -46,7 +46,7 @@ def check_model(config: Config, shape: Any, generates: bool, trains: bool) -> No
 
 
 def check_writes(model: ModelConfig) -> None:
-    """With tied embeddings a reward model would load as a language model, and write nonsense."""
+    """Refuses a classifier, which with tied embeddings would load as a language model and write nonsense."""
     if is_classifier(load_model_config(model)):
         raise UserError(
             f"model.name: {model.name} gives scores, and writes no text. Give it as reward.model or critic.name; "
@@ -54,9 +54,9 @@ def check_writes(model: ModelConfig) -> None:
         )
 
 
-def check_rope(name: str, shape: Any, length: int, limits: str) -> None:
+def check_rope(name: str, model_config: Any, length: int, limits: str) -> None:
     """Refuses sequences of `length` tokens if they would change their batch mates' outputs. `limits` set it."""
-    if (switch := rope_switch(shape)) and length > switch.length:
+    if (switch := rope_switch(model_config)) and length > switch.length:
         raise UserError(
             f"{name} has {switch.kind} RoPE, which changes for a whole batch once a sequence has over {switch.length} "
             f"tokens, so a row's log-probs would depend on its batch mates. A sequence here may have {length}: "

@@ -8,7 +8,7 @@ from rayrl.errors import UserError
 
 
 def require_private(addresses: Collection[str], num_learners: int, config: ClusterConfig) -> None:
-    """`addresses` are those of the run's nodes. A single learner on a single node unpickles nobody's messages."""
+    """Refuses public `addresses` among the run's nodes, unless one learner on one node has no peers."""
     public = sorted(filter(_is_public, set(addresses)))
     if public and (len(set(addresses)) > 1 or num_learners > 1) and not config.allow_public_addresses:
         raise UserError(

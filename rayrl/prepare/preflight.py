@@ -1,4 +1,8 @@
-"""All that is checked, and read, before an actor starts. `rayrl check` and `rayrl train` both run just this."""
+"""All that is checked, and read, before an actor starts. `rayrl check` and `rayrl train` both run just this.
+
+No step changes the config. Each returns the `Settings` that it resolves, and `prepare` applies them by `with_options`,
+which validates the result.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +17,7 @@ from rayrl.agents import stand_ins
 from rayrl.agents.spec import AgentSpec, prepare_agent
 from rayrl.algorithms import ALGORITHMS
 from rayrl.algorithms.objective import Objective
-from rayrl.config import Config
+from rayrl.config import Config, Settings, with_options
 from rayrl.config.data import DataConfig
 from rayrl.config.objective import objective_of
 from rayrl.data import Data, open_data
@@ -28,16 +32,15 @@ from rayrl.runs.hub import check_login
 from rayrl.runs.resuming import has_trained
 
 from .auxiliary import check_auxiliary_models
-from .episodes import kind_of_rows, ready_to_run, rows_for, with_episodes
+from .episodes import episode_settings, kind_of_rows, ready_to_run, rows_for
 from .functions import UserFunctions, load_functions
 from .idle_options import check_idle_options, check_reward_sources
-from .images import with_tower_settled
-from .installation import check_environment
+from .images import check_image_readers, vision_settings
+from .installation import check_environment, chosen_engine
 from .lengths import Lengths
 from .model import check_model
-from .resolve import chosen_engine
 from .reward_models import check_reward_models
-from .saved_model import as_saved, with_qlora_resolved
+from .saved_model import qlora_settings, saved_settings
 
 MAX_TRIED_SOURCES = 50  # of a file
 EVALUATION_ARGUMENTS = ("rewards", "eval_dataset", "tools", "environment", "agent")
@@ -45,7 +48,9 @@ EVALUATION_ARGUMENTS = ("rewards", "eval_dataset", "tools", "environment", "agen
 
 @dataclass(frozen=True)
 class Prepared:
-    config: Config  # with what the data and episodes settle
+    """A run that has passed its checks, and can start."""
+
+    config: Config  # resolved, except for the hardware
     agent: AgentSpec | None  # if completions are episodes
     objective: Objective
     rewards: RewardSpec | None  # if the run generates
@@ -76,7 +81,7 @@ class Prepared:
     @property
     def recorded(self) -> Config:
         """The config for the run's folder. A limit that followed the data stays unset, so it follows other data too."""
-        return self.config.model_copy(update={"data": self.given_data})
+        return with_options(self.config, {f"data.{name}": value for name, value in self.given_data})
 
 
 def prepare(
@@ -94,7 +99,7 @@ def prepare(
     be evaluated. `by_hand` is for `rayrl.session`, whose caller is the loop.
     """
     generates = ALGORITHMS[config.algo].online or not trains
-    config = _with_what_python_gives(config, given if generates else given | {"rewards": None}, trains)
+    settings = _python_settings(config, given if generates else given | {"rewards": None}, trains)
     functions = load_functions(config, given) if trains else UserFunctions()
     if by_hand and functions.loop:
         raise UserError("rayrl.session runs no loop, since its caller is the loop. Unset `loop`, or use rayrl.train.")
@@ -108,7 +113,7 @@ def prepare(
     agent = prepare_agent(config, *(given.get(name) for name in ("tools", "environment", "agent")))
     if agent and not generates:
         raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
-    config = with_episodes(config, agent)
+    config = with_options(config, settings | episode_settings(config, agent))
     objective = objective_of(config, functions.advantage, functions.loss)
     scores = objective.algorithm.scores if trains else "compared"
     rewards = None
@@ -131,11 +136,14 @@ def prepare(
     if not (has_begun := trains and has_trained(config)):  # such a run cannot change them
         check_idle_options(config, objective if trains else None, rewards, open_ended)
     named = _model_options(config, objective if trains else None, rewards)
-    config = with_qlora_resolved(config, named, trains)
+    config = with_options(config, qlora_settings(config, named, trains))
     models = fingerprints(config, named)
-    config = as_saved(pinned(config, models), trains)
-    tokenizer, shape = load_tokenizer(config.model), load_model_config(config.model)
-    lengths = Lengths(config, shape, objective.auxiliary if trains else (), generates, has_episodes=agent is not None)
+    config = pinned(config, models)
+    config = with_options(config, saved_settings(config, trains))
+    tokenizer, model_config = load_tokenizer(config.model), load_model_config(config.model)
+    lengths = Lengths(
+        config, model_config, objective.auxiliary if trains else (), generates, has_episodes=agent is not None
+    )
 
     use: Use = "episodes" if agent else "scoring" if objective.head == "value" and trains else "plain"
     read = functools.partial(
@@ -148,7 +156,7 @@ def prepare(
         dataset=rows_for(config, agent, given.get("dataset")) if trains else None,
         eval_dataset=given.get("eval_dataset"),
         max_eval_prompts=config.eval.max_prompts,
-        vocab_size=getattr(shape.get_text_config(), "vocab_size", None),
+        vocab_size=getattr(model_config.get_text_config(), "vocab_size", None),
         use=use,
         vision=Vision.of(config.model, config.data, even_if_refused=True),
         room=lengths.room,
@@ -158,9 +166,9 @@ def prepare(
         open_ended=open_ended,
     )
     data = read()
-    given_data, config = config.data, lengths.settled(data)
-    config = with_tower_settled(config, objective if trains else None, rewards, data)
-    check_model(config, shape, generates, trains)
+    given_data, config = config.data, with_options(config, lengths.settings(data) | vision_settings(config, data))
+    check_image_readers(config, objective if trains else None, rewards, data)
+    check_model(config, model_config, generates, trains)
     if trains:
         check_auxiliary_models(config, objective, tokenizer, data.train.num_rows if data.train else None)
         _check_data(config, data)
@@ -176,21 +184,22 @@ def prepare(
 
 def _model_options(config: Config, objective: Objective | None, rewards: RewardSpec | None) -> list[str]:
     """The options that name the models which the run loads."""
-    options = {role.option for role in objective.auxiliary if role.option} if objective else set()
+    options = {each.option for each in objective.auxiliary if each.option} if objective else set()
     held = [reward for reward in rewards.where(in_episode=False).rewards if reward.source is None] if rewards else []
     options |= {"reward.judge_model" if reward.style == "judge" else "reward.model" for reward in held}
     return ["model.name", *(option for option in sorted(options) if attrgetter(option)(config))]
 
 
-def _with_what_python_gives(config: Config, given: dict[str, Any], trains: bool) -> Config:
-    """The options of such a run still name the recipe's data and rewards, so they do not repeat it alone."""
+def _python_settings(config: Config, given: dict[str, Any], trains: bool) -> Settings:
+    """Records which arguments came from Python. Refuses the options of an earlier run without the arguments that it
+    had, since they alone would name other data or rewards."""
     needed = (name for name in config.from_python if trains or name in EVALUATION_ARGUMENTS)
     if missing := [f"`{name}`" for name in needed if given.get(name) is None]:
         raise UserError(
             f"These options are those of a run that was given {' and '.join(missing)} from Python. Pass that to "
             f"rayrl.{'train' if trains else 'evaluate'} again, or set from_python to [] to use what the options name."
         )
-    return config.model_copy(update={"from_python": tuple(sorted(k for k, v in given.items() if v is not None))})
+    return {"from_python": sorted(name for name, value in given.items() if value is not None)}
 
 
 def _check_outputs(config: Config) -> None:

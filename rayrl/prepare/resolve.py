@@ -1,23 +1,27 @@
 """Settles what a config leaves open: where its paths lead, and what suits the cluster."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rayrl import notices
 from rayrl.cluster.gpus import Gpu, check_gpus
-from rayrl.cluster.placement import Placement
-from rayrl.config import Config
-from rayrl.config.schema import with_options
+from rayrl.cluster.placement import Placement, available_resources, plan_placement
+from rayrl.config import Config, Settings, with_options
 from rayrl.device import GPU
 from rayrl.errors import UserError
 from rayrl.storage import is_url, path_of
 
-from .installation import has_vllm, vllm_install_command
+from .installation import chosen_engine, vllm_install_command
+from .preflight import Prepared
 
 
 def resolve_paths(config: Config) -> Config:
-    """`ray job submit` runs in a copy of the working directory that Ray deletes, so there a relative `output_dir`
-    starts from ~/rayrl. A relative `model.name` is looked for in the same place, to chain runs."""
+    """Makes `output_dir`, and the names of models that are folders, absolute.
+
+    `ray job submit` runs in a copy of the working directory that Ray deletes, so there a relative `output_dir`
+    starts from ~/rayrl. A relative `model.name` is looked for in the same place, to chain runs.
+    """
     in_job = "working_dir_files" in Path.cwd().parts
     root = Path.home() / "rayrl" if in_job else Path.cwd()
     output_dir = path_of(config.output_dir)
@@ -28,18 +32,26 @@ def resolve_paths(config: Config) -> Config:
     def found(name: str | None) -> str | None:
         return str(folder) if name and (folder := root / Path(name).expanduser()).is_dir() else name
 
-    names = {section: {"name": found(getattr(config, section).name)} for section in ("model", "teacher", "critic")}
+    settings = {f"{section}.name": found(getattr(config, section).name) for section in ("model", "teacher", "critic")}
     if in_job and not Path(config.reward.model or ".").exists():
-        names["reward"] = {"model": found(config.reward.model)}
-    return with_options(config, **names).model_copy(update={"output_dir": str(output_dir)})
+        settings["reward.model"] = found(config.reward.model)
+    return with_options(config, settings | {"output_dir": str(output_dir)})
 
 
-def chosen_engine(config: Config) -> str:
-    return config.rollout.engine or ("vllm" if has_vllm() else "transformers")
+def place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
+    """Places the run's actors on the cluster, and resolves the config as they get it. Ray must be connected."""
+    from rayrl.cluster.nodes import cluster_gpus  # it imports Ray, which `rayrl check` does without
+
+    config, reward_model = ready.config, ready.rewards is not None and ready.rewards.wants_gpu
+    placement = plan_placement(config, available_resources(), train=train, reward_model=reward_model)
+    notices.PLACEMENT(placement=placement.describe())
+    settings = hardware_settings(config, placement, cluster_gpus(config.cluster) if placement.device is GPU else [])
+    settings["data.chat_template"] = ready.data.chat.template_option
+    return replace(ready, config=with_options(config, settings)), placement
 
 
-def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] = ()) -> Config:
-    """`gpus` are those that the run may get, as far as they are known."""
+def hardware_settings(config: Config, placement: Placement, gpus: Sequence[Gpu] = ()) -> Settings:
+    """The dtypes, engine and ZeRO stage that suit a placement. `gpus` are those that the run may get, if known."""
     rollout, dtype = config.rollout, config.model.dtype
     check_gpus(gpus, {"model.dtype": dtype} | ({"rollout.dtype": rollout.dtype} if placement.num_engines else {}))
     if dtype == "auto":
@@ -62,13 +74,11 @@ def resolve_hardware(config: Config, placement: Placement, gpus: Sequence[Gpu] =
             )
     learner = config.learner
     shards_nothing = placement.num_learners == 1 and not (learner.offload_optimizer or learner.deepspeed_config)
-    return with_options(
-        config,
-        model={"dtype": dtype},
-        rollout={"engine": engine, "dtype": dtype if rollout.dtype == "auto" else rollout.dtype},
-        learner={
-            "zero_stage": 0 if shards_nothing and learner.zero_stage < 3 else learner.zero_stage,
-            "sequence_parallel": placement.sequence_parallel,
-        },
-        cluster={"colocate": placement.colocate},
-    )
+    return {
+        "model.dtype": dtype,
+        "rollout.engine": engine,
+        "rollout.dtype": dtype if rollout.dtype == "auto" else rollout.dtype,
+        "learner.zero_stage": 0 if shards_nothing and learner.zero_stage < 3 else learner.zero_stage,
+        "learner.sequence_parallel": placement.sequence_parallel,
+        "cluster.colocate": placement.colocate,
+    }

@@ -8,8 +8,11 @@ from .model import completion_limit
 
 
 def check_reward_models(config: Config, rewards: RewardSpec, trains: bool, longest_prompt: int | None = None) -> None:
-    """`longest_prompt` is that of the rows that have been read. Lengths are in the policy's tokens; a text that proves
-    too long in the model's own fails then, and is never cut."""
+    """Refuses a reward model or a local judge whose context is too short.
+
+    `longest_prompt` is that of the rows that have been read. Lengths are in the policy's tokens; a text that proves
+    too long in the model's own fails then, and is never cut.
+    """
     styles = {reward.style for reward in rewards.where(in_episode=False).rewards if reward.source is None}
     if not styles:
         return

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from rayrl import notices
-from rayrl.config import Config
+from rayrl.config import Config, with_options
 from rayrl.errors import RunError, UserError
 from rayrl.images import as_written
 from rayrl.records import Completion, Episode, Prompt, RolloutGroup
@@ -53,27 +53,27 @@ class Trial:
         ]
 
 
-def require_working_rewards(plan: RewardSpec, config: Config, prompts: Sequence[Prompt], tokenizer: Any) -> None:
+def require_working_rewards(spec: RewardSpec, config: Config, prompts: Sequence[Prompt], tokenizer: Any) -> None:
     """Refuses a reward that fails on whatever it is given. The trial has its own worker, so the run sees no trace.
 
     Built-in rules need no trial, and a reward that is to have a GPU may not find one here."""
-    rewards = [reward for reward in _functions_of(plan) if reward.built_in in (None, "http")]
+    rewards = [reward for reward in _functions_of(spec) if reward.built_in in (None, "http")]
     if rewards and config.reward.trial and not config.reward.use_gpu:
-        bench = _Bench(plan, rewards, config, tokenizer)
+        bench = _Bench(spec, rewards, config, tokenizer)
         bench.for_each_reward(lambda reward: bench.require_working(reward, prompts))
         bench.require_a_score_for_each_source()
 
 
 def try_rewards(
-    plan: RewardSpec, config: Config, prompts: Sequence[Prompt], tokenizer: Any, trial_rows: Sequence[Prompt] = ()
+    spec: RewardSpec, config: Config, prompts: Sequence[Prompt], tokenizer: Any, trial_rows: Sequence[Prompt] = ()
 ) -> Iterator[str]:
     """Lines that show how well each reward tells a ground truth from a wrong answer on `prompts`. It refuses what a
     run would, which tries `trial_rows`."""
-    shown, rewards = plan.where(in_episode=False).rewards, _functions_of(plan)
+    shown, rewards = spec.where(in_episode=False).rewards, _functions_of(spec)
     if not (shown and config.reward.trial):
         return
     answered = [prompt for prompt in prompts if prompt.answer is not None]
-    bench = _Bench(plan, rewards, config, tokenizer)
+    bench = _Bench(spec, rewards, config, tokenizer)
 
     async def best_trial(reward: Reward) -> Trial | None:
         await bench.require_working(reward, trial_rows or prompts)
@@ -88,10 +88,10 @@ def try_rewards(
         elif not (trial := trials[reward]):
             yield f"  {reward.name}: not tried, since reward.sources gives it none of these rows"
         elif not answered:
-            yield f"  {reward.name}: {_mean(trial.wrong)} for a made-up completion; the rows have no gold answer"
+            yield f"  {reward.name}: {_mean(trial.wrong)} for a made-up completion; the rows have no ground truth"
         else:
-            shape = trial.form.format("ANSWER")
-            yield f"  {reward.name}: gold {_mean(trial.right)}, wrong {_mean(trial.wrong)}, written as `{shape}`"
+            form = trial.form.format("ANSWER")
+            yield f"  {reward.name}: gold {_mean(trial.right)}, wrong {_mean(trial.wrong)}, written as `{form}`"
             if not reward.shaping and (misses := trial.misses):
                 notices.GROUND_TRUTH_NO_BETTER(
                     reward=reward.name,
@@ -102,21 +102,21 @@ def try_rewards(
                 )
 
 
-def _functions_of(plan: RewardSpec) -> list[Reward]:
-    outside = plan.where(in_episode=False).rewards
+def _functions_of(spec: RewardSpec) -> list[Reward]:
+    outside = spec.where(in_episode=False).rewards
     return [reward for reward in outside if reward.source is not None and reward.style != "judge"]
 
 
 class _Bench:
     """A worker with these rewards, and made-up completions for it."""
 
-    def __init__(self, plan: RewardSpec, rewards: Sequence[Reward], config: Config, tokenizer: Any) -> None:
+    def __init__(self, spec: RewardSpec, rewards: Sequence[Reward], config: Config, tokenizer: Any) -> None:
         self._rewards, self._config, self._tokenizer = rewards, config, tokenizer
-        self._scoring = [reward for reward in plan.in_use(evaluation=False) if reward.is_scoring and plan.needs_scores]
+        self._scoring = [reward for reward in spec.in_use(evaluation=False) if reward.is_scoring and spec.needs_scores]
         self._tried: dict[str, list[Prompt]] = {}  # by source
         self._silent: set[tuple[Reward, str]] = set()  # a reward, and a source for which it gave nothing but None
-        one_worker = config.reward.model_copy(update={"num_workers": 1, "max_concurrent": 1})
-        self._functions = Functions(replace(plan, rewards=tuple(rewards)), one_worker, once=lambda *_, **__: None)
+        one_worker = with_options(config, {"reward.num_workers": 1, "reward.max_concurrent": 1}).reward
+        self._functions = Functions(replace(spec, rewards=tuple(rewards)), one_worker, once=lambda *_, **__: None)
 
     def for_each_reward(self, job: Callable[[Reward], Awaitable[T]]) -> dict[Reward, T]:
         async def main() -> dict[Reward, T]:
@@ -144,7 +144,7 @@ class _Bench:
                 raise
 
     async def require_working(self, reward: Reward, prompts: Sequence[Prompt]) -> None:
-        """On each source, since a function may know only some. One row alone may be a stray, unless it is all."""
+        """Refuses a reward that fails on every tried row of a source. A source of one row counts only if all fail."""
         by_source = defaultdict(list)
         for prompt in prompts:
             by_source[prompt.source].append(prompt)
@@ -161,7 +161,7 @@ class _Bench:
                 )
 
     def require_a_score_for_each_source(self) -> None:
-        """Functions that give None for every source may only be waiting for a form that was not tried."""
+        """Refuses a source for which every reward gave None, unless all did: the right form may not have been tried."""
         passed_over = [
             rows
             for source, rows in self._tried.items()
@@ -202,7 +202,7 @@ class _Bench:
         return failures[0] if len(failures) == len(results) else None
 
     async def _score(self, reward: Reward, prompt: Prompt, form: str) -> list[Result]:
-        """Of the ground truth and of a wrong answer. In a run of episodes, each is one that answers at once."""
+        """Scores the ground truth and a wrong answer. In a run of episodes, each is an episode of one reply."""
         config, completions = self._config, []
         truth = prompt.answer[0] if isinstance(prompt.answer, list) and prompt.answer else prompt.answer
         for text in (form.format(WRONG_ANSWER if truth is None else truth), form.format(WRONG_ANSWER)):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from rayrl.models.reasoning import without_reasoning
 
-from .judge_inputs import for_judge, raw_query, rendered_prompt
+from .judge_inputs import for_judge, query_of, rendered_prompt
 from .results import Failure, Logged, Result, failed, read_score, read_scores
-from .signatures import ONE_AT_A_TIME, PASSED, TAKES_COLUMNS, Style, is_async, named_parameters, takes_kwargs  # noqa: F401
+from .signatures import ONE_AT_A_TIME, PASSED, TAKES_COLUMNS, Style, named_parameters, takes_kwargs
 from .tournament import pairs_to_judge, read_winners
 from .view import GroupView
 
@@ -34,7 +34,7 @@ def configured(given: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..
     return Configured(given, **kwargs) if kwargs else given
 
 
-class Begun(NamedTuple):
+class Call(NamedTuple):
     """A call that has been made."""
 
     value: Any  # what it returned, which for an async function is still to be awaited
@@ -53,7 +53,7 @@ class Caller:
     def __call__(
         self, group: GroupView, indices: Sequence[int], singly: bool = False, timeout: float | None = None
     ) -> list[Result]:
-        """`singly` gives each completion a call of its own. An async function's calls run side by side."""
+        """Scores the completions at `indices`; with `singly`, each in its own call. Async calls run side by side."""
         calls = self._begin(group, indices, singly)
         values = [call.value for call in calls]
         if any(map(inspect.isawaitable, values)):
@@ -61,19 +61,20 @@ class Caller:
         return self._read(calls, values)
 
     async def beside_others(self, group: GroupView, indices: Sequence[int]) -> list[Result]:
+        """Scores them in the running event loop, which may be awaiting other groups too."""
         calls = self._begin(group, indices, singly=False)
         return self._read(calls, await _settle([call.value for call in calls], self._timeout))
 
-    def _begin(self, group: GroupView, indices: Sequence[int], singly: bool) -> list[Begun]:
+    def _begin(self, group: GroupView, indices: Sequence[int], singly: bool) -> list[Call]:
         if self._style == "judge":
             return [self._judge(for_judge(group.only(indices), self._function))]
         calls = []
         for part in [[index] for index in indices] if singly or self._style in ONE_AT_A_TIME else [indices]:
             value = self._call(group, part, logged := Logged())
-            calls.append(Begun(value, [group.completions[index] for index in part], logged))
+            calls.append(Call(value, [group.completions[index] for index in part], logged))
         return calls
 
-    def _read(self, calls: list[Begun], values: list[Any]) -> list[Result]:
+    def _read(self, calls: list[Call], values: list[Any]) -> list[Result]:
         results: list[Result] = []
         for (_, texts, logged), value in zip(calls, values, strict=True):
             if isinstance(value, Failure):
@@ -85,14 +86,14 @@ class Caller:
                 results += logged.added_to([read_score(value)] if is_one else read_scores(value, len(texts)))
         return results
 
-    def _judge(self, group: GroupView) -> Begun:
+    def _judge(self, group: GroupView) -> Call:
         pairs = pairs_to_judge(group.completions)
         texts = [(group.completions[first], group.completions[second]) for first, second in pairs]
         value = _attempt(self._function, [_copied(group.prompt) for _ in texts], texts) if texts else []
-        return Begun(value, group.completions, Logged())
+        return Call(value, group.completions, Logged())
 
     def _call(self, group: GroupView, indices: Sequence[int], logged: Logged) -> Any:
-        """A parameter gets what it names, and `**kwargs` what the style's framework passes."""
+        """Calls the function. A parameter gets what it names, and `**kwargs` what the style's framework passes."""
         if self._style in ONE_AT_A_TIME:
             group = _own_copy(group)
             columns, own = dict(group.columns), self._arguments_for_one(group, indices[0])
@@ -109,7 +110,7 @@ class Caller:
         return _attempt(self._function, **taken)
 
     def _on_request(self, group: GroupView, indices: Sequence[int], logged: Logged) -> dict[str, Any]:
-        """The arguments that give way to a column of the same name."""
+        """The optional arguments. A column of the same name takes their place."""
         raw = [(group.raw_completions or group.completions)[index] for index in indices]
         truncated = [group.truncated[index] for index in indices]
         reasons = ["length" if is_cut_off else "stop" for is_cut_off in truncated]
@@ -121,8 +122,6 @@ class Caller:
         elif self._style == "trl":
             answers = [_copied(group.answer) for _ in indices]
             lists |= {"answer": answers, "raw_completions": raw, "finish_reasons": reasons}
-        elif self._style == "openrlhf":
-            lists["raw_queries"] = [raw_query(group, index) for index in indices]
         state = SimpleNamespace(global_step=group.step, max_steps=group.max_steps, epoch=group.epoch)
         offered = {"trainer_state": state, "log_metric": logged.log_metric, "log_extra": logged.log_extra}
         offered |= {key: values[0] if self._style in ONE_AT_A_TIME else values for key, values in lists.items()}
@@ -157,12 +156,11 @@ class Caller:
         episodes = [group.episodes[index] for index in indices] if group.episodes else []
         if self._style == "openrlhf":
             openings = [group.openings[index] if group.openings else "" for index in indices]
-            replies = map(str.removeprefix, [each.replies for each in episodes] or texts, openings)
-            prompts = [rendered_prompt(group, index) for index in indices]
             return {
-                "queries": [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)],
-                "prompts": prompts,
+                "queries": [query_of(group, index) for index in indices],
+                "prompts": [rendered_prompt(group, index) for index in indices],
                 "labels": [_copied(group.answer) for _ in texts],
+                "completions": list(map(str.removeprefix, [each.replies for each in episodes] or texts, openings)),
             }
         if self._style == "base_rl":
             rows = [_own_copy(group) for _ in texts]
@@ -184,12 +182,12 @@ class Caller:
         }
 
     def _takes_messages(self, group: GroupView) -> bool:
-        """Outside episodes, `messages=None` stands for a column that some rows lack."""
+        """Whether to pass the conversation. Outside episodes, `messages=None` is a column that some rows lack."""
         parameter = self._parameters.get("messages")
         return parameter is not None and (bool(group.episodes) or parameter.default is parameter.empty)
 
     def _takes_step(self) -> bool:
-        """`step=0.1` is a setting of the function's own, and `step=0` or `step=None` is not."""
+        """Whether to pass the step's number. A default other than 0 or None, as in `step=0.1`, marks a setting."""
         parameter = self._parameters.get("step")
         return parameter is not None and parameter.default in (parameter.empty, None, 0)
 
@@ -212,7 +210,7 @@ def _own_copy(group: GroupView) -> GroupView:
 
 
 def _copied(value: Any) -> Any:
-    """So that what one call does to its lists and dicts reaches no other. Other objects are shared."""
+    """Copies lists, dicts and sets, so that what one call does to them reaches no other. Other objects are shared."""
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -1,4 +1,4 @@
-"""What the policy read, in the forms that reward models and judges take."""
+"""Puts what the policy read and wrote into the forms that reward models and judges take."""
 
 from __future__ import annotations
 
@@ -15,21 +15,22 @@ Content = str | Messages
 
 
 def prompt_as_read(group: GroupView, index: int = 0) -> Content:
-    """With the system prompt and `data.prompt_template` applied. Text if the policy read no conversation."""
+    """Returns the prompt with the system prompt and `data.prompt_template` applied. It is text if the policy read no
+    conversation."""
     if group.episodes:
         return group.episodes[index].messages[: group.episodes[index].num_opening]
     return group.prompt_messages or group.prompt_text
 
 
 def replies_of(group: GroupView, index: int) -> Messages:
-    """All that follows the prompt: in an episode, also what tools and the environment said."""
+    """Returns all messages that follow the prompt: in an episode, also what tools and the environment said."""
     if group.episodes:
         return group.episodes[index].messages[group.episodes[index].num_opening :]
     return [{"role": "assistant", "content": group.completions[index]}]
 
 
 def rendered_prompt(group: GroupView, index: int) -> str:
-    """The row's prompt as it was rendered, unless an environment or agent asked something else."""
+    """Returns the row's prompt as it was rendered, unless an environment or agent asked something else."""
     opening = prompt_as_read(group, index)
     if not group.episodes or isinstance(opening, str) or opening == group.prompt_messages:
         return group.prompt_text
@@ -37,15 +38,16 @@ def rendered_prompt(group: GroupView, index: int) -> str:
     return group.prompt_text if all(text in group.prompt_text for text in asked) else as_text(opening).rstrip() + "\n"
 
 
-def raw_query(group: GroupView, index: int) -> str:
-    """The prompt and all that followed it. A single reply keeps its special tokens."""
-    replies, raw = replies_of(group, index), (group.raw_completions or group.completions)[index]
+def query_of(group: GroupView, index: int) -> str:
+    """Returns the prompt and all that followed it, as text. A single reply keeps its special tokens."""
+    replies, opening = replies_of(group, index), group.openings[index] if group.openings else ""
+    raw = group.raw_completions[index] if group.raw_completions else group.completions[index].removeprefix(opening)
     return rendered_prompt(group, index) + (as_text(replies) if len(replies) > 1 else raw)
 
 
 def for_judge(group: GroupView, judge: Any) -> GroupView:
-    """The group with the prompt that the policy read. A user's judge gets it as text if the row held text, and the last
-    reply of an episode. One that `reads_transcripts` gets the row's tools and whole episodes."""
+    """Returns the group with the prompt that the policy read. A user's judge gets it as text if the row held text, and
+    the last reply of an episode. One that `reads_transcripts` gets the row's tools and whole episodes."""
     prompt = prompt_as_read(group)
     if not getattr(judge, "reads_transcripts", False):
         if isinstance(group.prompt, str) and not isinstance(prompt, str):
@@ -61,7 +63,7 @@ def tools_as_text(group: GroupView) -> str:
 
 
 def as_text(content: Content) -> str:
-    """Each turn after its role's name; a single turn without it."""
+    """Writes each turn after its role's name; a single turn without it."""
     if isinstance(content, str):
         return content
     if len(content) == 1:
@@ -70,7 +72,7 @@ def as_text(content: Content) -> str:
 
 
 def in_both_orders(prompts: list[Content], pairs: list[tuple[str, str]], question: str) -> list[list[dict[str, str]]]:
-    """Two chats per pair, the second with the responses swapped, since judges favour a position."""
+    """Returns two chats per pair, the second with the responses swapped, since judges favour a position."""
     return [
         [
             {

@@ -18,11 +18,10 @@ class HttpReward(Service):
     _one_at_a_time = False  # the server has answered a group with a single score
     posts_in_turn = 2  # the group, and then perhaps each completion
 
-    async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any], raw_queries: list[str]) -> Any:
-        """The request of OpenRLHF's reward servers, with the completions added. Their models read the score at the
-        EOS token, so a query keeps it."""
-        completions = [query.removeprefix(prompt) for query, prompt in zip(queries, prompts, strict=True)]
-        body = {"query": raw_queries, "prompts": prompts, "completions": completions, "labels": labels}
+    async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any], completions: list[str]) -> Any:
+        """Posts the request of OpenRLHF's reward servers, with the completions added. Their models read the score at
+        the EOS token, so a query keeps it."""
+        body = {"query": queries, "prompts": prompts, "completions": completions, "labels": labels}
         if not self._one_at_a_time:
             reply = await self.post(body)
             if len(queries) == 1 or not is_one_score(reply):
@@ -45,7 +44,8 @@ class EndpointJudge(Service):
     reads_transcripts = True
 
     async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> Winners:
-        """A winner has to win in both orders. A pair with a failed request, or an unreadable reply, has no verdict."""
+        """Returns each pair's winner. A winner has to win in both orders. A pair with a failed request, or an
+        unreadable reply, has no verdict."""
         picks = await asyncio.gather(*map(self._pick, in_both_orders(prompts, pairs, self.question)))
         winners = Winners()
         for pick, swapped in zip(picks[::2], picks[1::2], strict=True):
@@ -55,7 +55,7 @@ class EndpointJudge(Service):
         return winners
 
     async def _pick(self, messages: list[dict[str, str]]) -> int | Failure:
-        """The index of the better response, or why there is none."""
+        """Returns the index of the better response, or why there is none."""
         try:
             response = await self.post({"model": self.model, "messages": messages, "temperature": 0})
         except (ConnectionError, Rejected) as error:

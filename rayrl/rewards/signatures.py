@@ -34,7 +34,7 @@ ON_REQUEST = {"step", "trainer_state", "messages", "truncated", "log_metric", "l
 OWN_ON_REQUEST: dict[Style, set[str]] = {
     "simple": {"completion_content", "raw_completion", "finish_reason"},
     "trl": {"raw_completions", "finish_reasons"},
-    "openrlhf": {"raw_queries"},
+    "openrlhf": {"completions"},
 }
 TAKES_COLUMNS = ("simple", "trl")
 ONE_AT_A_TIME = ("simple", "verl")  # the styles that are called for each completion
@@ -46,6 +46,7 @@ GROUND_TRUTH_NAMES = {"simple": "answer", "trl": "answer", "verl": "ground_truth
 
 
 def find_style(function: Callable[..., Any], name: str, takes_environments: bool = False) -> Style:
+    """The framework whose form the function has. Refuses one that rayrl could not call."""
     parameters = named_parameters(function)
     styles = [style for style, telling in TELLING_PARAMETERS.items() if telling & parameters.keys()]
     if takes_environments:

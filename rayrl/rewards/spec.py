@@ -1,4 +1,4 @@
-"""Turns the config and the user's functions into a checked plan that the reward actors can run."""
+"""Turns the config and the user's functions into a checked spec that the reward actors can run."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Reward:
 
     @property
     def is_own_score(self) -> bool:
-        """It is the score that an environment or agent gives."""
+        """Whether it is the score that an environment or agent gives."""
         return self.in_episode and self.source is None
 
     def applies_to(self, source: str) -> bool:
@@ -69,13 +69,14 @@ class Reward:
 
     @property
     def whole_groups(self) -> bool:
-        """An async function of one completion takes them too: it runs on all of them at once."""
+        """Whether a worker gets a whole group for it. An async function of one completion runs on all at once."""
         return self.is_async or self.style not in ONE_AT_A_TIME
 
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """Holds no live function, so it unpickles anywhere."""
+    """The run's rewards and filter, as the reward actors get them. It holds no live function, so it unpickles
+    anywhere."""
 
     rewards: tuple[Reward, ...]  # the judge, if there is one, is last
     wants_gpu: bool
@@ -105,7 +106,7 @@ class RewardSpec:
         return tuple(reward.name for reward in self.rewards)
 
     def in_use(self, evaluation: bool) -> list[Reward]:
-        """A judge scores in training, in place of the functions that do not merely shape; they still evaluate."""
+        """The rewards to run. In training a judge replaces those that are not shaping; evaluation has no judge."""
         if evaluation or all(reward.style != "judge" for reward in self.rewards):
             return [reward for reward in self.rewards if reward.style != "judge"]
         return [reward for reward in self.rewards if reward.shaping or reward.style == "judge"]
@@ -121,8 +122,9 @@ def prepare_rewards(
     needs_scores: bool = True,
     may_be_empty: bool = False,
 ) -> RewardSpec:
-    """`functions` and `judge` replace the config's. `own_score` names the score that episodes bring, if they do.
+    """Loads and checks the rewards, the judge and the filter.
 
+    `functions` and `judge` replace the config's. `own_score` names the score that episodes bring, if they do.
     With `may_be_empty`, as under a user's loop, it is no error if nothing scores the completions.
     """
     if functions is None:
@@ -161,10 +163,10 @@ def prepare_rewards(
     packed = user_code.pack(filter, "filter") if filter else None
     paths = os.getcwd(), user_code.import_paths()
     passed = (*config.pass_env, *(name for name in (config.api_key_env, config.judge_api_key_env) if name))
-    plan = RewardSpec(
+    spec = RewardSpec(
         tuple(rewards), wants_gpu, *paths, config.kwargs, packed, needs_scores=needs_scores and has_scores
     )
-    return replace(plan, pass_env=passed)
+    return replace(spec, pass_env=passed)
 
 
 def _name(function: Any) -> str:
@@ -260,7 +262,8 @@ def _judge(given: Any, config: RewardConfig) -> Reward:
 
 
 def _resolve(given: Any, name: str, config: RewardConfig) -> tuple[Callable[..., Any], str | bytes, Code]:
-    """Something with the function's signature, and where a worker gets it. Only workers make a class's instance."""
+    """Returns a callable with the reward's signature, where a worker gets the reward, and its code. Only workers
+    make an instance of a class."""
     if not isinstance(given, str) and not callable(given):
         raise UserError(f"A reward or judge is a function or the name of one, not {given!r}.")
     function = user_code.load(given, os.getcwd()) if isinstance(given, str) else given

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from rayrl import storage
-from rayrl.config import Config
+from rayrl.config import Config, with_options
 from rayrl.config.options import all_options
-from rayrl.config.schema import with_options
 from rayrl.errors import UserError
 from rayrl.models.identity import changed, pinned
 
@@ -54,6 +52,7 @@ def checkpoints_of(home: Path, config: Config) -> CheckpointStore:
 
 @contextmanager
 def refusing_errors(home: Path) -> Iterator[None]:
+    """Turns an error of the storage into a UserError that names the folder."""
     try:
         yield
     except OSError as error:
@@ -61,22 +60,15 @@ def refusing_errors(home: Path) -> Iterator[None]:
 
 
 def as_begun(config: Config) -> Config:
-    """A run that has trained goes on with its own values where a default or its recipe has changed, with the same
-    commits of its models, and without images if it began so. `output_dir` is resolved."""
-    # A value that differs from the recipe's was set by the user after the config was loaded.
-    keys = [key for key, value in config._retuned.values.items() if attrgetter(key)(config) == value]
-    keys += [key for key in KEPT_UNLESS_GIVEN if not config.is_given(key)]
+    """The config with what it takes over from a run in `output_dir` that has trained: the values of the options in
+    KEPT_UNLESS_GIVEN, the commits of its models, and the absence of images. `output_dir` must be resolved."""
     if (status := _trained_status(config)) is None:
         return config
     recorded = BEFORE_THE_OPTION | by_dotted_name(status["options"])
-    for key in keys:  # one that the run's version lacked stays at its default
-        section, _, name = key.rpartition(".")
-        kept = recorded.get(key, all_options()[key].default)
-        value = {name: tuple(kept) if isinstance(kept, list) else kept}
-        config = with_options(config, **{section: value}) if section else config.model_copy(update=value)
+    kept = {key: recorded.get(key, all_options()[key].default) for key in KEPT_UNLESS_GIVEN if not config.is_given(key)}
     if config.model.vision_tower == "auto" and recorded.get("model.vision_tower", "off") == "off":
-        config = with_options(config, model={"vision_tower": "off"})
-    return pinned(config, status["models"])
+        kept["model.vision_tower"] = "off"
+    return pinned(with_options(config, kept), status["models"])
 
 
 def has_trained(config: Config) -> bool:
@@ -103,10 +95,16 @@ def check_folder(home: Path, config: Config, inputs: Inputs) -> list[Change]:
             _refuse_finished(home, changes, [*others, *changed(status["models"], inputs.models)])
             return []
         steps = checkpoints_of(home, config).steps()
+    own_options = f"If its recipe has changed since it began, resume it with --config {home / 'config.yaml'}"
     if any(steps) and (refused := "; ".join(str(change) for change in changes if not change.allowed)):
         raise UserError(
             f"The run in {home} cannot resume with these options changed: {refused}. "
-            "Change them back, or use another output_dir."
+            f"Change them back, or use another output_dir. {own_options}"
+        )
+    if config.max_steps and config.max_steps < max(steps, default=0):
+        raise UserError(
+            f"The run in {home} is at step {max(steps)}, past max_steps ({config.max_steps}). To end it there, set "
+            f"max_steps to {max(steps)}. {own_options}"
         )
     # A checkpoint compares the training data itself, since it knows which rows have been drawn.
     files = [f"the files of {key}" for key in changed(status["models"], inputs.models)]
@@ -120,14 +118,14 @@ def check_folder(home: Path, config: Config, inputs: Inputs) -> list[Change]:
 
 
 def _changed_data(earlier: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
-    """Each image has its own checksum. One that could not be read, then or now, says nothing: it may be mended."""
+    """The names of the data that have changed. An image that could not be read, then or now, is no change."""
     pairs = zip_longest(earlier.get(IMAGES, "").split(), found.get(IMAGES, "").split())
     are_same = all(old == new or UNREAD in (old, new) for old, new in pairs)
     return [key for key in changed(earlier, found) if not (key == IMAGES and are_same)]
 
 
 def _refuse_finished(home: Path, changes: list[Change], others: list[str]) -> None:
-    """Its result is not that of this start."""
+    """Refuses a finished run if this start has other options, code, models or data."""
     causes = [f"with other options ({'; '.join(map(str, changes))})"] if changes else []
     causes += [f"before a change to {' and '.join(others)}"] if others else []
     if causes:
@@ -138,6 +136,7 @@ def _refuse_finished(home: Path, changes: list[Change], others: list[str]) -> No
 
 
 def require_empty(home: Path) -> None:
+    """Refuses a folder that holds files but no run."""
     if not storage.is_url(home):
         above = next(path for path in (home, *home.absolute().parents) if storage.exists(path))
         if not storage.is_folder(above):

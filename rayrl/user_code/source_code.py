@@ -22,7 +22,7 @@ _MAX_ITEMS = 1000  # of a collection that counts as a constant, and of the objec
 
 
 def code_of(function: Any) -> Code:
-    """With the user's own functions, classes and constants that it uses. Values are hashed: they may be secret."""
+    """The source of a function and of the user's code that it uses. Constants are hashed: they may be secret."""
     code: Code = {}
     seen: dict[int, Any] = {}  # it keeps them, so that no id is used again
     waiting = deque([(getattr(function, "__name__", type(function).__name__), function)])
@@ -42,7 +42,7 @@ def code_of(function: Any) -> Code:
 
 
 def _digest(name: str, value: Any, constant: str) -> str:
-    """Without the secrets in it, so that a renewed key is no change."""
+    """Hashes a constant without the secrets in it, so that a renewed key is no change."""
     public = redaction.without_secrets(value, (name,))
     if has_secret := redaction.LEFT_OUT in str(public):
         redaction.learn({name: value})
@@ -52,7 +52,7 @@ def _digest(name: str, value: Any, constant: str) -> str:
 
 
 def _whole_file(value: Any) -> str:
-    """A key may stand outside any function, as where a client is made."""
+    """The text of the file that defines it, where a key may stand outside any function."""
     with suppress(TypeError, OSError):
         return "".join(linecache.getlines(inspect.getfile(value)))
     return ""
@@ -122,7 +122,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _is_own(value: Any, is_named: bool = False) -> bool:
-    """Not rayrl's, nor a library's unless it is the very function that the user named."""
+    """Whether it is the user's: not rayrl's, nor a library's unless it is the very function that the user named."""
     module = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
     if module.partition(".")[0] in ("rayrl", "builtins"):
         return False

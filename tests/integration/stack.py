@@ -12,9 +12,10 @@ from rayrl import load_config
 from rayrl.cluster.connect import connect
 from rayrl.cluster.placement import available_resources, plan_placement
 from rayrl.cluster.supervision import Supervisor
+from rayrl.config import with_options
 from rayrl.config.objective import objective_of
 from rayrl.prepare.preflight import Prepared
-from rayrl.prepare.resolve import resolve_hardware
+from rayrl.prepare.resolve import hardware_settings
 from rayrl.records import Prompt, RolloutRequest, StepSettings
 from rayrl.rewards import prepare_rewards
 from rayrl.sessions.trainer import Trainer
@@ -97,7 +98,7 @@ def running_stack(model, overrides=None):
 
     with connect():
         placement = plan_placement(config, available_resources())
-        stack = Stack(loop, None, resolve_hardware(config, placement))
+        stack = Stack(loop, None, with_options(config, hardware_settings(config, placement)))
         try:
             stack.cluster = stack.run(start(stack.config, placement))
             yield stack

@@ -134,14 +134,6 @@ def test_waits_have_a_cap_and_count_in_the_time_limit(server):
         assert reward.timeout > 3 * 180 + 2 * LONGEST_PAUSE
 
 
-@pytest.mark.parametrize(
-    ("given", "seconds"),
-    [({}, 180), ({"timeout": 10}, 10), ({"request_timeout": 5}, 5), ({"timeout": 10, "request_timeout": 5}, 5)],
-)
-def test_a_request_may_take_minutes_unless_the_user_says_otherwise(given, seconds):
-    assert RewardConfig(**given).request_timeout == seconds
-
-
 def test_redirects_are_followed_within_the_origin(server):
     assert post(server, (307, "", ("Location", "/v2")), (308, "", ("Location", "/v3")), (200, "done")) == "done"
     assert server.requests == [(path, "Bearer secret", {"n": 1}) for path in ("/v1", "/v2", "/v3")]

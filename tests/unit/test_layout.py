@@ -65,3 +65,10 @@ def test_notices_are_kept_in_one_place_and_each_is_used():
     }
     used = {name for text in sources.values() for name in re.findall(r"\bnotices\.([A-Z0-9_]+)\b", text)}
     assert used == set(re.findall(r"^([A-Z0-9_]+) = ", sources["rayrl.notices"], re.MULTILINE))
+
+
+def test_every_public_name_loads():
+    import rayrl
+
+    assert all(getattr(rayrl, name) for name in rayrl.__all__)
+    assert rayrl.rewards.math_answer(completion="#### 42", answer="42") == 1.0

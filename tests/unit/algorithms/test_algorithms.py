@@ -10,7 +10,7 @@ import torch
 
 from rayrl.algorithms import ALGORITHMS, LossInput, losses
 from rayrl.algorithms.advantages import whitened
-from rayrl.config.loss import LossConfig
+from rayrl.algorithms.options import LossConfig
 from rayrl.config.model import OptimConfig
 from rayrl.config.schema import Config
 from rayrl.sessions.schedules import adapt_kl_coeff, learning_rate

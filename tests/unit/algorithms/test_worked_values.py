@@ -91,10 +91,7 @@ def test_dppo_drops_a_token_only_for_moving_far_in_its_advantages_direction(dive
     ("options", "message"),
     [
         ({"algo": "grpo", "sampling.group_size": 1}, "compares a prompt's completions"),
-        ({"algo": "ppo", "sampling.group_size": 1, "sampling.mode": "oversample"}, "always flat"),
-        ({"algo": "dpo", "loss.distill_coeff": 1}, "no effect"),
-        ({"algo": "dppo", "loss.importance_band": [0.5, 5]}, "no effect"),
-        ({"algo": "grpo", "loss.kl_in_reward": True}, "no effect"),
+        ({"algo": "ppo", "sampling.group_size": 1, "sampling.mode": "oversample"}, "zero variance"),
         ({"algo": "distill", "loss.distill_coeff": 0}, "cannot be 0"),
         ({"loss.importance_band": [5, 0.5]}, "LOW and HIGH"),
         ({"loss.importance_band": 0.5}, "LOW and HIGH"),

@@ -40,7 +40,8 @@ def test_in_a_file_too(tmp_path):
 
 def test_every_verl_option_in_the_manual_is_known():
     page = (Path(__file__).parents[3] / "docs/migration.md").read_text()
-    rows = [line.split("|")[1:3] for line in page.partition("## verl")[2].splitlines() if line.startswith("| `")]
+    section = page.partition("## verl")[2].partition("\n## ")[0]
+    rows = [line.split("|")[1:3] for line in section.splitlines() if line.startswith("| `")]
     assert len(rows) > 20
     for theirs, ours in rows:
         for name in set(re.findall(r"`([\w.]+)`", theirs)) - ALIASES.keys():

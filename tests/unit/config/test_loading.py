@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from rayrl.algorithms import ALGORITHMS
+from rayrl.algorithms.options import LossConfig
 from rayrl.config import Config, load_config
 from rayrl.config.loading import recipes
-from rayrl.config.loss import LossConfig
 from rayrl.config.options import all_options
 from rayrl.errors import UserError
 

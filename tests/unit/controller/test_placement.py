@@ -2,8 +2,7 @@ import pytest
 
 from rayrl import UserError, load_config
 from rayrl.cluster.placement import Resources, plan_placement
-from rayrl.config.loading import recipes
-from rayrl.prepare import resolve
+from rayrl.prepare import installation, resolve
 
 
 def plan(gpus, options=None, cpus=64, **kwargs):
@@ -54,8 +53,8 @@ def test_colocated_counts_must_match():
 
 
 def test_without_vllm_transformers_generates_and_the_user_is_told(monkeypatch, caplog):
-    monkeypatch.setattr(resolve, "has_vllm", lambda: False)
-    assert resolve.resolve_hardware(load_config(), plan((0,))).rollout.engine == "transformers"
+    monkeypatch.setattr(installation, "has_vllm", lambda: False)
+    assert resolve.hardware_settings(load_config(), plan((0,)))["rollout.engine"] == "transformers"
     assert "vLLM is not installed" in caplog.text and " install " in caplog.text
 
 
@@ -69,7 +68,7 @@ def test_without_vllm_transformers_generates_and_the_user_is_told(monkeypatch, c
     ],
 )
 def test_one_rank_does_not_shard_its_optimizer(gpus, options, stage):
-    assert resolve.resolve_hardware(load_config(None, options), plan(gpus, options)).learner.zero_stage == stage
+    assert resolve.hardware_settings(load_config(None, options), plan(gpus, options))["learner.zero_stage"] == stage
 
 
 @pytest.mark.parametrize("nodes", [(8,) * 4, (8,) * 16])
@@ -77,15 +76,9 @@ def test_the_dapo_recipe_generates_and_trains_on_every_gpu(nodes, caplog):
     config = load_config("dapo_32b")
     placement = plan_placement(config, Resources((64,) * len(nodes), nodes))
     assert placement.num_learners == placement.num_engines * placement.tensor_parallel == sum(nodes)
-    resolve.resolve_hardware(config, placement)
+    resolve.hardware_settings(config, placement)
     assert "idle" not in caplog.text
     assert (config.eval.temperature, config.eval.top_p, config.sampling.top_p) == (1.0, 0.7, 1.0)
-
-
-@pytest.mark.parametrize("source", ["dapo_32b", recipes()["dapo_32b"], "one_gpu"])
-def test_a_recipe_does_not_colocate_actors_that_the_user_has_counted(source):
-    config = load_config(source, {"rollout.num_actors": 2, "learner.num_actors": 24})
-    assert not plan_placement(config, Resources((64,) * 4, (8,) * 4)).colocate
 
 
 @pytest.mark.parametrize(
@@ -99,7 +92,7 @@ def test_a_recipe_does_not_colocate_actors_that_the_user_has_counted(source):
     ],
 )
 def test_gpus_that_would_take_turns_get_advice(options, is_advised, caplog):
-    resolve.resolve_hardware(load_config(None, options), plan((4,), options))
+    resolve.hardware_settings(load_config(None, options), plan((4,), options))
     assert ("--cluster.colocate true" in caplog.text) == is_advised
 
 
@@ -120,10 +113,7 @@ def test_learners_come_in_whole_sets_that_share_a_sequence(gpus, options, expect
     assert "(4 to a sequence)" in placement.describe()
 
 
-@pytest.mark.parametrize(("learners", "expected"), [(8, 4), (6, 2), (1, 1)])
-def test_a_recipes_sequence_parallel_gives_way_and_a_users_does_not(learners, expected):
-    options, have = {"learner.num_actors": learners}, Resources((64, 64), (8, 8))
-    config = load_config("dapo_32b", options)
-    assert resolve.resolve_hardware(config, plan_placement(config, have)).learner.sequence_parallel == expected
-    with pytest.raises(UserError, match=rf"sequence_parallel \(5\) must divide the number of learners \({learners}\)"):
-        plan_placement(load_config("dapo_32b", options | {"learner.sequence_parallel": 5}), have)
+def test_sequence_parallel_must_divide_the_learners_also_in_a_recipe():
+    config = load_config("dapo_32b", {"learner.num_actors": 6, "cluster.colocate": False})
+    with pytest.raises(UserError, match=r"sequence_parallel \(4\) must divide the number of learners \(6\)"):
+        plan_placement(config, Resources((64, 64), (8, 8)))

@@ -190,12 +190,12 @@ def test_special_tokens_reach_only_a_function_that_asks_for_them():
     group, seen = replace(GROUP, raw_completions=["4</s>", "5"]), []
     call(lambda completion, raw_completion: seen.append((completion, raw_completion)), group)
     call(lambda completions, raw_completions: seen.append((completions, raw_completions)), group)
-    call(lambda queries, raw_queries: seen.append((queries, raw_queries)), group)
+    call(lambda queries, completions: seen.append((completions, queries)), group)
     assert seen == [
         ("4", "4</s>"),
         ("5", "5"),
         (["4", "5"], ["4</s>", "5"]),
-        (["<u>Q<a>4", "<u>Q<a>5"], ["<u>Q<a>4</s>", "<u>Q<a>5"]),
+        (["4", "5"], ["<u>Q<a>4</s>", "<u>Q<a>5"]),
     ]
     for function in (lambda completion, **more: seen.append(more), lambda queries, **more: seen.append(more)):
         call(function, group)
