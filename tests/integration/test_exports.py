@@ -155,7 +155,7 @@ def check_qlora(model, folder):
     assert notes_in(folder)["four_bit_base"] and notes_in(folder / "adapter")["four_bit_base"]
     close(logits(make(folder / "adapter", "zero0", lora=LORA | {"quantize": True}).policy.run), trained)
 
-    # As docs/exports.md has it.
+    # As docs/serving.md has it.
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     quantised = AutoModelForCausalLM.from_pretrained(model, quantization_config=nf4, dtype="float32").dequantize()
     PeftModel.from_pretrained(quantised.float(), folder / "adapter").merge_and_unload().save_pretrained(folder / "m")

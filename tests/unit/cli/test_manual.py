@@ -14,7 +14,9 @@ def test_the_generated_pages_are_current():
 
 
 def test_the_migration_page_names_only_real_options():
-    others, _, verl = (DOCS / "migration.md").read_text(encoding="utf-8").partition("## verl")
+    page = (DOCS / "migration.md").read_text(encoding="utf-8")
+    verl = page.partition("## verl")[2].partition("\n## ")[0]
+    others = page.replace(verl, "")
     lines = [*others.splitlines(), *(line.split("|", 2)[-1] for line in verl.splitlines())]
     ours = "\n".join(line.split("|", 3)[-1] if line.count("|") == 5 else line for line in lines)  # less OpenRLHF's
     named = {key for key, section in re.findall(r"[`-]((\w+)\.\w+)", ours) if is_section(section)}
