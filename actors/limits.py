@@ -1,4 +1,4 @@
-"""What a worker and the processes that it started may hold, and how it clears up after a job.
+"""Limits what a worker and the processes that it started may hold, and clears up after a job.
 
 Memory and processes are measured, since the kernel's limits do not fit: CUDA and browsers reserve terabytes of address
 space, and its count of processes is by user.
@@ -26,7 +26,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 class Usage(NamedTuple):
-    """Of a worker."""
+    """The resources that a worker holds."""
 
     memory_gb: float = 0.0  # its own, or that of the largest process under it
     files: int = 0
@@ -45,7 +45,7 @@ class Usage(NamedTuple):
 
 
 def excess(pid: int, before_gb: float, max_memory_gb: float, option: str) -> Failure | None:
-    """If the worker is over a limit."""
+    """Returns a failure if the worker is over the limit on processes or on memory."""
     usage = Usage.of(pid)
     if usage.processes > MAX_WITH_ENDED or (usage.processes > MAX_PROCESSES and _num_running(pid) > MAX_PROCESSES):
         return Failure("processes", f"It had over {MAX_PROCESSES} processes at once.")
@@ -55,13 +55,13 @@ def excess(pid: int, before_gb: float, max_memory_gb: float, option: str) -> Fai
 
 
 class Surroundings:
-    """Those of this process, as they are now."""
+    """Remembers this process's working folder and standard streams, to restore them before each job."""
 
     def __init__(self) -> None:
         self._folder, self._streams = os.getcwd(), (sys.stdin, sys.stdout, sys.stderr)
 
     def restore(self) -> None:
-        """Before each job. Files that earlier ones left open take nothing from its allowance."""
+        """Undoes an earlier job's changes, and renews the limit on open files: those left open take nothing from it."""
         os.chdir(self._folder)
         sys.stdin, sys.stdout, sys.stderr = self._streams
         signal.alarm(0)
@@ -81,7 +81,7 @@ def is_short_of_files() -> bool:
 
 
 def adopt_orphans() -> None:
-    """Whatever is started from this process then stays under it, also a daemon that leaves its session and parent."""
+    """Keeps whatever this process starts among its descendants, also a daemon that leaves its session and parent."""
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
@@ -110,7 +110,7 @@ def kill_all(pids: list[int]) -> None:
 
 
 def reap() -> set[int]:
-    """Returns the children that have ended."""
+    """Reaps the children that have ended, and returns their ids."""
     ended = set()
     with suppress(ChildProcessError):
         while pid := os.waitpid(-1, os.WNOHANG)[0]:
@@ -119,7 +119,8 @@ def reap() -> set[int]:
 
 
 def end_descendants() -> bool:
-    """Of this process, which has adopted orphans. Returns whether any was still running."""
+    """Kills all descendants of this process, which must have called `adopt_orphans`.
+    Returns whether any was still running."""
     reap()
     deadline, had_any = time.monotonic() + 5, False
     while (under := descendants(os.getpid())) and time.monotonic() < deadline:
@@ -139,7 +140,7 @@ def _num_files(pid: int) -> int:
 
 
 def _resident_gb(pid: int) -> float:
-    """Without mapped files, which the kernel can drop."""
+    """Returns a process's resident memory, without mapped files, which the kernel can drop."""
     with suppress(OSError):
         _, resident, mapped, *_ = Path(f"/proc/{pid}/statm").read_bytes().split()
         return (int(resident) - int(mapped)) * resource.getpagesize() / 2**30

@@ -23,7 +23,7 @@ class Output:
         self._streams: dict[str, int] = {}
 
     def streams(self) -> dict[str, int]:
-        """For `Popen`."""
+        """Starts the forwarding process if need be, and returns `stdout` and `stderr` arguments for `Popen`."""
         if not self._streams:
             (out, stdout), (err, stderr) = os.pipe(), os.pipe()
             self._streams = {"stdout": stdout, "stderr": stderr}
@@ -34,7 +34,7 @@ class Output:
         return self._streams
 
     def close(self) -> None:
-        """Once the workers have ended."""
+        """Ends the forwarding process. Call it once the workers have ended."""
         if not self._streams:
             return
         while self._streams:
@@ -46,7 +46,7 @@ class Output:
 
 
 class Cap:
-    """A token bucket."""
+    """Limits the rate of output, as a token bucket."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._since = clock, clock()

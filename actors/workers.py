@@ -1,4 +1,4 @@
-"""What reward workers and episode workers share: a Python process of their own, and pickles over a socket to it."""
+"""Starts the processes of reward workers and episode workers, and exchanges pickles with them over a socket."""
 
 import asyncio
 import os
@@ -18,7 +18,8 @@ LOAD_TIMEOUT = 600.0  # a user's file may load a model as it is imported
 
 
 def spawn(module: str, env: dict[str, str], **options: Any) -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """The module calls `run_spawned`. It finds the modules that this process does."""
+    """Runs a module in a new Python process, and returns that and a socket to it.
+    The module must call `run_spawned`. It finds the modules that this process does."""
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-u", "-P", "-m", module, str(theirs.fileno())]
@@ -47,13 +48,13 @@ class ToActor:
         self._connection.sendall(_frame(payload))
 
     def receive(self) -> Any:
-        """The next message, or None once the actor is gone."""
+        """Returns the next message, or None once the actor is gone."""
         size = int.from_bytes(self._stream.read(HEADER_BYTES))
         return pickle.loads(self._stream.read(size)) if size else None
 
 
 class ToWorker:
-    """The actor's end."""
+    """The actor's end of the socket."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer, self._unread = reader, writer, bytearray()
@@ -68,7 +69,8 @@ class ToWorker:
             self._writer.write(_frame(cloudpickle.dumps(message)))
 
     async def receive(self, timeout: float) -> Any:
-        """The next message. None after so many seconds of silence, which lose no part of it, or if it `has_ended`."""
+        """Returns the next message, or None if the worker `has_ended` or is silent for `timeout` seconds.
+        A timeout loses no part of a message."""
         while len(self._unread) < (end := HEADER_BYTES + int.from_bytes(self._unread[:HEADER_BYTES])):
             try:
                 async with asyncio.timeout(timeout):

@@ -1,4 +1,4 @@
-"""The learner's ranks: which this one is, and what all must learn of. But for `rank` and `size`, all is collective."""
+"""The learner's ranks, and the exchange of values and errors among them. All but `rank` and `size` is collective."""
 
 import functools
 import os
@@ -62,7 +62,7 @@ class SequenceRanks:
     group: Any = None
 
     def once_each(self, value: T) -> list[T]:
-        """From all ranks, a value that neighbours have in common."""
+        """Gathers a value once from each sequence-parallel group, whose ranks all hold the same."""
         return from_all_ranks(value)[:: self.size]
 
     def total(self, value: Any) -> Any:
@@ -79,7 +79,7 @@ def sequence_ranks(count: int, device_kind: str) -> SequenceRanks:
 
 
 def lend_to_deepspeed(device_kind: str) -> None:
-    """Comes before any other use of DeepSpeed."""
+    """Makes DeepSpeed use the existing process group. Call it before any other use of DeepSpeed."""
     os.environ["DS_ACCELERATOR"] = device_kind  # read when it is imported
     import deepspeed
     from deepspeed.utils import groups

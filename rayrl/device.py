@@ -16,7 +16,8 @@ class Device:
 
     @property
     def fastest_dtype(self) -> DType:
-        """A CPU without bfloat16 instructions emulates them, more slowly than it runs float32."""
+        """Returns the compute type that runs fastest here.
+        A CPU without bfloat16 instructions emulates them, more slowly than it runs float32."""
         if self.kind == "cuda":
             return "bfloat16"
         flags = set(Path("/proc/cpuinfo").read_text().split())

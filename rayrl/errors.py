@@ -21,6 +21,10 @@ class LearnersLost(Exception):
     """The learners are gone, and with them all training since the last checkpoint."""
 
 
+class Abandoned(Exception):
+    """The learners gave up a step before its first update, because the run is to stop."""
+
+
 class LimitReached(Exception):
     """An episode may make no further model call. Its argument is the limit: `max_turns` or `max_tokens`."""
 

@@ -1,4 +1,4 @@
-"""Images: from the forms in which people hold them to `Image` records, and from those to pixels.
+"""Converts images from the forms in which people hold them to `Image` records, and those to pixels.
 
 In a message, `PLACE` stands in the text wherever an image is, and the key `images` has the images in order.
 """
@@ -40,14 +40,16 @@ _DEPTHS = (8, 10, 12, 14, 16)  # bits that a file of 16 or 32 may really use
 
 
 def unwrapped(given: Any) -> Any:
-    """From a message's part, or a dict of `datasets` or verl, what it holds; None for a part that is only a place."""
+    """Returns the image in a message's part, or in a dict of `datasets` or verl;
+    None for a part that is only a placeholder."""
     while isinstance(given, Mapping):
         given = next((given[key] for key in _KEYS if given.get(key) is not None), None)
     return given
 
 
 def read_image(given: Any, max_pixels: int | None = None, folder: str = "") -> Image:
-    """A PIL image, an array, bytes, base64, a URL or a path, which may start from `folder`. It is known to decode."""
+    """Reads a PIL image, an array, bytes, base64, a URL or a path,
+    which may start from `folder`, and checks that it decodes."""
     given = unwrapped(given)
     name = f"the image {str(given)!r:.80}" if isinstance(given, str | os.PathLike) else "an image"
     try:
@@ -75,7 +77,8 @@ def read_image(given: Any, max_pixels: int | None = None, folder: str = "") -> I
 
 
 def read_unless_stored(given: Any) -> Image | str:
-    """For an episode's worker, which lacks the keys of the run's stores: such a URL is left for its actor to read."""
+    """Reads an image, but leaves an object store's URL for the rollout actor to read:
+    an episode's worker lacks the store's keys."""
     found = unwrapped(given)
     return found if isinstance(found, str) and re.match(r"(?!https?:|file:)\w+://", found) else read_image(found)
 
@@ -85,7 +88,7 @@ def pixels_of(image: Image) -> PIL.Image.Image:
 
 
 def thumbnail(image: Image) -> str:
-    """As a `data:` URI."""
+    """Returns a small copy of an image as a `data:` URI."""
     pixels = pixels_of(image)
     pixels.thumbnail(THUMBNAIL)
     pixels.save(file := io.BytesIO(), "WEBP")
@@ -97,7 +100,7 @@ def images_in(messages: Messages) -> tuple[Any, ...]:
 
 
 def as_written(messages: Messages) -> Messages:
-    """For rewards and logs: text alone, with a tag where each image was."""
+    """Returns the messages as rewards and logs get them: text alone, with a tag where each image was."""
     return [
         {key: value for key, value in m.items() if key != "images"} | {"content": m["content"].replace(PLACE, TAG)}
         if PLACE in m["content"]
@@ -107,7 +110,7 @@ def as_written(messages: Messages) -> Messages:
 
 
 def as_parts(messages: Messages, images: Sequence[Image]) -> Messages:
-    """From what `as_written` gave to what OpenAI's API takes."""
+    """Converts what `as_written` gave to the content parts that OpenAI's API takes."""
     urls = (_as_uri(image.data) for image in images)
 
     def parts(content: str) -> Iterator[dict[str, Any]]:
@@ -143,7 +146,8 @@ def _check_size(size: tuple[int, int], max_pixels: int | None, name: str) -> Non
 
 
 def _upright_rgb(pixels: PIL.Image.Image) -> PIL.Image.Image:
-    """As a viewer shows it. `convert` alone would make what is transparent black, and 16-bit grey white."""
+    """Converts an image to RGB as a viewer shows it.
+    `convert` alone would make what is transparent black, and 16-bit grey white."""
     pixels.load()  # which turns a TIFF
     # `ImageOps.exif_transpose` also writes the other tags anew, and fails on one of the wrong type.
     turn = _TURNS.get(pixels.getexif().get(ExifTags.Base.Orientation, 1))
@@ -158,7 +162,8 @@ def _upright_rgb(pixels: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _in_8_bits(pixels: PIL.Image.Image) -> PIL.Image.Image:
-    """Scales deep grey. White is 1.0 or 255.0 for floats, and else the top of the least depth that holds the values."""
+    """Scales a greyscale image of more than 8 bits.
+    White is 1.0 or 255.0 for floats, and else the top of the least depth that holds the values."""
     values = np.asarray(pixels)
     whites = (1, 255) if pixels.mode == "F" else tuple(2**bits - 1 for bits in _DEPTHS)
     low, high = values.min(), values.max()

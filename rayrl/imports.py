@@ -1,4 +1,5 @@
-"""Importing torch, transformers and vLLM is most of the time that a process takes to start, and most of its heap."""
+"""Tunes the garbage collector and the heap.
+Importing torch, transformers and vLLM is most of the time that a process takes to start, and most of its heap."""
 
 import ctypes
 import gc
@@ -27,7 +28,8 @@ def quick_imports(*, for_good: bool = False) -> Iterator[None]:
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Within it the collector passes over what those imports left, which would stall a process for half a second."""
+    """Makes the collector skip existing objects during the block.
+    Scanning what those imports left would stall a process for half a second."""
     gc.freeze()
     try:
         yield
@@ -36,11 +38,12 @@ def frozen_heap() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what has been freed."""
+    """Returns freed memory to the system, which glibc would otherwise keep."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def keep_heap_small() -> None:
-    """Left to adapt these limits, glibc lets each thread's heap keep the largest buffers that it has ever held."""
+    """Fixes malloc's thresholds.
+    Left to adapt them, glibc lets each thread's heap keep the largest buffers that it has ever held."""
     for parameter in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
         getattr(ctypes.CDLL(None), "mallopt", max)(parameter, 1 << 18)

@@ -13,7 +13,7 @@ logger = logging.getLogger("rayrl")
 
 @dataclass(frozen=True)
 class Notice:
-    """Calling it fills in the text and logs it."""
+    """A message to the user. Calling it fills in the text and logs it."""
 
     text: str
     level: int = logging.WARNING
@@ -38,7 +38,7 @@ class Once:
 
 
 def relayed(level: int = logging.WARNING) -> Notice:
-    """For a `message` that was made from one of these notices elsewhere, as in another process."""
+    """Returns a notice that passes on a `message` made from one of these notices elsewhere, as in another process."""
     return Notice("{message}", level)
 
 
@@ -95,7 +95,7 @@ FLAG_REPLACED = Notice("--{flag} has no effect: --{other} takes its place.")
 
 # What the user's own options, or their allowance for bad rows, lead to
 ROW_SKIPPED = Notice("{where} is skipped because {reason}.")
-ROWS_SKIPPED = Notice("The first pass skipped {summary}.")
+ROWS_SKIPPED = Notice("The first epoch skipped {summary}.")
 ROWS_CUT = Notice("{where}: rows longer than data.max_tokens ({limit}) are cut.")
 EVAL_IS_TRAINING_DATA = Notice("The evaluation set {name} is the training data, so its scores are not held out.")
 SCORES_ONLY_LOGGED = _info(
@@ -133,7 +133,7 @@ FOLDER_WOULD_BE_REFUSED = Notice("`rayrl train` would refuse this output_dir. {e
 TOO_FEW_GPUS = Notice("That takes {needed:.0f} GPUs, and there are {found:.0f}.")
 DOES_NOT_FIT = Notice("{problem}")
 GROUND_TRUTH_NO_BETTER = Notice(
-    "Under {reward}, {count} of {total} gold answers score no better than a wrong one, such as {answer!r} in {row}. "
+    "Under {reward}, {count} of {total} ground truths score no better than a wrong one, such as {answer!r} in {row}. "
     "Check data.answer_column and the form that the reward expects."
 )
 

@@ -1,4 +1,4 @@
-"""What an episode's code or the model made, checked before it reaches the tokenizer, an engine or another actor."""
+"""Checks what an episode's code or the model made, before it reaches the tokenizer, an engine or another actor."""
 
 import json
 from collections.abc import Mapping

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from rayrl import notices
 from rayrl.agents.calls import Parser
 from rayrl.agents.dialogue import Dialogue
-from rayrl.agents.link import EpisodeResult, Schema, Turn
+from rayrl.agents.protocol import EpisodeResult, Schema, Turn
 from rayrl.agents.sizes import CHARS_PER_TOKEN, ends_of, size_of
 from rayrl.agents.spec import AgentSpec
+from rayrl.agents.templating import Writer
 from rayrl.agents.transcript import Transcript, as_completion, with_images
-from rayrl.agents.writing import Writer
 from rayrl.errors import LimitReached, Refused, Unusable, UserError
 from rayrl.images import PLACE, as_written, images_in, read_image
 from rayrl.models.chat import Chat
@@ -30,13 +30,13 @@ from rayrl.seeds import derive_seed
 
 from .checks import require_savable, stop_strings, wanted_tokens
 
-# Options that change what is sampled, each with the values that do not.
+# Sampling options that the run overrides, each with the values at which it has no effect.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
     "repetition_penalty": (1,),
     "seed": (),
 }
-LONG_CHARS = 1 << 16  # less than this is tokenised without a second thought
+LONG_CHARS = 1 << 16  # less than this is tokenised without a check of its size
 PIECE_CHARS = 1 << 14
 IMAGE_NOT_SHOWN = (
     "Its row has an image, and none of its model calls had one. Send the image on, or name its column in "
@@ -46,7 +46,7 @@ IMAGE_NOT_SHOWN = (
 
 @dataclass
 class EpisodeContext:
-    """What all of an actor's episodes share."""
+    """What all of an actor's episodes have in common."""
 
     spec: AgentSpec
     chat: Chat
@@ -58,8 +58,9 @@ class EpisodeContext:
 
 
 class Conversation:
-    """Its public methods are those of `link.Policy`, and `reply` for the endpoint. Model calls raise LimitReached;
-    Unusable if the template refuses the messages; and whatever the engine raises. Give `fail` any other exception."""
+    """Holds an episode's messages and tokens, and makes its model calls. Its public methods are those of
+    `protocol.RemoteConversation`, and `reply` for the endpoint. Model calls raise LimitReached; Unusable if the
+    template refuses the messages; and whatever the engine raises. Give `fail` any other exception."""
 
     def __init__(self, context: EpisodeContext, request: RolloutRequest, seed: int) -> None:
         self._context, self._request, self._seed = context, request, seed
@@ -94,7 +95,8 @@ class Conversation:
     async def reply(
         self, messages: Messages, tools: list[Schema], options: Mapping[str, Any], arguments: Mapping[str, Any]
     ) -> tuple[Turn, NDArray[np.int32], Completion]:
-        """With the tokens that the call read and wrote. `arguments` are the chat template's."""
+        """Makes one model call.
+        Returns the parsed turn, the prompt's token ids and the completion. `arguments` are the chat template's."""
         if tools and self._context.writer.lacks_tools:
             self._context.once(notices.PLAIN_TOOLS)
         arguments = {**arguments, **({"tools": tools} if tools else {})}
@@ -127,7 +129,8 @@ class Conversation:
         return completion
 
     def cut(self, observation: str, num_gone: int = 0) -> str:
-        """The worker has taken `num_gone` characters from its middle."""
+        """Shortens an observation to `agent.max_observation_tokens`.
+        The worker has already taken `num_gone` characters from its middle."""
         limit = self._config.agent.max_observation_tokens
         observation, more = ends_of(observation, limit)
         text, num_gone = observation.replace(PLACE, ""), num_gone + more
@@ -143,7 +146,8 @@ class Conversation:
         return message | {"content": self.cut(message["content"])}
 
     def as_text(self) -> str:
-        """A row with no chat template gets none here: OpenRLHF's feedback goes on from the prompt as it stands."""
+        """Returns the prompt as the text that the model reads.
+        A row with no chat template gets none here: OpenRLHF's feedback goes on from the prompt as it stands."""
         prompt, chat = self._request.prompt, self._context.chat
         if chat.has_template or not isinstance(prompt.content, str):
             ids = chat.vision.collapse(prompt.token_ids, prompt.images) if chat.vision else prompt.token_ids
@@ -153,16 +157,16 @@ class Conversation:
     def as_group(self) -> GroupView:
         return group_of(self.finish(EpisodeResult()), [0], self._config.longest_completion, self._config.max_steps)
 
-    def finish(self, report: EpisodeResult) -> RolloutGroup:
-        """A group of this one episode."""
+    def finish(self, result: EpisodeResult) -> RolloutGroup:
+        """Returns the finished episode as a group of one completion."""
         spec, transcript, calls = self._context.spec, self.transcript, self.transcript.calls
-        failure = self.refusal or report.failure
+        failure = self.refusal or result.failure
         if transcript.limit and not self.refusal and failure and failure.kind == "error" and spec.form == "agent":
             failure = None  # its client raises the endpoint's refusal
         if self._request.prompt.images and calls and not (failure or any(call.images for call in calls)):
             failure = Failure("refused", IMAGE_NOT_SHOWN)
         ending = transcript.limit or "done"
-        if self._is_cut_off and not transcript.limit and not report.is_done:
+        if self._is_cut_off and not transcript.limit and not result.is_done:
             ending = "max_tokens" if transcript.is_spent else "max_new_tokens"
         episode = Episode(
             failure.kind if failure else ending,
@@ -170,10 +174,10 @@ class Conversation:
             as_written(self._messages),
             min(self._num_opening, max(0, len(self._messages) - 1)),
             tuple(len(call.reply.token_ids) for call in calls),
-            tuple(report.turn_rewards[: len(calls)]),
+            tuple(result.turn_rewards[: len(calls)]),
             transcript.num_tokens,
             self._num_calls,
-            max(report.num_tool_errors, self._num_bad_calls),
+            max(result.num_tool_errors, self._num_bad_calls),
         )
         prompt, version, vision = self._request.prompt, self._context.version(), self._context.chat.vision
         completion = replace(
@@ -186,17 +190,18 @@ class Conversation:
             finish_reason="stop" if ending == "done" else "length",
             episode=episode,
         )
-        results: dict[str, Any] = dict(report.results)
-        if report.tool_errors:
-            results[TOOL_ERRORS] = list(report.tool_errors.values())
+        results: dict[str, Any] = dict(result.results)
+        if result.tool_errors:
+            results[TOOL_ERRORS] = list(result.tool_errors.values())
         if failure:
             results[EPISODE] = failure
-        elif spec.own_score and report.score:
-            results[spec.own_score] = report.score
-        return RolloutGroup(self._request.prompt, (completion,), (self._raw_text,), (results,), (report.extra_info,))
+        elif spec.own_score and result.score:
+            results[spec.own_score] = result.score
+        return RolloutGroup(self._request.prompt, (completion,), (self._raw_text,), (results,), (result.extra_info,))
 
     async def _refuse_if_huge(self, messages: Messages, arguments: Mapping[str, Any]) -> None:
-        """Tokenising holds up the actor for a second a megabyte, so a prompt that cannot fit is found without that."""
+        """Raises LimitReached for a prompt that is far too long.
+        It avoids tokenising it all, which holds up the actor for a second a megabyte."""
         max_tokens = self._config.longest_rollout
         size = size_of([as_written(messages), arguments], max_chars := max(LONG_CHARS, CHARS_PER_TOKEN * max_tokens))
         has_grown = size - self._num_chars > LONG_CHARS
@@ -226,7 +231,7 @@ class Conversation:
     async def _expanded(
         self, token_ids: NDArray[np.int32], given: Sequence[Any]
     ) -> tuple[NDArray[np.int32], tuple[Image, ...]]:
-        """From one token for each image to all that the model reads."""
+        """Reads the images, and expands each one's placeholder token to all the image tokens that the model reads."""
         vision, limit = self._context.chat.vision, self._config.data.max_image_pixels
         if not vision:
             if given:

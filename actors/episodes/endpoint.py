@@ -1,4 +1,4 @@
-"""OpenAI's chat endpoint on the current policy: on loopback only, with a key for each episode."""
+"""Serves the current policy as an OpenAI chat endpoint: on loopback only, with a key for each episode."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from .conversation import Conversation
 
 MODEL = "policy"
 MAX_BODY_BYTES = 64 << 20
-# Options that constrain what a reply may say, each with the values that do not. The learner could not score it so.
+# Options for constrained decoding, each with the values that turn it off. The learner cannot reproduce its log-probs.
 UNCONSTRAINED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logit_bias", "structured_outputs", "allowed_token_ids", "bad_words"), ({}, [])),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
@@ -47,7 +47,8 @@ class ChatRequest(BaseModel):
 
 
 class Endpoint:
-    """`decode` gives the text of some tokens."""
+    """The HTTP server that routes each request to the episode whose key it carries.
+    `decode` gives the text of some tokens."""
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
@@ -66,7 +67,8 @@ class Endpoint:
 
     @contextmanager
     def serving(self, conversation: Conversation) -> Iterator[dict[str, str]]:
-        """What an agent needs to reach this conversation."""
+        """Serves a conversation during the block, and yields the URL,
+        key and model name by which an agent reaches it."""
         key, calls = f"sk-{secrets.token_urlsafe(24)}", set[asyncio.Task[Any]]()
         self._episodes[key] = conversation, calls
         try:
@@ -169,7 +171,8 @@ def _response(body: dict[str, Any], asked: ChatRequest) -> web.Response:
 
 
 def _as_held(message: dict[str, Any]) -> dict[str, Any]:
-    """Without what clients add to a reply that they send back, which a template might write out."""
+    """Normalises a client's message.
+    It drops what clients add to a reply that they send back, which a template might write out."""
     if odd := [key for key in REASONING_KEYS if not isinstance(message.get(key, ""), str)]:
         raise UserError(f"A message's `{odd[0]}` must be text, not {message[odd[0]]!r:.80}.")
     if "images" in message:
@@ -196,7 +199,8 @@ def _with_json_text(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _chunks(body: dict[str, Any], with_usage: Any) -> Iterator[dict[str, Any]]:
-    """A reply is streamed once it is whole: only then can its calls be told from its text."""
+    """Splits a finished response into stream chunks.
+    A reply is streamed only once it is whole: only then can its tool calls be told from its text."""
     head = {key: value for key, value in body.items() if key not in ("choices", "usage")}
     head["object"] = "chat.completion.chunk"
     for choice in body["choices"]:

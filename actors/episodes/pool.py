@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from rayrl.agents.link import Job
+from rayrl.agents.protocol import Job
 from rayrl.agents.spec import AgentSpec
 from rayrl.errors import RunError, UserError
 from rayrl.redaction import worker_environment
@@ -24,8 +24,8 @@ from ..workers import LOAD_TIMEOUT, ToWorker, spawn
 ANSWER_TIMEOUT = 15.0  # for a process that has nothing else to do
 CLOSE_TIMEOUT = 10.0  # for an environment whose episode was broken off
 MAX_ATTEMPTS = 3
-WATCH_SECONDS = 0.25  # between rounds of looks at what busy workers hold
-WATCH_SHARE = 0.05  # of the actor's time, the most that those may take
+WATCH_SECONDS = 0.25  # between checks of the busy workers' memory and processes
+WATCH_SHARE = 0.05  # of the actor's time, the most that those checks may take
 
 
 class EpisodeWorker(ToWorker):
@@ -34,7 +34,8 @@ class EpisodeWorker(ToWorker):
     excess: Failure | None = None  # the limit that it went over
 
     async def answer(self, timeout: float) -> tuple[Any, ...] | None:
-        """None if it has ended or takes too long. A second look spares it the blame for this process's own delays."""
+        """Returns the worker's next message, or None if it has ended or takes too long.
+        It looks a second time, so that this process's own delays are not blamed on the worker."""
         return await self.receive(timeout) or await self.receive(0.1)
 
     @property
@@ -46,7 +47,7 @@ class EpisodeWorker(ToWorker):
         return False
 
     async def interrupt(self) -> None:
-        """Lets it close its environment, then ends it with all that it started."""
+        """Lets the worker close its environment, then ends it with all that it started."""
         started: list[psutil.Process] = []
         try:
             with suppress(psutil.Error, TimeoutError):
@@ -64,7 +65,8 @@ class EpisodeWorker(ToWorker):
             self.kill(*started)
 
     def hold_to(self, max_memory_gb: float) -> None:
-        """Over a limit, it loses the processes that it started. It may yet close, unless it goes on growing."""
+        """Enforces the limits on memory and processes. A worker over one loses the processes that it started.
+        It may still close its environment, unless it goes on growing."""
         if self.process and (found := excess(self.process.pid, self.memory_gb, max_memory_gb, "agent.max_memory_gb")):
             kill_all(descendants(self.process.pid))
             if self.excess:
@@ -79,7 +81,7 @@ class EpisodeWorker(ToWorker):
 
 
 class EpisodeWorkerPool:
-    """It grows to as many workers as there are episodes at once."""
+    """Forks and reuses episode workers. It grows to as many as there are episodes at once."""
 
     def __init__(self, spec: AgentSpec) -> None:
         self._spec = spec
@@ -110,7 +112,8 @@ class EpisodeWorkerPool:
         self._control = control
 
     async def begin(self, job: Job) -> EpisodeWorker:
-        """A worker that has taken the job. One that died or froze while it was idle costs no episode."""
+        """Hands the job to a worker, and returns that worker.
+        One that died or froze while it was idle costs no episode."""
         while self._idle:
             if await self._offer(worker := self._idle.pop(), job):
                 return worker

@@ -1,4 +1,5 @@
-"""Runs a group's episodes, each by itself and against the clock. `rayrl check` uses it without Ray or a model."""
+"""Runs a group's episodes, each in its own process and with time limits.
+`rayrl check` uses it without Ray or a model."""
 
 import asyncio
 import inspect
@@ -9,9 +10,9 @@ from typing import Any
 
 from rayrl import notices
 from rayrl.agents.calls import make_parser
-from rayrl.agents.link import EpisodeResult, Job
+from rayrl.agents.protocol import EpisodeResult, Job
 from rayrl.agents.spec import AgentSpec
-from rayrl.agents.writing import Writer
+from rayrl.agents.templating import Writer
 from rayrl.errors import LimitReached, Refused, RunError, Unusable, UserError
 from rayrl.models.chat import Chat
 from rayrl.records import RolloutGroup, RolloutRequest
@@ -25,7 +26,7 @@ from .pool import EpisodeWorker, EpisodeWorkerPool
 
 
 class Episodes:
-    """`sample` is the engine, and `version` gives that of its weights."""
+    """Runs a rollout actor's episodes. `sample` calls the engine, and `version` gives the version of its weights."""
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class Episodes:
                 task.cancel()
 
     async def close(self) -> None:
-        """Returns once every environment has closed."""
+        """Cancels all episodes, and returns once every environment has closed."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -74,21 +75,22 @@ class Episodes:
             await self._endpoint.close()
 
     async def _episode(self, request: RolloutRequest, seed: int) -> RolloutGroup:
-        """The one rule for blame: only the engine's own error, or a node that can start no worker, leaves here."""
+        """Runs one episode, and records any failure in its result.
+        It raises only the engine's own error, or RunError if the node can start no worker."""
         conversation = Conversation(self._context, request, seed)
         try:
             async with self._places:
-                report = await self._in_a_worker(conversation, request, seed)
+                result = await self._in_a_worker(conversation, request, seed)
         except RunError:
             raise
         except Exception as error:
-            report = EpisodeResult(failure=failed(error))
+            result = EpisodeResult(failure=failed(error))
         if conversation.engine_error:
             raise conversation.engine_error
-        if closing := report.close_error:
+        if closing := result.close_error:
             self._context.once(notices.CLOSE_FAILED, closing.place, detail=closing.detail)
         try:
-            return conversation.finish(report)
+            return conversation.finish(result)
         except Exception as error:
             return Conversation(self._context, request, seed).finish(EpisodeResult(failure=failed(error)))
 
@@ -102,18 +104,18 @@ class Episodes:
             with serving as endpoint:
                 job = Job(request.prompt, seed, self._spec.config.longest_rollout, sampling, endpoint)
                 self.running[conversation] = worker = await self._pool.begin(job)
-                if isinstance(report := await self._serve(worker, conversation), Failure):
-                    return EpisodeResult(failure=report)
-            # An exception may have left anything half done. At a limit, it is only the client's for the refusal.
-            is_reusable = not report.has_leaked and (not report.failure or bool(conversation.transcript.limit))
-            return report
+                if isinstance(result := await self._serve(worker, conversation), Failure):
+                    return EpisodeResult(failure=result)
+            # An exception may have left anything half done. At a limit, it is only the client raising the refusal.
+            is_reusable = not result.has_leaked and (not result.failure or bool(conversation.transcript.limit))
+            return result
         finally:
             del self.running[conversation]
             if worker:
                 (self._pool.give_back if is_reusable else self._pool.discard)(worker)
 
     async def _serve(self, worker: EpisodeWorker, conversation: Conversation) -> EpisodeResult | Failure:
-        """Answers the worker until it reports, or is lost."""
+        """Answers the worker's requests until it sends its result, or is lost."""
         limits, spent = self._limits, 0.0
         step_limit = float("inf") if self._endpoint else limits.timeout  # an agent's steps cannot be told apart
         while True:
@@ -152,8 +154,8 @@ async def _answer(conversation: Conversation, method: str, arguments: list[Any])
 async def _watch(
     worker: EpisodeWorker, conversation: Conversation, limit: float
 ) -> tuple[tuple[Any, ...] | None, float]:
-    """The worker's next message, or None if it ended or ran out of time; and the seconds that it took.
-    Those in which this process was held up do not count, nor those of a model call, unless that was given up."""
+    """Waits for the worker's next message. Returns it, or None if the worker ended or ran out of time, and the seconds
+    taken. Those leave out stalls of this process, and model calls that were not given up."""
     message, seconds, tick = None, 0.0, min(1.0, max(limit / 10, 0.01))
     transcript = conversation.transcript
     while not (message or worker.has_ended or worker.excess) and seconds < limit:

@@ -21,8 +21,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from rayrl.agents.link import EpisodeResult, Job, Policy
 from rayrl.agents.programs import Program
+from rayrl.agents.protocol import EpisodeResult, Job, RemoteConversation
 from rayrl.agents.sizes import ends_of
 from rayrl.agents.spec import AgentSpec
 from rayrl.errors import UserError
@@ -44,11 +44,12 @@ OWN_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, res
 
 
 class Interrupted(KeyboardInterrupt):
-    """The episode is over. Neither `except Exception` nor an event loop holds this up."""
+    """Raised in the user's code to end an episode. Neither `except Exception` nor an event loop holds this up."""
 
 
 class Link(ToActor):
-    """The rollout actor. Any other attribute is a method of the episode's conversation there."""
+    """The worker's connection to the rollout actor.
+    Any other attribute calls that method of the episode's conversation there."""
 
     max_observation_tokens: int
 
@@ -68,9 +69,9 @@ class Link(ToActor):
 
 
 class Leaks:
-    """Tells, after each episode, whether this worker is to be renewed.
+    """Tells, after each episode, whether this worker has leaked and must be replaced.
 
-    What one episode gains at a stroke was loaded, and not leaked, if it is the first such gain or came with an import.
+    A jump in usage within one episode counts as loading, not a leak, if it is the first or came with an import.
     """
 
     def __init__(self) -> None:
@@ -103,7 +104,7 @@ class Leaks:
 
 
 def _settings() -> list[object]:
-    """Those of this process that could fail its next episode. A higher recursion limit cannot."""
+    """Returns the settings of this process that could fail its next episode. A higher recursion limit cannot."""
     os.umask(umask := os.umask(0o022))
     outputs = [os.path.realpath(f"/proc/self/fd/{number}") for number in (1, 2)]
     are_closed = map(_is_closed, (sys.__stdout__, sys.__stderr__))
@@ -148,7 +149,8 @@ def fork_workers(connection: socket.socket) -> None:
 
 
 def _next_request(connection: socket.socket, wanted: set[int]) -> list[int]:
-    """The socket for a new worker. Meanwhile it ends the processes that a dead worker has left."""
+    """Waits for a request to fork, and returns the new worker's socket.
+    Meanwhile it ends the processes that a dead worker has left."""
     requests = select.poll()
     requests.register(connection, select.POLLIN)
     while True:
@@ -173,37 +175,37 @@ def serve(link: Link, spec: AgentSpec, program: Program) -> None:
             os.environ.clear()
             os.environ.update(environment)
         link.send(("begun", leaks.usage.memory_gb))
-        report = run_episode(job, link, program, runner, rewards)
+        result = run_episode(job, link, program, runner, rewards)
         signal.alarm(0)
-        report.has_leaked = leaks.found()
-        link.send(("report", report))
+        result.has_leaked = leaks.found()
+        link.send(("report", result))
 
 
 def run_episode(
     job: Job, link: Link, program: Program, runner: asyncio.Runner, rewards: Mapping[str, Caller]
 ) -> EpisodeResult:
-    report = EpisodeResult()
+    result = EpisodeResult()
     _seed(job.seed)
     try:
         signal.signal(signal.SIGTERM, _interrupt)
-        program.run(job, cast(Policy, link), report, runner, rewards)
+        program.run(job, cast(RemoteConversation, link), result, runner, rewards)
     except Interrupted:
         runner.run(_end_tasks())
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        report.failure = failed(error)
+        result.failure = failed(error)
         if isinstance(error, UserError):
-            report.failure = replace(report.failure, kind="error", detail=str(error))
+            result.failure = replace(result.failure, kind="error", detail=str(error))
     finally:
         signal.signal(signal.SIGTERM, _ignore)
         with suppress(ConnectionError):
             link.send(("closing",))
         program.close()
-    return report
+    return result
 
 
 def _ignore(*_: Any) -> None:
-    """Unlike SIG_IGN, this does not pass to the programs that `close` starts."""
+    """Ignores a signal. Unlike SIG_IGN, this does not pass to the programs that `close` starts."""
 
 
 def _interrupt(*_: Any) -> None:
@@ -212,7 +214,7 @@ def _interrupt(*_: Any) -> None:
 
 
 async def _end_tasks() -> None:
-    """So that their `finally` blocks run."""
+    """Cancels all other tasks and awaits them, so that their `finally` blocks run."""
     tasks = asyncio.all_tasks() - {asyncio.current_task()}
     for task in tasks:
         task.cancel()
@@ -220,7 +222,7 @@ async def _end_tasks() -> None:
 
 
 def _seed(seed: int) -> None:
-    """Forked workers would otherwise all draw the same numbers."""
+    """Seeds the global random generators. Forked workers would otherwise all draw the same numbers."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)

@@ -21,7 +21,8 @@ class Fault(NamedTuple):
 
 
 class Faults:
-    """Exceptions are of one kind if they have the same type and come from the same line of the user's code."""
+    """Remembers which kinds of failure have been reported.
+    Exceptions are of one kind if they have the same type and come from the same line of the user's code."""
 
     def __init__(self) -> None:
         self._kinds: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)  # by name
@@ -31,7 +32,7 @@ class Faults:
     def noted(
         self, summary: GroupSummary, group: ScoredGroup, faults: Iterable[Fault], evaluation: bool
     ) -> tuple[GroupSummary, ScoredGroup]:
-        """The first completion that has a fault of some kind gets its traceback as a note."""
+        """Reports new kinds of fault. The first completion that has one gets its traceback as a note."""
         for place, key, name, failure in faults:
             kinds, kind = self._kinds[name], (failure.kind, failure.place)
             if kind not in kinds and len(kinds) == MAX_KINDS:

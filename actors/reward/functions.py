@@ -44,11 +44,11 @@ class Functions:
         return outcomes
 
     async def _call_once(self, group: GroupView, rewards: Sequence[Reward]) -> dict[Reward, list[Result]]:
-        """A failure here may be another completion's doing, or another group's."""
+        """Calls every reward on the group. A failure here may be caused by another completion, or another group."""
         everyone = tuple(range(len(group.completions)))
         calls = [RewardCall(reward, part) for reward in rewards for part in self._parts(reward, everyone)]
         outcomes: dict[Reward, list[Result]] = {}
-        for call, results in zip(calls, await self._run(group, calls, may_share=True), strict=True):
+        for call, results in zip(calls, await self._run(group, calls, may_overlap=True), strict=True):
             outcomes.setdefault(call.reward, []).extend(results)
         return outcomes
 
@@ -62,18 +62,20 @@ class Functions:
         return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     async def _again_if_in_doubt(self, group: GroupView, reward: Reward, results: list[Result]) -> Results:
-        """For an async function of one completion, whose calls shared a worker and so may have held each other up."""
-        is_shared = self._pool.shares(reward)
+        """Retries the lost or late calls of an async function of one completion.
+        They shared a worker, and so may have held each other up."""
+        is_shared = self._pool.runs_concurrently(reward)
         lost = tuple(i for i, each in enumerate(results) if isinstance(each, Lost) and (is_shared or len(results) > 1))
         late = tuple(i for i, each in enumerate(results) if is_shared and _timed_out(each) and i not in lost)
         return await self._singly(group, reward, late, at_once=True) | await self._singly(group, reward, lost)
 
     async def _without_culprits(self, group: GroupView, reward: Reward, results: list[Result]) -> Results:
-        """After a call on the whole group failed. The function may compare completions, so smaller calls only find
-        those that make it fail, and the scores come from one call on all the others."""
+        """Rescores a group whose call failed, without the completions that cause the failure. The function may compare
+        completions, so smaller calls only find them, and the scores come from one call on all the
+        others."""
         everyone, first = tuple(range(len(results))), results[0]
         assert isinstance(first, Failure)
-        is_in_doubt = self._pool.shares(reward) and (isinstance(first, Lost) or _timed_out(first))
+        is_in_doubt = self._pool.runs_concurrently(reward) and (isinstance(first, Lost) or _timed_out(first))
         if len(everyone) == 1 or (reward.style == "judge" and first.kind != "error"):
             return await self._together(group, reward, everyone) if is_in_doubt else {}
         self._once(notices.CALLING_AGAIN, reward.name, reward=reward.name, kind=first.kind)
@@ -91,7 +93,8 @@ class Functions:
         return culprits | (await self._together(group, reward, rest) if rest else {})
 
     async def _culprits_by_pairs(self, group: GroupView, reward: Reward, everyone: Indices) -> Results:
-        """For a function that a list of one does not test: it refuses one, or returns at once."""
+        """Finds the completions that make a function fail by calling it on pairs.
+        A list of one does not test every function: some refuse it, or return at once."""
         culprits: Results = {}
         for index in everyone:
             partner = (index + 1) % len(everyone)
@@ -106,7 +109,8 @@ class Functions:
         return {i: found[i] for i, found in zip(others, pairs, strict=True) if _call_failed([*found.values()])}
 
     async def _singly(self, group: GroupView, reward: Reward, indices: Indices, at_once: bool = False) -> Results:
-        """A call for each completion: side by side in one worker if `at_once` and it is async, else in one each."""
+        """Scores each completion in its own call: side by side in one worker if `at_once` and the function is async,
+        else in a worker each."""
         found: Results = {}
         for part in self._as_allowed(indices) if at_once and reward.is_async else ():
             [results] = await self._run(group, [RewardCall(reward, part, singly=True)])
@@ -120,9 +124,9 @@ class Functions:
         [results] = await self._run(group, [RewardCall(reward, indices)])
         return dict(zip(indices, results, strict=True))
 
-    async def _run(self, group: GroupView, calls: list[RewardCall], may_share: bool = False) -> list[list[Result]]:
+    async def _run(self, group: GroupView, calls: list[RewardCall], may_overlap: bool = False) -> list[list[Result]]:
         async with self._requests.taking(max(map(_num_requests, calls), default=0)):
-            return await self._pool.run(group, calls, may_share)
+            return await self._pool.run(group, calls, may_overlap)
 
 
 def _timed_out(result: Result) -> bool:
@@ -130,12 +134,13 @@ def _timed_out(result: Result) -> bool:
 
 
 def _call_failed(results: list[Result]) -> bool:
-    """A list of the wrong length is not tried again: for fewer completions, it could be right by accident."""
+    """Tells whether a whole call failed. A list of the wrong length does not count, and is not tried again: for fewer
+    completions, it could be right by accident."""
     return all(isinstance(result, Failure) and result.kind != "invalid" for result in results)
 
 
 def _num_requests(call: RewardCall) -> int:
-    """The most that a call is taken to have under way: a judge asks about each pair in both orders."""
+    """Estimates the most requests that a call has in flight. A judge asks about each pair in both orders."""
     reward, count = call.reward, len(call.indices)
     if reward.style == "judge":
         return count * (count - 1) if reward.is_async else 1
@@ -143,7 +148,7 @@ def _num_requests(call: RewardCall) -> int:
 
 
 class Allowance:
-    """Hands out up to `limit` of something, first come first served. Who wants more than that gets it all."""
+    """Hands out up to `limit` permits, first come first served. A caller that wants more gets them all."""
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit

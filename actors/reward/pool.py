@@ -19,7 +19,7 @@ from ..output import Output
 from ..workers import LOAD_TIMEOUT, ToWorker, spawn
 from .worker import START_CLOCK, STOP_CLOCK
 
-TICK = 0.1  # seconds between looks at a busy worker
+TICK = 0.1  # seconds between checks of a busy worker
 LEAKED_THREADS = 1024
 
 
@@ -34,11 +34,11 @@ class Lost(Failure):
 
 
 class WorkerLost(Exception):
-    """Its arguments are those of a Failure."""
+    """Raised when a worker crashes, hangs or exceeds a limit. Its arguments are those of a Failure."""
 
 
 class RewardWorker:
-    """Takes one group at a time."""
+    """A process that runs reward functions on one group at a time."""
 
     concurrent = False
     _link: Any = None  # a ToWorker, once it has been started
@@ -80,8 +80,8 @@ class RewardWorker:
         self._loaded = Usage.of(process.pid)
 
     async def run(self, group: GroupView, calls: list[RewardCall]) -> list[list[Result]]:
-        """The outcomes of the calls, up to and with the one that lost the worker, if one did. That one is left out
-        if an earlier call's leak may be the cause."""
+        """Runs the calls and returns their results, up to and including a call that loses the worker.
+        That call is left out if an earlier one's leak may be the cause."""
         self._link.send((group, [(reward.name, indices, singly, reward.timeout) for reward, indices, singly in calls]))
         results = []
         for reward, indices, _ in calls:
@@ -109,13 +109,14 @@ class RewardWorker:
             self._link.close()
 
     def _end_if_grown(self) -> None:
-        """So that a slow leak costs no score."""
+        """Ends a worker that is near its limits while it is idle, so that a slow leak costs no score."""
         allowed = Usage(0.8 * self._max_memory_gb, files_worth_renewal(), LEAKED_THREADS, int(0.8 * MAX_PROCESSES))
         if Usage.of(self._process.pid).has_outgrown(self._loaded, allowed):
             self.kill()
 
     async def _receive(self, timeout: float, grace: float = 0.0) -> Any:
-        """It counts ticks, not the clock's time, so that a stalled or suspended actor does not blame the function."""
+        """Returns the worker's next message, or raises WorkerLost.
+        It counts ticks, not the clock's time, so that a stalled or suspended actor does not blame the function."""
         limit, ticks = timeout, 0
         while (message := await self._link.receive(TICK)) in (None, START_CLOCK, STOP_CLOCK):
             if message:
@@ -189,16 +190,20 @@ class RewardWorkerPool:
         for error in filter(None, errors):
             raise error
 
-    def shares(self, reward: Reward) -> bool:
-        """Whether its calls may run beside those of other groups."""
+    def runs_concurrently(self, reward: Reward) -> bool:
+        """Tells whether a reward's calls may run beside those of other groups."""
         return bool(self._shared) and reward.is_async
 
-    async def run(self, group: GroupView, calls: list[RewardCall], may_share: bool) -> list[list[Result]]:
+    async def run(self, group: GroupView, calls: list[RewardCall], may_overlap: bool) -> list[list[Result]]:
         # Shielded, or a cancelled caller would leave its answers for the worker's next group.
-        return await asyncio.shield(self._run_all(group, calls, may_share))
+        return await asyncio.shield(self._run_all(group, calls, may_overlap))
 
-    async def _run_all(self, group: GroupView, calls: list[RewardCall], may_share: bool) -> list[list[Result]]:
-        shared = {call: await self._run_shared(group, call) for call in calls if may_share and self.shares(call.reward)}
+    async def _run_all(self, group: GroupView, calls: list[RewardCall], may_overlap: bool) -> list[list[Result]]:
+        shared = {
+            call: await self._run_shared(group, call)
+            for call in calls
+            if may_overlap and self.runs_concurrently(call.reward)
+        }
         rest = [call for call in calls if call not in shared]
         alone = iter(await self._run(group, rest) if rest else [])
         return [shared[call] if call in shared else next(alone) for call in calls]

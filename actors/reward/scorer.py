@@ -55,8 +55,8 @@ class Scorer:
             raise
 
     async def score(self, *parts: RolloutGroup, evaluation: bool = False) -> tuple[GroupSummary, ScoredGroup]:
-        """Scores a group, and decides whether to keep it. `parts` are completions of one prompt, joined in order.
-        Evaluation has no length penalties and no judge."""
+        """Scores a group, and decides whether to keep it.
+        `parts` are completions of one prompt, joined in order. Evaluation has no length penalties and no judge."""
         rollout = joined(parts)
         prompt = rollout.prompt
         rewards = [each for each in self._spec.in_use(evaluation) if each.applies_to(prompt.source)]
@@ -151,8 +151,8 @@ def _failures(rollout: RolloutGroup, outcomes: dict[Reward, list[Result]]) -> It
 
 
 def _with_limits_as_failures(rollout: RolloutGroup, outcomes: dict[Reward, list[Result]]) -> dict[Reward, list[Result]]:
-    """Marks as failed each agent that reached a limit before it gave a score, unless agents leave the scoring to
-    functions."""
+    """Marks as failed each agent that reached a limit before it gave a score,
+    unless agents leave the scoring to functions."""
     own = next((reward for reward in outcomes if reward.is_own_score), None)
     if own is None:
         return outcomes

@@ -21,8 +21,8 @@ READY, STOP_CLOCK, START_CLOCK = "ready", "stop clock", "start clock"
 
 
 def load_callers(spec: RewardSpec, runner: asyncio.Runner) -> dict[str, Caller]:
-    """Loads the reward functions, by name. `runner` is for the worker's whole life, since async clients stay bound to
-    their loop."""
+    """Loads the reward functions, by name.
+    `runner` is for the worker's whole life, since async clients stay bound to their loop."""
     spec.prepare_imports()
     callers = {}
     for reward in spec.rewards:

@@ -11,7 +11,7 @@ __all__ = ["Backend", "Model", "create_backend"]
 
 
 def create_backend(config: Config, device: Device, head: Head = "tokens") -> Backend:
-    """Collective; `torch.distributed` must be initialised."""
+    """Loads the model into the configured backend. Collective; `torch.distributed` must be initialised."""
     if config.learner.backend == "fsdp":
         from .fsdp import FsdpBackend
 

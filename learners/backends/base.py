@@ -51,7 +51,8 @@ class Model(NamedTuple):
 
 
 class Span(NamedTuple):
-    """`size` elements of a flattened parameter, from `start` on, have their float32 master at `master[offset]`."""
+    """Locates float32 master weights: `size` elements of a flattened parameter,
+    from `start` on, are at `master[offset]`."""
 
     master: Tensor  # as the optimizer knows it
     offset: int
@@ -92,11 +93,11 @@ class Backend(ABC):
 
     @property
     def base_differs(self) -> bool:
-        """Whether a LoRA run's `weights` differ from the base's files, so that engines need them once."""
+        """Tells whether a LoRA run's `weights` differ from the base's files, so that engines need them once."""
         return bool(self._policy.adapted) and (self._config.lora.quantize or bool(self._policy.earlier))
 
     def frozen(self, model: ModelConfig | None = None) -> Model:
-        """A model that is never trained, sharded as the policy is. By default the starting model."""
+        """Loads a model that is never trained, sharded as the policy is. By default it is the starting model."""
         if model is None and self._policy.adapted:
             return Model(self.model, torch.no_grad()(switched_off(self._policy.adapted)(partial(self._root))))
         loaded = self._load(model or self._config.model, LoraConfig())
@@ -107,8 +108,8 @@ class Backend(ABC):
         """Adds to the gradient, which is a sum over calls and ranks."""
 
     def step(self, lr: float) -> float:
-        """Clips, updates and clears the gradient. Returns its norm before clipping; if that is not finite, no weight
-        or moment has changed on any rank."""
+        """Clips the gradient, steps the optimizer and clears the gradient.
+        Returns its norm before clipping; if that is not finite, no weight or moment has changed on any rank."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         norm = self._step()
@@ -116,17 +117,17 @@ class Backend(ABC):
         return norm
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """The weights that the learner computes with, as in the model's files. With LoRA, those of the frozen base.
-        They may be views of the live parameters."""
+        """Yields the weights that the learner computes with, named as in the model's files.
+        With LoRA, those of the frozen base. They may be views of the live parameters."""
         earlier = self._policy.earlier if self._policy.adapted else {}
         return stored_weights(self._policy, self._parameters, self._gather, earlier, dtype)
 
     def adapter(self) -> dict[str, bytes]:
-        """The files of this run's adapter, which applies on top of `weights`."""
+        """Returns the files of this run's adapter, which applies on top of `weights`."""
         return adapter_files(self._trained_adapter(), self._policy.source, self._policy.dtype)
 
     def save(self, folder: Path) -> dict[str, str]:
-        """Returns the SHA-256 of this rank's file, by name."""
+        """Writes this rank's weights and optimizer state. Returns its file's SHA-256, by the file's name."""
         optimizer = self._config.optim.name
         return save_state(folder, self._pieces(), self._shapes, optimizer, self._updates, self.torch_device)
 
@@ -140,8 +141,8 @@ class Backend(ABC):
         self._publish_masters()
 
     def export(self, folder: Path) -> None:
-        """Writes a model or adapter, with its tokenizer, that needs nothing of rayrl to load. A reward model
-        is always whole, since its head is trained too."""
+        """Writes a model or adapter, with its tokenizer, that needs nothing of rayrl to load.
+        A reward model is always whole, since its head is trained too."""
         policy, lora = self._policy, self._config.lora
         mesh.on_first_rank(partial(folder.mkdir, parents=True, exist_ok=True))
         adapter = self._trained_adapter()
@@ -182,8 +183,8 @@ class Backend(ABC):
         )
 
     def _start_unrounded(self) -> None:
-        """Libraries make the masters from the weights in the compute type, which would lose what an earlier run saved
-        in float32 or in an adapter."""
+        """Reloads the master weights in float32. Libraries make them from the weights in the compute type, which would
+        lose what an earlier run saved in float32 or in an adapter."""
         policy, model = self._policy, self._config.model
         has_more = policy.earlier or load_model_config(model).dtype != policy.dtype
         if policy.adapted or policy.dtype == torch.float32 or not has_more:
@@ -197,7 +198,7 @@ class Backend(ABC):
         self._publish_masters()
 
     def _sample_masters(self) -> tuple[Tensor, int]:
-        """This rank's part of every nth element of each trained weight outside the adapter, and n."""
+        """Returns this rank's part of every nth element of each trained weight outside the adapter, and n."""
         names = [name for name in self._shapes if ".lora_" not in name]
         stride = sum(math.prod(self._shapes[name]) for name in names) // SAMPLE_SIZE | 1
         pieces = self._pieces()
@@ -206,7 +207,7 @@ class Backend(ABC):
         return torch.cat([torch.empty(0), *parts]), stride
 
     def _gather_master(self, pieces: dict[str, Piece], name: str) -> Tensor:
-        """A whole parameter: in float32 if it is trained."""
+        """Gathers a whole parameter, in float32 if it is trained."""
         if name not in self._shapes:
             return self._gather(name)
         whole = torch.zeros(self._shapes[name], device=self.torch_device)
@@ -224,7 +225,7 @@ class Backend(ABC):
         return pieces
 
     def _trained_adapter(self) -> Adapter:
-        """This run's adapter in float32, gathered in one collective. Empty without LoRA."""
+        """Gathers this run's adapter in float32, in one collective. It is empty without LoRA."""
         if not self._policy.adapted:
             return {}
         sizes = [math.prod(shape) for shape in self._shapes.values()]
@@ -246,20 +247,21 @@ class Backend(ABC):
 
     @abstractmethod
     def _wrap_frozen(self, loaded: LoadedModel) -> Callable:
-        """Its wrapped `Root`."""
+        """Places or shards a frozen model, and returns its wrapped `Root`."""
 
     @abstractmethod
     def _step(self) -> float:
-        """`step`, once the learning rate is set."""
+        """Does the work of `step`, once the learning rate is set."""
 
     @abstractmethod
     def _gather(self, name: str) -> Tensor:
-        """A whole parameter, in the compute type and on the device."""
+        """Gathers a whole parameter, in the compute type and on the device."""
 
     @abstractmethod
     def _spans(self) -> dict[str, Span]:
-        """What this rank saves of each trainable parameter. Over all ranks, each element appears once."""
+        """Returns the part that this rank saves of each trainable parameter.
+        Over all ranks, each element appears once."""
 
     @abstractmethod
     def _publish_masters(self) -> None:
-        """Brings all else up to date after every rank's spans were overwritten."""
+        """Refreshes the compute weights and any replicas, after every rank's spans were overwritten."""

@@ -1,4 +1,4 @@
-"""PyTorch's FSDP2."""
+"""The backend on PyTorch's FSDP2."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,8 @@ class FsdpBackend(Backend):
         return partial(_call, self._shard(loaded))
 
     def _shard(self, loaded: LoadedModel) -> Any:
-        """Each decoder layer is a unit. Embeddings and head belong to the root, so they may be tied."""
+        """Shards a model, with each decoder layer as an FSDP unit.
+        Embeddings and head belong to the root, so they may be tied."""
         precision = MixedPrecisionPolicy(loaded.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = OffloadPolicy()
         if self._config.learner.offload_parameters:

@@ -25,13 +25,13 @@ def start_state(optimizer: torch.optim.Optimizer, master: Tensor, optim: OptimCo
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's memory of a tensor that may be sharded."""
+    """Returns this rank's shard of a tensor, or all of one that is not sharded."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def squared_norm(gradients: Iterable[Tensor]) -> Tensor:
-    """In float64, from float32 sums over parts short enough to stay accurate."""
+    """Returns the gradients' squared norm in float64, from float32 sums over parts short enough to stay accurate."""
     parts = [part for gradient in gradients for part in gradient.view(-1).split(1 << 20)]
     return torch.stack([torch.dot(part, part) for part in parts]).double().sum()
 

@@ -15,7 +15,7 @@ from .optimizer import clip, create_optimizer, squared_norm
 
 
 class ReplicatedOptimizer:
-    """Float32 masters and gradients in two flat buffers, whole on every rank. A step allocates nothing."""
+    """Keeps float32 master weights and gradients in two flat buffers, whole on every rank. A step allocates nothing."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], optim: OptimConfig) -> None:
         self._parameters = parameters
@@ -51,7 +51,7 @@ class ReplicatedOptimizer:
         self._gradient.zero_()
 
     def spans(self) -> dict[str, Span]:
-        """Rank 0 speaks for all."""
+        """Returns what this rank saves of each parameter: rank 0 all of it, and the others nothing."""
         spans, offset = {}, 0
         for name, parameter in self._parameters.items():
             spans[name] = Span(self._master, offset, 0, parameter.numel() if mesh.rank() == 0 else 0)
@@ -59,7 +59,7 @@ class ReplicatedOptimizer:
         return spans
 
     def update_lp_params(self) -> None:
-        """Spreads rank 0's state. The name is that of DeepSpeed's optimizers."""
+        """Broadcasts rank 0's state. The name is that of DeepSpeed's optimizers."""
         moments = [tensor for kind, tensor in self.optimizer.state[self._master].items() if kind != "step"]
         for tensor in (self._master, *moments):
             dist.broadcast(tensor, 0)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rayrl import storage
-from rayrl.cluster import progress
 from rayrl.errors import UserError
 from rayrl.models.layers import unwrapped_name
+from rayrl.process import progress
 
 from .. import mesh
 
@@ -64,7 +64,8 @@ def save_state(
 
 
 def _as_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
-    """A tensor at a time. The library gives either a file, which hashing would read again, or a copy of them all."""
+    """Yields a safetensors file, a tensor at a time.
+    The library gives either a file, which hashing would read again, or a copy of them all."""
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, tensor in tensors.items():
@@ -85,7 +86,7 @@ def load_state(
     device: torch.device,
     tower_layers: Collection[str] = (),
 ) -> int:
-    """Fills `pieces`, and returns the number of updates that the optimizer had made.
+    """Fills `pieces`, and returns the number of steps that the optimizer had made.
 
     Names match with or without `language_model.`, and a vision tower that only one side trains keeps its weights.
     """

@@ -1,4 +1,4 @@
-"""DeepSpeed, at ZeRO stages 0 to 3."""
+"""The backend on DeepSpeed, at ZeRO stages 0 to 3."""
 
 import copy
 import math

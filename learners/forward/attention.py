@@ -36,7 +36,8 @@ class TreeAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
     ) -> Tensor:
-        """Of this rank's slice: [N, H, D] and twice [N, K, D] to [N, H, D]."""
+        """Computes attention for this rank's slice: queries [N, H, D],
+        and keys and values [N, K, D], give [N, H, D]."""
         self.windows.add(window)
         num_heads = query.shape[1]
         query, key, value = (self._slice.by_heads(states, num_heads) for states in (query, key, value))
@@ -49,7 +50,8 @@ class TreeAttention:
         return self._slice.by_nodes(output, num_heads)
 
     def by_branches(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """FlashAttention. A branch's own nodes are the last of its path, which is how that kernel aligns them."""
+        """Computes attention with FlashAttention, a sequence for each branch.
+        A branch's own nodes are the last of its path, which is how that kernel aligns them."""
         keys, query_starts, key_starts = self._branches
         key, value = (_gather(states, keys).to(query.dtype) for states in (key, value))
         output = varlen_attn(
@@ -62,7 +64,8 @@ class TreeAttention:
         return output
 
     def by_paths(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """A causal call on each branch's whole path. It needs no mask, whose size is the square of the depth."""
+        """Computes attention with a causal call on each branch's whole path.
+        It needs no mask, whose size is the square of the depth."""
         keys, query_starts, _ = self._branches
         dtype = query.dtype if query.is_cuda else torch.float32
         if query.is_cuda:  # where grouped heads would fall to the kernel that stores the scores
@@ -79,7 +82,7 @@ class TreeAttention:
     def by_blocks(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
     ) -> Tensor:
-        """One batched call on runs of consecutive nodes."""
+        """Computes attention in one batched call on blocks of consecutive nodes."""
         size, heads, _ = query.shape
         keys = self._block_keys
         # At these sizes a CPU's float32 kernel is the faster one.
@@ -118,7 +121,7 @@ class TreeAttention:
 
     @cached_property
     def _block_keys(self) -> Tensor:
-        """[n, L]: a block's own nodes, then the ancestors of its first, then -1.
+        """Returns each block's keys, [n, L]: its own nodes, then the ancestors of its first, then -1.
 
         In depth-first order these are all that the block reads.
         """
@@ -131,7 +134,7 @@ class TreeAttention:
         return torch.as_tensor(keys, device=self._device)
 
     def _block_mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """[n, 1, Q, L], to add to the scores."""
+        """Returns the mask to add to the scores, [n, 1, Q, L]."""
         last = len(self._tree.ends) - 1
         ends, positions = (torch.as_tensor(x, device=self._device) for x in (self._tree.ends, self._tree.positions))
         keys = self._block_keys[:, None, None, :]
@@ -161,7 +164,8 @@ def _round_up(number: int, multiple: int) -> int:
 def _forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """What transformers calls in each layer, with [1, heads, N, D] tensors and the model's keyword arguments."""
+    """Computes a layer's attention.
+    transformers calls it with [1, heads, N, D] tensors and the model's keyword arguments."""
     if "tree_attention" not in options:  # a model that drops them then fails the start-up check
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = options.get("scaling") or query.shape[-1] ** -0.5

@@ -1,4 +1,4 @@
-"""From logits to the log-probs of given tokens, without a float32 copy of all the logits.
+"""Computes the log-probs of given tokens from logits, without a float32 copy of all the logits.
 
 Shapes: R rows of V logits, and T targets. Where samples share a prefix, several targets read one row.
 """
@@ -21,7 +21,7 @@ BLOCK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 25}
 def target_logprobs(
     logits: Tensor, rows: Indices, targets: Tensor, distribution: Distribution
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each target: its log-prob, its row's entropy, and its log-prob after top-k and top-p (no gradient).
+    """Returns for each target its log-prob, its row's entropy, and its log-prob after top-k and top-p (no gradient).
 
     `rows` is sorted. The backward pass overwrites `logits` with their gradient.
     """
@@ -59,7 +59,8 @@ class _TargetLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        """d log p(y) / dz = onehot(y) - p, and dH / dz = -p (log p + H), both over the temperature."""
+        """Computes the logits' gradient: d log p(y) / dz = onehot(y) - p,
+        and dH / dz = -p (log p + H), both over the temperature."""
         logits, row_of, targets, peak, log_total, entropy = ctx.saved_tensors
         logits, temperature = logits.detach(), ctx.distribution.temperature
         logprob_grad = logprob_grad / temperature
@@ -78,20 +79,20 @@ class _TargetLogprobs(torch.autograd.Function):
 
 
 def _blocks(logits: Tensor, rows: Indices) -> Iterator[tuple[slice, slice]]:
-    """Runs of rows, each with the run of targets that read them."""
+    """Yields slices of rows, each with the slice of targets that read them."""
     size = max(1, BLOCK_LOGITS[logits.device.type] // logits.shape[1])
     for start in range(0, len(logits), size):
         yield slice(start, start + size), slice(*np.searchsorted(rows, [start, start + size]).tolist())
 
 
 def _shift(logits: Tensor, peak: Tensor, distribution: Distribution) -> Tensor:
-    """(logits - peak) / temperature, in place."""
+    """Computes (logits - peak) / temperature, in place."""
     logits.sub_(peak[:, None])
     return logits if distribution.temperature == 1 else logits.div_(distribution.temperature)
 
 
 def _kept_set(z: Tensor, distribution: Distribution) -> tuple[Tensor, Tensor]:
-    """The lowest logit that top-k and then top-p keep in each row, and the log-sum-exp of all they keep."""
+    """Returns the lowest logit that top-k and then top-p keep in each row, and the log-sum-exp of all they keep."""
     vocabulary = z.shape[1]
     if 0 < distribution.top_k < vocabulary:
         cutoff = z.topk(distribution.top_k).values[:, -1]

@@ -1,4 +1,4 @@
-"""Micro-batches without padding, in which tokens that several samples begin with are computed once.
+"""Packs micro-batches without padding, so that a prefix which several samples share is computed once.
 
 The samples of a micro-batch form a prefix tree, laid out depth first as one row of nodes. A system prompt, a group's
 prompt and the common opening of its completions are then all the same case:
@@ -19,7 +19,7 @@ from rayrl.records import TokenSequence, common_prefix
 from ..sample import Sample
 
 Indices = NDArray[np.int64]
-Bundle = tuple[Sample, ...]  # stays in one micro-batch
+Bundle = tuple[Sample, ...]  # samples that must stay in one micro-batch, such as a preference pair
 
 # Attention copies keys and values for each sample that shares them, so a shared token is cheap but not free.
 MAX_SHARING = 16
@@ -60,14 +60,15 @@ def count_micro_batches(bundles: Sequence[Bundle], budget: int, packed: bool) ->
 
 
 def cut(bundles: Sequence[Bundle], budget: int, packed: bool, count: int) -> list[list[Sample]]:
-    """Up to `count` micro-batches, filled as evenly as possible. The largest comes first, as on the other ranks."""
+    """Splits the samples into up to `count` micro-batches, filled as evenly as possible.
+    The largest comes first, as on the other ranks."""
     fill = _prepare_filling(bundles, packed)
     limit = bisect_left(range(budget), True, key=lambda limit: len(fill(limit)) <= count)
     return [samples for _, samples in sorted(fill(limit), key=lambda part: -part[0])]
 
 
 def _prepare_filling(bundles: Sequence[Bundle], packed: bool) -> Callable[[int], list[tuple[int, list[Sample]]]]:
-    """From a limit on tokens to micro-batches, each with its tokens.
+    """Returns a function that packs the bundles under a limit on tokens, giving each micro-batch with its token count.
 
     A bundle over the limit gets a micro-batch to itself. Unless `packed`, padding counts and nothing is shared.
     """
@@ -101,7 +102,7 @@ def _inputs(bundle: Bundle) -> list[NDArray[np.int32]]:
 
 
 def _added_tokens(bundle: Sequence[NDArray[np.int32]], previous: NDArray[np.int32]) -> int:
-    """At least the nodes that `bundle` adds to a tree that holds `previous`."""
+    """Returns an upper bound on the nodes that `bundle` adds to a tree that holds `previous`."""
     total = 0
     for inputs in bundle:
         total += max(len(inputs) - common_prefix(previous, inputs), len(inputs) // MAX_SHARING)

@@ -29,7 +29,7 @@ CHUNK_LOGITS = 1 << 27
 
 
 class TokenLogprobs(NamedTuple):
-    """[B, T] each: a row holds a sample's trained tokens and then zeros."""
+    """The outputs for each token, [B, T] each: a row holds a sample's trained tokens and then zeros."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -37,7 +37,8 @@ class TokenLogprobs(NamedTuple):
 
 
 class ForwardPass:
-    """Packs if, for every model, that gives what its own forward pass gives. Every call is collective."""
+    """Runs models on micro-batches.
+    It packs these only if that gives, for every model, what its own forward pass gives. Every call is collective."""
 
     def __init__(
         self, models: Sequence[Model], device: torch.device, ranks: SequenceRanks, towers: Towers | None, bfloat16: bool
@@ -54,6 +55,13 @@ class ForwardPass:
         for module in distinct:
             _set_attention(module, TREE_ATTENTION if self.packed else plain[module])
 
+    def add_copy(self, model: Model, of: Model) -> None:
+        """Readies a model that was loaded later, and has the same layers as one that was tried."""
+        if model.module is not of.module:
+            if self.packed:
+                divert_to_tree(model.module, getattr(model.module.config.get_text_config(), "layer_types", None) or ())
+            _set_attention(model.module, TREE_ATTENTION if self.packed else _own_attention(model.module))
+
     def prepare(self, samples: Sequence[Sample]) -> MicroBatch:
         return MicroBatch(samples, self._device, self.packed, self.ranks, self._towers)
 
@@ -62,14 +70,15 @@ class ForwardPass:
         return TokenLogprobs(*map(batch.unsort, model.run(lambda module: forward(module, batch, distribution))))
 
     def output(self, model: Model, batch: MicroBatch, distribution: Distribution) -> Tensor:
-        """[B, T]: the log-probs, or the values of a model that gives numbers."""
+        """Returns [B, T]: the log-probs, or the values of a model with a value head."""
         if model.head == "tokens":
             return self(model, batch, distribution).logprobs
         return batch.unsort(model.run(lambda module: _values(module, batch)))
 
     @torch.no_grad()
     def _try_packing(self, model: Model, tolerance: float) -> bool:
-        """Switches to the tree's attention and compares. `tolerance` is a share of the log-probs' spread."""
+        """Switches to tree attention, and tells whether it matches the model's own.
+        `tolerance` is a share of the log-probs' spread."""
         config = model.module.config.get_text_config()
         kinds = getattr(config, "layer_types", None) or ()
         needs = divert_to_tree(model.module, kinds)
@@ -89,12 +98,13 @@ class ForwardPass:
 
 
 def _set_attention(model: PreTrainedModel, name: str) -> None:
-    """A vision tower keeps its own."""
+    """Sets the language model's attention implementation. A vision tower keeps its own."""
     (model.get_decoder() if has_tower(model.config) else model).set_attn_implementation(name)
 
 
 def _own_attention(model: PreTrainedModel) -> str:
-    """transformers' SDPA silently leaves out the soft cap."""
+    """Returns the attention implementation for unpacked batches:
+    eager with a soft cap, which transformers' SDPA silently leaves out."""
     config = model.config.get_text_config()
     return "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
 
@@ -140,7 +150,7 @@ def _values(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
 
 
 def _after_the_head(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """What Cohere, Granite and Gemma do there."""
+    """Scales and soft-caps the logits, as Cohere, Granite and Gemma do after the head."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     if scale != 1:
         logits = logits * scale

@@ -50,7 +50,7 @@ class TreeRecurrence:
     def convolution(
         self, kernel: Callable, states: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
-        """[1, C, n] to the same."""
+        """Runs a causal convolution over each node's ancestors. `states` and the result are [1, C, n]."""
         self.served["convolution"] += 1
         (channels, width), own = weight.shape, self._slice
         if width not in self._rows:
@@ -64,7 +64,8 @@ class TreeRecurrence:
     def delta_rule(
         self, kernel: Callable, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
     ) -> tuple[Tensor, None]:
-        """Gated DeltaNet and Kimi's variant. With `g` and `beta` 0, a token leaves the state as it is."""
+        """Runs Gated DeltaNet, or Kimi's variant, over the tree.
+        With `g` and `beta` 0, a token leaves the state as it is."""
         normalise = options.get("use_qk_l2norm_in_kernel", False)
 
         def run(state: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Any:
@@ -77,7 +78,8 @@ class TreeRecurrence:
     def state_space(
         self, kernel: Callable, states: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **options: Any
     ) -> Tensor:
-        """Mamba-2. A step of 0 leaves the state as it is, so the steps are finished before they are padded."""
+        """Runs Mamba-2's scan over the tree.
+        A step of 0 leaves the state as it is, so the steps are finished before they are padded."""
         dt = softplus(dt.float() + options["dt_bias"]).clamp(*options.get("dt_limit", (0, None)))
         a, d = (self._slice.own_heads(values) for values in (a, options["D"]))
 
@@ -87,7 +89,8 @@ class TreeRecurrence:
         return self._scan(run, (states, dt, b, c), states.shape[2])
 
     def _scan(self, run: Callable, inputs: Sequence[Tensor], num_heads: int) -> Tensor:
-        """Each input is [1, n, heads, ...]. `run` takes first states and a batch, and gives outputs and last states."""
+        """Runs a recurrence over the tree, a level of segments at a time.
+        Each input is [1, n, heads, ...]. `run` takes first states and a batch, and gives outputs and last states."""
         self.served["scan"] += 1
         read, kept = self._scan_order
         sizes = [call.nodes.size for level in self._levels for call in level]
@@ -105,12 +108,13 @@ class TreeRecurrence:
         return self._slice.by_nodes(torch.cat(outputs).index_select(0, kept), num_heads)[None]
 
     def _by_heads(self, states: Tensor, num_heads: int) -> Tensor:
-        """[1, n, heads, ...] to [N, this rank's heads, ...]."""
+        """Exchanges nodes for heads among the ranks: [1, n, heads, ...] to [N, this rank's heads, ...]."""
         traded = self._slice.by_heads(states.reshape(*states.shape[1:3], -1), num_heads)
         return traded.reshape(*traded.shape[:2], *states.shape[3:])
 
     def _with_ancestors(self, count: int) -> tuple[Tensor, Tensor]:
-        """A row in which each branch follows its last `count` ancestors, or zeros; and the branches' places in it."""
+        """Returns a row of nodes in which each branch follows its last `count` ancestors, or zeros;
+        and the branches' places in it."""
         size, start, read, is_own = len(self._tree.token_ids), 0, [], []
         for path in self._tree.branches:
             added, start = path[-1] + 1 - start, path[-1] + 1
@@ -146,7 +150,7 @@ class TreeRecurrence:
 
     @cached_property
     def _scan_order(self) -> tuple[Tensor, Tensor]:
-        """The nodes of all calls in turn, and each node's place among them."""
+        """Returns the nodes of all calls in turn, and each node's place among them."""
         read = np.concatenate([call.nodes.flatten() for level in self._levels for call in level])
         return self._tensor(read), self._tensor(np.argsort(read)[: len(self._tree.token_ids)])
 
@@ -202,5 +206,5 @@ def _leave(*_: Any) -> None:
 
 
 def _and_zero(states: Tensor) -> Tensor:
-    """With a node N, for padding to read."""
+    """Appends a node N of zeros, for padding to read."""
     return torch.cat([states, torch.zeros_like(states[:1])])

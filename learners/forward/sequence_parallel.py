@@ -26,11 +26,12 @@ class Slice:
         self.start, self.stop = width * ranks.rank, width * (ranks.rank + 1)
 
     def of(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        """[..., N] to [..., n]."""
+        """Takes this rank's slice: [..., N] to [..., n]."""
         return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, self._padding)])[..., self.start : self.stop]
 
     def by_heads(self, states: Tensor, num_heads: int) -> Tensor:
-        """[n, K, D] to [N, k, D], where the layer's `num_heads` share these K in equal runs."""
+        """Exchanges nodes for heads: [n, K, D] to [N, k, D],
+        where the layer's `num_heads` share these K in equal runs."""
         size = self._ranks.size
         if size == 1:
             return states
@@ -42,18 +43,18 @@ class Slice:
         return self._trade(states, scatter=2, gather=1)[: self._length]
 
     def by_nodes(self, states: Tensor, num_heads: int) -> Tensor:
-        """[N, h, D] to [n, H, D]."""
+        """Undoes `by_heads`: [N, h, D] to [n, H, D]."""
         if self._ranks.size == 1:
             return states
         return self._trade(pad(states, (0, 0, 0, 0, 0, self._padding)), scatter=1, gather=2)[:, :num_heads]
 
     def own_heads(self, values: Tensor) -> Tensor:
-        """[H, ...] to [h, ...], of what a layer has for each head."""
+        """Takes this rank's heads of a layer's per-head values: [H, ...] to [h, ...]."""
         padded = torch.cat([values, values.new_zeros(-len(values) % self._ranks.size, *values.shape[1:])])
         return padded.chunk(self._ranks.size)[self._ranks.rank]
 
     def join(self, own: Tensor, span: slice, count: int) -> Tensor:
-        """All `count` values, of which this rank computed `span`. The gradient passes to those alone."""
+        """Gathers all `count` values, of which this rank computed `span`. The gradient passes to those alone."""
         if self._ranks.size == 1:
             return own
         joined = own.new_zeros(count)

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from rayrl.cluster import progress
 from rayrl.config import Config
 from rayrl.models.chat import Chat
 from rayrl.models.notes import Notes
 from rayrl.models.source import ModelSource, model_file, pad_id_of
 from rayrl.models.vision import has_tower
+from rayrl.process import progress
 
 from .. import mesh
 from .loading import LoadedModel
@@ -39,8 +39,8 @@ def stored_weights(
     merged: Adapter,
     dtype: torch.dtype,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The model without its LoRA layers and with `merged` added, a layer at a time, named and laid out as in its
-    files. Buffers keep their type: a router's float32 bias decides which experts run."""
+    """Yields the model's tensors without its LoRA layers and with `merged` added, a layer at a time, named and laid out
+    as in its files. Buffers keep their type: a router's float32 bias decides which experts run."""
     model = loaded.model
     transient = {name for name, _ in model.named_non_persistent_buffers()}
     buffers = {name: buffer for name, buffer in model.named_buffers() if name not in transient}
@@ -57,7 +57,7 @@ def stored_weights(
 
 
 def rounding_of_merge(loaded: LoadedModel, gather: Callable[[str], Tensor], merged: Adapter) -> Rounding:
-    """Collective, and the same on all ranks."""
+    """Measures how much of the adapter's change bfloat16 would lose. Collective, and the same on all ranks."""
     parts = []
     for name, _ in loaded.model.named_parameters():
         if _factors_of(name, merged):
@@ -67,7 +67,7 @@ def rounding_of_merge(loaded: LoadedModel, gather: Callable[[str], Tensor], merg
 
 
 def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: LoadedModel, dtype: torch.dtype) -> None:
-    """Collective. Rank 0 writes a full model's weights and config."""
+    """Writes a full model's weights and config, on rank 0. Collective."""
     files: dict[str, str] = {}  # by tensor name
     held: dict[str, Tensor] = {}
     total = written = 0
@@ -105,8 +105,8 @@ def write_weights(folder: Path, weights: Iterator[tuple[str, Tensor]], loaded: L
 
 
 def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel, config: Config, **facts: bool) -> None:
-    """Collective. Rank 0 writes `files`, and the run's stop tokens, tokenizer, chat template and notes, of which
-    `facts` are fields."""
+    """Writes `files`, and the run's stop tokens, tokenizer, chat template and notes, on rank 0.
+    `facts` are fields of the notes. Collective."""
     asked = {"system_prompt": config.data.system_prompt, "prompt_template": config.data.prompt_template}
     notes = Notes.model_validate({**asked, "stop": config.sampling.stop, **facts})
 
@@ -127,7 +127,7 @@ def write_companions(folder: Path, files: dict[str, bytes], loaded: LoadedModel,
 
 
 def _merge(model: nn.Module, name: str, gather: Callable[[str], Tensor], merged: Adapter) -> tuple[Tensor, Tensor]:
-    """A whole parameter, before and after `merged` is added to it in float32."""
+    """Returns a whole parameter, before and after `merged` is added to it in float32."""
     parameter, layer = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
     if quant_state := getattr(parameter, "quant_state", None):
         from bitsandbytes.functional import dequantize_4bit
@@ -151,7 +151,8 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
 
 
 def _copy_processor(folder: Path, source: ModelSource) -> None:
-    """As files, since a run on text alone never loads it. One that did then writes its own over these."""
+    """Copies the processor's files, since a run on text alone never loads it.
+    A run that did then writes its own over these."""
     for name in PROCESSOR_FILES:
         if file := model_file(source, name):
             shutil.copyfile(file, folder / name)

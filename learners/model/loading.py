@@ -52,8 +52,8 @@ class LoadedModel:
         self.source, self.head = resolve_model(model), head
         self.dtype: torch.dtype = getattr(torch, model.dtype)
         self.device = device
-        self._shares: dict[int, Tensor] = {}
-        with register_module_parameter_registration_hook(self._keep_share) if sharded else nullcontext():
+        self._shards: dict[int, Tensor] = {}
+        with register_module_parameter_registration_hook(self._keep_shard) if sharded else nullcontext():
             four_bits = _four_bits(model, head) if lora.quantize else None
             self.model, is_new = _from_files(self.source, self.dtype, device, head, four_bits, sharded)
         if is_new:  # small, so that the first values are near 0 and yet pass a gradient down
@@ -92,7 +92,7 @@ class LoadedModel:
                 continue
             self._pending.remove(id(parameter))
             if parameter.is_floating_point():
-                value = self._reunite(parameter) if id(parameter) in self._shares else parameter.data.to(self.device)
+                value = self._reunite(parameter) if id(parameter) in self._shards else parameter.data.to(self.device)
                 if id(parameter) in self._merges:
                     factors, layer = self._merges.pop(id(parameter))
                     value = factors.added_to(value, layer)
@@ -103,8 +103,8 @@ class LoadedModel:
         list(self.materialize(self.model))
 
     def unloaded_tensors(self) -> dict[str, Tensor]:
-        """Those in its files that transformers passes over, such as layers for multi-token prediction. They are views
-        of the mapped files."""
+        """Returns the tensors in the files that transformers skips, such as layers for multi-token prediction.
+        They are views of the mapped files."""
         conversions = getattr(self.model, "_weight_conversions", None) or []
         renamings, converters = (
             [c for c in conversions if isinstance(c, k)] for k in (WeightRenaming, WeightConverter)
@@ -117,21 +117,22 @@ class LoadedModel:
         files = map(load_state_dict, weight_files(self.source))
         return {name: tensor for tensors in files for name, tensor in tensors.items() if not is_loaded(name)}
 
-    def _keep_share(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        """transformers stacks a layer's experts into a new tensor, which no file backs. Each rank keeps a part."""
+    def _keep_shard(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        """Keeps only this rank's part of a layer's experts.
+        transformers stacks them into a new tensor, which no file backs."""
         if parameter.ndim == 3 and not parameter.is_meta and getattr(parameter, "_is_hf_initialized", False):
-            self._shares[id(parameter)] = parameter.data.tensor_split(mesh.size())[mesh.rank()].clone()
+            self._shards[id(parameter)] = parameter.data.tensor_split(mesh.size())[mesh.rank()].clone()
             parameter.data = parameter.new_empty(()).expand(parameter.shape)
 
     def _reunite(self, parameter: nn.Parameter) -> Tensor:
         whole = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self.device)
-        whole.tensor_split(mesh.size())[mesh.rank()].copy_(self._shares.pop(id(parameter)))
+        whole.tensor_split(mesh.size())[mesh.rank()].copy_(self._shards.pop(id(parameter)))
         dist.all_reduce(whole)
         return whole
 
 
 def _four_bits(model: ModelConfig, head: Head) -> BitsAndBytesConfig:
-    """A head and a vision tower stay as they are."""
+    """Returns the settings for 4-bit loading, which leave the head and a vision tower unquantised."""
     spared = ["score"] if head == "value" else None
     if has_tower(load_model_config(model)):
         layers = {name.rpartition(".")[0] for name in tower_parameters(meta_model(model, head))}
@@ -148,7 +149,7 @@ def _four_bits(model: ModelConfig, head: Head) -> BitsAndBytesConfig:
 def _from_files(
     source: ModelSource, dtype: torch.dtype, device: torch.device, head: Head, four_bits: Any, sharded: bool
 ) -> tuple[PreTrainedModel, bool]:
-    """And whether its head is still to be drawn, as that of a language model which is to give numbers."""
+    """Loads a model. Also returns whether its value head is new, and so still needs its starting values."""
     # In their stored type the tensors are views of the mapped files, so they take none of this rank's own memory.
     options: dict[str, Any] = {"dtype": "auto" if sharded else dtype, **OWN_KERNELS}
     if head == "value":
@@ -170,15 +171,15 @@ def _from_files(
     if model.config.dtype != dtype:
         # Constants such as Gemma's embedding scale were rounded to the stored type.
         with init_empty_weights(include_buffers=False):
-            blank = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
-        for name, buffer in blank.named_non_persistent_buffers():
+            meta = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+        for name, buffer in meta.named_non_persistent_buffers():
             model.get_buffer(name).data = buffer
         model.config.dtype = dtype
     return model, bool(report["missing_keys"])
 
 
 def _remove_noise(model: PreTrainedModel) -> None:
-    """The learner must score exactly the policy that the engines sample from."""
+    """Turns off dropout and router jitter: the learner must score exactly the policy that the engines sample from."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0

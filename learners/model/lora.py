@@ -22,7 +22,7 @@ from rayrl.seeds import derive_seed
 
 
 class Factors(NamedTuple):
-    """A layer's weight changes by scale * b @ a."""
+    """A layer's LoRA matrices. Its weight changes by scale * b @ a."""
 
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank]
@@ -37,7 +37,7 @@ Adapter = dict[str, Factors]  # by the layer's name
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's files store weights as [in, out]."""
+    """Tells whether a layer's files store its weight as [in, out], as GPT-2's do."""
     return getattr(layer, "source_cls", type(layer)) is Conv1D
 
 
@@ -62,7 +62,8 @@ def add_adapter(model: PreTrainedModel, lora: LoraConfig, seed: int, with_tower:
 
 @contextmanager
 def switched_off(adapted: dict[str, Any]) -> Iterator[None]:
-    """PEFT's own switch also changes `requires_grad` and the order of calls, which sharded backends rely on."""
+    """Disables the adapter during the block.
+    PEFT's own switch also changes `requires_grad` and the order of calls, which sharded backends rely on."""
     for layer in adapted.values():
         layer.set_scale("default", 0)
     try:
@@ -102,7 +103,8 @@ def read_adapter(folder: str, model: PreTrainedModel) -> Adapter:
 
 
 def join(first: Adapter, second: Adapter) -> Adapter:
-    """One adapter with the effect of both: B1 A1 + B2 A2 = [B1 B2] [A1; A2]. Zeros give all layers the same rank."""
+    """Returns one adapter with the effect of both: B1 A1 + B2 A2 = [B1 B2] [A1; A2].
+    Zeros give all layers the same rank."""
     joined = {}
     for name in first | second:
         parts = [adapter[name] for adapter in (first, second) if name in adapter]
@@ -115,7 +117,7 @@ def join(first: Adapter, second: Adapter) -> Adapter:
 
 
 def adapter_files(adapter: Adapter, source: ModelSource, dtype: torch.dtype) -> dict[str, bytes]:
-    """PEFT's two files, for an adapter whose layers have one rank and one scale."""
+    """Returns PEFT's two files by name, for an adapter whose layers have one rank and one scale."""
     first = next(iter(adapter.values()))
     settings = {
         "peft_type": "LORA",

@@ -1,4 +1,4 @@
-"""Whether bfloat16 can hold what a run has learned."""
+"""Measures whether bfloat16 can hold what a run has learned."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -30,14 +30,15 @@ _SECOND_KEY, _SECOND_VALUE = "zQsecondQz", "zQvalueQz"
 
 
 def writes(chat: Chat, messages: Messages, count: int = 1) -> bool:
-    """Whether the template shows the `count` marks that these messages hold."""
+    """Tells whether the template shows the `count` marks that these messages hold."""
     with suppress(Unusable):
         return chat.render(messages, {"tools": [TOOL]}).count(MARK) >= count
     return False
 
 
 def written_reply(chat: Chat, message: dict[str, Any]) -> tuple[str, str]:
-    """A prompt, and what the model has to write after it for this turn, without its stop token. Raises Unusable."""
+    """Returns a prompt, and what the model has to write after it for this turn, without its stop token.
+    Raises Unusable."""
     prompt = chat.render([ASKING], {"tools": [TOOL]}, is_open=True)
     whole, closer = chat.render([ASKING, message], {"tools": [TOOL]}), chat.ends.of(message).last
     reply = whole[common_start(whole, prompt) :]
@@ -45,7 +46,7 @@ def written_reply(chat: Chat, message: dict[str, Any]) -> tuple[str, str]:
 
 
 def written_call(chat: Chat, arguments: dict[str, Any] | None = None) -> str:
-    """A call of TOOL alone, as the template writes it; "" if it writes none."""
+    """Returns a call of TOOL alone, as the template writes it; "" if it writes none."""
     if not writes(chat, calling({"key": MARK})):
         return ""
     prompt, reply = written_reply(chat, calling(arguments or {"key": MARK})[-1])
@@ -82,7 +83,8 @@ class CallForm:
         return replace(form, values=values, needs_types=is_bare and values is not None)
 
     def hide(self, text: str) -> tuple[str, list[str]]:
-        """The text with a mark for each string, or tag in a string, that a parser might change; and those."""
+        """Replaces each string, or tag in a string, that a parser might change with a mark.
+        Returns the text and what was replaced."""
         hidden: list[str] = []
 
         def mark(value: str) -> str:
@@ -102,7 +104,7 @@ class CallForm:
         return re.sub(rf"{_NONCE}(\d+)Qz", lambda mark: hidden[int(mark[1])], text)
 
     def value(self, parsed: Any, hidden: list[str], schema: Any = None) -> Any:
-        """An argument, from what a parser has made of the text that `hide` gave."""
+        """Restores an argument's value from what a parser made of the text that `hide` gave."""
         if isinstance(parsed, Mapping):
             return {self.restore(key, hidden): self.value(item, hidden) for key, item in parsed.items()}
         if isinstance(parsed, list):
@@ -115,7 +117,7 @@ class CallForm:
         return _typed(text, schema) if self.needs_types else text
 
     def around_calls(self, text: str) -> str | None:
-        """What a reply says before, between and after its calls; None where that cannot be told."""
+        """Returns what a reply says before, between and after its calls; None where that cannot be told."""
         if not self.start and (calls := [span for span in _literals(text, 0) if _BARE_CALL.match(text, span[0])]):
             edges = [0, *(edge for span in calls for edge in span), len(text)]
             pieces = (text[start:end].strip() for start, end in zip(edges[::2], edges[1::2], strict=True))
@@ -131,13 +133,13 @@ HARMONY_FORM = CallForm(markers=("<|channel|>", "<|message|>"))
 
 
 def set_apart(text: str) -> str:
-    """With a space between JSON objects that touch, of which vLLM's parser for Llama misses the second."""
+    """Puts a space between JSON objects that touch, of which vLLM's parser for Llama misses the second."""
     cuts = [end for (_, end), (start, _) in pairwise(_literals(text, 0)) if end == start]
     return " ".join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
 
 def _literals(text: str, at: int) -> Iterator[tuple[int, int]]:
-    """Where the JSON objects, and the strings given to keywords as in Python, lie from `at` on."""
+    """Yields the spans of JSON objects, and of strings given to keywords as in Python, from `at` on."""
     decoder, num_broken = json.JSONDecoder(), 0
     while found := _LITERAL.search(text, at):
         at = found.end()
@@ -162,7 +164,7 @@ def is_too_deep(value: Any) -> bool:
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """The value that a template writes as this text, in JSON or as Python prints it."""
+    """Returns the value that a template writes as this text, in JSON or as Python prints it."""
     types = _types(schema)
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -185,7 +187,7 @@ _JSON_TYPES: dict[type, set[str]] = {
 
 
 def _types(schema: Any) -> set[str]:
-    """Those that a JSON schema allows; none if it does not say."""
+    """Returns the types that a JSON schema allows; none if it does not say."""
     if not isinstance(schema, Mapping):
         return set()
     declared = schema.get("type") or []
@@ -196,7 +198,8 @@ def _types(schema: Any) -> set[str]:
 
 
 def _value_pattern(written: str) -> re.Pattern[str] | None:
-    """From a call with two arguments. Its groups are what leads to a value, the value, and what closes it."""
+    """Derives the pattern of an argument's value from a written call with two arguments.
+    Its groups are what leads to a value, the value, and what closes it."""
     found = re.search(rf"{MARK}(.*?){_SECOND_KEY}(.*?){_SECOND_VALUE}(.*)", written, re.DOTALL)
     closing = found and re.match(r"\s*<[^<>]+>", found[1])
     if not found or not closing:

@@ -27,7 +27,7 @@ from .call_form import (
     written_call,
     written_reply,
 )
-from .link import Schema
+from .protocol import Schema
 
 OWN = "response_template"  # the tokenizer's
 CALL_FORM = '{"name": <function name>, "arguments": <JSON object>}'
@@ -57,8 +57,8 @@ _HARMONY = {
     },
 }
 # A parser fits a template if it reads these back.
-_PROBE = {"key": f" {MARK}, 7\n", "count": 7, "flag": True, "names": ["a", {"b": 1}], "limit": None}
-_PROBE_TYPES = {"key": "string", "count": "integer", "flag": "boolean", "names": "array", "limit": ["integer", "null"]}
+_TRIAL_ARGUMENTS = {"key": f" {MARK}, 7\n", "count": 7, "flag": True, "names": ["a", {"b": 1}], "limit": None}
+_TRIAL_TYPES = {"key": "string", "count": "integer", "flag": "boolean", "names": "array", "limit": ["integer", "null"]}
 
 
 class Reply(NamedTuple):
@@ -77,7 +77,7 @@ class _Found(NamedTuple):
     bad_calls: list[str]
 
 
-_Library = Callable[[str, list[Schema]], _Found]  # of a reply without its reasoning, and the tools
+_Library = Callable[[str, list[Schema]], _Found]  # takes a reply without its reasoning, and the tools
 
 
 class Parser:
@@ -89,7 +89,8 @@ class Parser:
         self._call_start = form.start or ('{"' if self._is_untagged else "to=")
 
     def __call__(self, text: str, tools: list[Schema]) -> Reply:
-        """Without `tools`, no call is read. Nor is one in the reasoning."""
+        """Splits a reply into reasoning, content and tool calls.
+        It reads no call without `tools`, nor one in the reasoning."""
         markup, form = self._markup, self._form
         parts = markup.split(text, self._call_start)
         reasoning, written, rest = parts
@@ -118,7 +119,8 @@ class Parser:
         return Reply(reasoning, written, markup.unframed(content) if calls else rest, calls, found.bad_calls)
 
     def _without_later_reasoning(self, parts: Parts, hidden: list[str]) -> Parts:
-        """A model may reason again after a call. `parts.rest` is as `CallForm.hide` gives it."""
+        """Moves reasoning that follows a call to the rest of the reasoning.
+        `parts.rest` is as `CallForm.hide` gives it."""
         form, (reasoning, written, rest), done = self._form, parts, ""
         while form.end and form.end in rest:
             call, _, rest = rest.partition(form.end)
@@ -136,7 +138,8 @@ class Parser:
         return {"name": form.restore(call["name"], hidden), "arguments": arguments}
 
     def _may_call(self, text: str, tools: list[Schema]) -> bool:
-        """Where a call is bare JSON, so is an answer: it is a call only if it has arguments, or names a tool."""
+        """Tells whether a text may hold a call.
+        Where a call is bare JSON, so is an answer: it is a call only if it has arguments, or names a tool."""
         if not self._is_untagged:
             return self._form.start in text
         names = "|".join(re.escape(_function(tool).get("name", "\0")) for tool in tools)
@@ -147,7 +150,8 @@ class Parser:
 
 
 def choose_parser(chat: Chat, name: str | None, for_tools: bool = True) -> str:
-    """Without a name, the first that reads back calls as the template writes them. Raises UserError."""
+    """Returns the name of the tool parser: `name` if it fits, and without one the first that reads back calls as the
+    template writes them. Raises UserError."""
     written = written_call(chat).replace(MARK, "value")
     if name:
         make_parser(chat, name)
@@ -169,16 +173,16 @@ def choose_parser(chat: Chat, name: str | None, for_tools: bool = True) -> str:
 
 
 def reads_back(chat: Chat, name: str) -> bool:
-    """Whether the parser finds each call, and each value, that the template has written."""
-    properties = {key: {"type": kind} for key, kind in _PROBE_TYPES.items()}
+    """Tells whether the parser finds each call, and each value, that the template has written."""
+    properties = {key: {"type": kind} for key, kind in _TRIAL_TYPES.items()}
     function = {"name": "tool", "description": "A", "parameters": {"type": "object", "properties": properties}}
     with suppress(Exception):  # most parsers are for other models, and may fail in any way
         count = 1 + writes(chat, calling({"key": MARK}, count=2), 2)
-        prompt, reply = written_reply(chat, calling(_PROBE, count)[-1])
+        prompt, reply = written_reply(chat, calling(_TRIAL_ARGUMENTS, count)[-1])
         found = make_parser(chat, name)(
             chat.markup.opening(prompt) + reply, [{"type": "function", "function": function}]
         )
-        return found.calls == [{"name": "tool", "arguments": _PROBE}] * count
+        return found.calls == [{"name": "tool", "arguments": _TRIAL_ARGUMENTS}] * count
     return False
 
 
@@ -208,7 +212,7 @@ def make_parser(chat: Chat, name: str) -> Parser:
 
 
 def _by_hermes(text: str, tools: list[Schema]) -> _Found:
-    """Each call is read by itself, so that a bad one spoils no other. It stays in the content."""
+    """Parses Hermes' calls, each by itself, so that a bad one spoils no other. A bad one stays in the content."""
     from transformers.utils.chat_parsing import parse_response
 
     content, calls, bad_calls = [HERMES_FORM.around_calls(text)], [], []
@@ -222,7 +226,8 @@ def _by_hermes(text: str, tools: list[Schema]) -> _Found:
 
 
 def _by_harmony(text: str, tools: list[Schema]) -> _Found:
-    """gpt-oss sends `python` plain code, which becomes the first argument of the tool of that name."""
+    """Parses Harmony's calls.
+    gpt-oss sends `python` plain code, which becomes the first argument of the tool of that name."""
     from transformers.utils.chat_parsing import parse_response
 
     found, calls = parse_response(text, _HARMONY, prefix=""), []
@@ -251,7 +256,7 @@ def _by_vllm(cls: Any, tokenizer: Any, text: str, tools: list[Schema]) -> _Found
 
 
 def _for_calls(template: dict[str, Any]) -> dict[str, Any]:
-    """A `response_template` for a reply whose reasoning is gone, which keeps each piece of its content."""
+    """Adapts a `response_template` to a reply whose reasoning is gone, so that it keeps each piece of the content."""
     template = copy.deepcopy(template)
     template["fields"] = {key: field for key, field in template["fields"].items() if key not in REASONING_KEYS}
     if "content" in template["fields"]:

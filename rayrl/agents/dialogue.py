@@ -1,4 +1,4 @@
-"""From a conversation's messages to the tokens of its next model call. No sampled token is tokenised again."""
+"""Turns a conversation's messages into the tokens of its next model call. No sampled token is tokenised again."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,19 +10,20 @@ from rayrl.models.chat import Chat
 from rayrl.records import Completion, Messages
 
 from .calls import OWN, Parser
-from .link import Schema, Turn
-from .writing import Writer
+from .protocol import Schema, Turn
+from .templating import Writer
 
 
 class Question(NamedTuple):
-    """What a model call reads."""
+    """The prompt of one model call."""
 
     text: str  # as `Writer.render` gives it
     token_ids: NDArray[np.int32]
 
 
 class Heard(NamedTuple):
-    """A reply, for the episode's code; and what `Completion` has beside that text, for rewards."""
+    """A parsed reply: the turn for the episode's code, and the fields of `Completion` that rewards read beside its
+    text."""
 
     turn: Turn
     opening: str
@@ -37,15 +38,16 @@ class _Reply(NamedTuple):
 
 
 class Dialogue:
-    """The template writes the whole conversation for each call. Wherever that text still holds a reply, but for its
-    layout, the reply's own tokens stand for it. Where a template or an agent has changed it, the new text counts."""
+    """Builds each call's prompt so that earlier replies keep the tokens that were sampled. The template writes the
+    whole conversation for each call. Wherever that text still holds a reply, but for its layout, the reply's own tokens
+    stand for it. Where a template or an agent has changed it, the new text counts."""
 
     def __init__(self, chat: Chat, writer: Writer, parser: Parser) -> None:
         self._chat, self._writer, self._parse = chat, writer, parser
         self._replies: list[_Reply] = []
 
     def ask(self, messages: Messages, arguments: Mapping[str, Any]) -> Question:
-        """Raises Unusable."""
+        """Returns the prompt of the next call. Raises Unusable."""
         text, header = self._writer.render(messages, arguments), self._chat.ends.own_header
         asked = [reply for reply in self._replies if text.startswith(reply.question.text)]
         at, token_ids = max((len(reply.question.text) for reply in asked), default=0), []
@@ -64,7 +66,8 @@ class Dialogue:
         return Question(text, np.array(token_ids + self._writer.encode(text[at:], is_first=not at), np.int32))
 
     def hear(self, question: Question, completion: Completion, tools: list[Schema], number: int) -> Heard:
-        """`number` is that of the call. Without `tools`, no call is read; nor is one in a reply that was cut off."""
+        """Parses a reply, and remembers its tokens for later prompts.
+        `number` is that of the call. Without `tools`, no call is read; nor is one in a reply that was cut off."""
         markup, token_ids = self._chat.markup, completion.token_ids.tolist()
         token_ids = token_ids[:-1] if token_ids[-1] in self._chat.stop_ids else token_ids
         raw, read = self._chat.tokenizer.decode(token_ids), markup.read(completion, self._writer.plain(question.text))
@@ -88,7 +91,7 @@ class Dialogue:
         return Heard(Turn(message, text, tuple(bad_calls)), opening, content)
 
     def _beside_content(self, reasoning: str, content: str, has_calls: bool) -> dict[str, str]:
-        """The fields of a message that holds its reasoning under the template's key."""
+        """Returns the fields of a message that holds its reasoning under the template's key."""
         if not reasoning or not (key := self._chat.markup.key):
             return {}
         if has_calls and content and not self._writer.takes_text_beside_reasoning:
@@ -96,7 +99,8 @@ class Dialogue:
         return {key: reasoning}
 
     def _reply_at(self, text: str, start: int, replies: list[_Reply]) -> tuple[_Reply | None, int]:
-        """The first of these that the turn from `start` on holds, and the turn's end; else None and `start`."""
+        """Returns the first of `replies` that the turn from `start` on holds, and the turn's end;
+        else None and `start`."""
         if closer := self._writer.closers.search(text, start):
             gists = {kind: self._writer.gist(text[start : closer.start()], kind) for kind in (False, True)}
             for reply in replies:

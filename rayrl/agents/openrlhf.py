@@ -12,7 +12,7 @@ from rayrl.images import pixels_of, read_unless_stored
 from rayrl.records import Image
 from rayrl.rewards.results import Score, read_score
 
-from .link import EpisodeResult, Job, Policy
+from .protocol import EpisodeResult, Job, RemoteConversation
 from .spec import PORTING
 
 STANDS_IN_FOR = ("AgentExecutorBase", "AgentInstanceBase", "MultiTurnAgentExecutor", "init_logger")
@@ -21,14 +21,14 @@ init_logger = logging.getLogger
 
 
 class AgentExecutorBase:
-    """A subclass defines `execute`."""
+    """Stands in for OpenRLHF's class of this name. A subclass defines `execute`."""
 
 
 class AgentInstanceBase:
-    """A subclass defines `step`."""
+    """Stands in for OpenRLHF's class of this name. A subclass defines `step`."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        """Subclasses pass on whatever they were given."""
+        """Ignores its arguments: subclasses pass on whatever they were given."""
 
     async def reset(self, states: dict[str, Any], **_: Any) -> dict[str, Any]:
         return states
@@ -48,7 +48,8 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
         llm_engine: Any,
         **_: Any,
     ) -> dict[str, Any]:
-        """The feedback writes its own turn markers, so its special tokens are read as such."""
+        """Alternates model calls and steps until the instance is done.
+        The feedback writes its own turn markers, so its special tokens are read as such."""
         instance, rewards = self.agent_instance_cls(), llm_engine.turn_rewards
         step: dict[str, Any] = {}
         try:
@@ -76,15 +77,20 @@ class MultiTurnAgentExecutor(AgentExecutorBase):
 class _Engine:
     """All that an executor may use of OpenRLHF's `llm_engine`. What it generates is what is trained on."""
 
-    def __init__(self, policy: Policy, report: EpisodeResult, images: list[Image]) -> None:
-        self._policy, self.turn_rewards, self.cut, self.images = policy, report.turn_rewards, policy.cut, images
+    def __init__(self, conversation: RemoteConversation, episode: EpisodeResult, images: list[Image]) -> None:
+        self._conversation, self.turn_rewards, self.cut, self.images = (
+            conversation,
+            episode.turn_rewards,
+            conversation.cut,
+            images,
+        )
 
     async def generate(self, token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None, **_: Any) -> Any:
         given = (multi_modal_data or {}).get("image")
         listed = given if isinstance(given, list) else [given]
         images: list[Any] = self.images if given is None else list(map(read_unless_stored, listed))
         names = ("max_tokens", "stop", "temperature", "top_p", "top_k")
-        reply = self._policy.complete(
+        reply = self._conversation.complete(
             list(map(int, token_ids)), {name: getattr(sampling_params, name, None) for name in names}, images
         )
         ids = reply.token_ids.tolist()
@@ -98,21 +104,21 @@ class _Engine:
         raise UserError(f"The executor uses `llm_engine.{name}`, which reaches into OpenRLHF's trainer. {PORTING}")
 
 
-async def run(cls: Any, job: Job, policy: Policy, report: EpisodeResult, tokenizer: Any) -> None:
-    """`cls` is the file's `AgentExecutor`, or its `AgentInstanceBase`."""
+async def run(cls: Any, job: Job, conversation: RemoteConversation, episode: EpisodeResult, tokenizer: Any) -> None:
+    """Runs one episode of an OpenRLHF agent. `cls` is the file's `AgentExecutor`, or its `AgentInstanceBase`."""
     executor = cls() if hasattr(cls, "execute") else MultiTurnAgentExecutor(cls)
     arguments = {
-        "prompt": policy.as_text(),
+        "prompt": conversation.as_text(),
         "label": job.prompt.answer,
         "sampling_params": SimpleNamespace(**job.sampling, logprobs=1, n=1, min_tokens=1),
         "max_length": job.max_length,
         "hf_tokenizer": tokenizer,
-        "llm_engine": _Engine(policy, report, list(job.prompt.images)),
+        "llm_engine": _Engine(conversation, episode, list(job.prompt.images)),
     }
     if "images" in inspect.signature(executor.execute).parameters:
         arguments["images"] = list(map(pixels_of, job.prompt.images)) or None
     result = await executor.execute(**arguments)
-    report.is_done = True  # unless a limit says otherwise
+    episode.is_done = True  # unless a limit says otherwise
     if result.get("reward") is None:
         return
     reward = _number(result["reward"])
@@ -122,7 +128,7 @@ async def run(cls: Any, job: Job, policy: Policy, report: EpisodeResult, tokeniz
     }
     score = read_score(logs | {"reward": reward if result.get("scores") is None else _number(result["scores"])})
     assert isinstance(score, Score) and score.value is not None
-    report.score = replace(score, shaping=reward - score.value)  # the filter judges `scores`; `reward` is trained on
+    episode.score = replace(score, shaping=reward - score.value)  # the filter judges `scores`; `reward` is trained on
 
 
 def _number(value: Any) -> float:

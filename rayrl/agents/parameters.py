@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from .link import Schema
+from .protocol import Schema
 
 _JSON_TYPES = (str, int, float, bool, list, tuple, dict, NoneType, Any, object)
 
@@ -20,13 +20,13 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def rich_schemas(function: Callable[..., Any]) -> dict[str, Schema]:
-    """By name, of the parameters that transformers would describe as an object."""
+    """Returns, by name, the schemas of the parameters that transformers would describe only as an object."""
     schemas = {name: adapter.json_schema() for name, adapter in _adapters(function).items()}
     return {name: _inlined(schema, schema.get("$defs", {})) for name, schema in schemas.items()}
 
 
 def converted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """With the types that the function declares. Raises pydantic's ValidationError."""
+    """Converts arguments to the types that the function declares. Raises pydantic's ValidationError."""
     adapters = _adapters(function)
     return {key: adapters[key].validate_python(value) if key in adapters else value for key, value in arguments.items()}
 
@@ -51,7 +51,7 @@ def _is_rich(hint: Any) -> bool:
 
 
 def _inlined(schema: Any, definitions: dict[str, Schema]) -> Any:
-    """Without references, which chat templates do not follow, and without pydantic's titles."""
+    """Returns a schema without references, which chat templates do not follow, and without pydantic's titles."""
     if isinstance(schema, list):
         return [_inlined(each, definitions) for each in schema]
     if not isinstance(schema, dict):

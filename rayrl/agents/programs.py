@@ -18,7 +18,7 @@ from rayrl.rewards.calling import Caller
 from rayrl.rewards.results import Failure, Score, failed, read_score
 
 from . import openrlhf
-from .link import EpisodeResult, Job, Policy
+from .protocol import EpisodeResult, Job, RemoteConversation
 from .sizes import CHARS_PER_TOKEN, size_of
 from .spec import AgentSpec, load_tools
 from .tools import Tool, answer_calls, as_message, is_observation
@@ -26,7 +26,8 @@ from .verl import VerlTool, for_episode
 
 
 class Program:
-    """Loaded once. Each process that is forked from there then runs episodes with it, one at a time."""
+    """Holds the user's loaded code.
+    Each process that is forked after the loading runs episodes with it, one at a time."""
 
     def __init__(self, spec: AgentSpec) -> None:
         self._spec, home = spec, spec.rewards.home
@@ -38,15 +39,26 @@ class Program:
         self._reusable: dict[Any, Any] = {}  # TRL's environments, which are made once and reset often
 
     def run(
-        self, job: Job, policy: Policy, report: EpisodeResult, runner: asyncio.Runner, rewards: Mapping[str, Caller]
+        self,
+        job: Job,
+        conversation: RemoteConversation,
+        episode: EpisodeResult,
+        runner: asyncio.Runner,
+        rewards: Mapping[str, Caller],
     ) -> None:
-        """Afterwards, however it ends, call `close`."""
-        self._job, self._policy, self._report, self._runner, self._rewards = job, policy, report, runner, rewards
+        """Runs one episode. Afterwards, however it ends, call `close`."""
+        self._job, self._conversation, self._episode, self._runner, self._rewards = (
+            job,
+            conversation,
+            episode,
+            runner,
+            rewards,
+        )
         self._environment: Any = None
         with suppress(LimitReached):
             getattr(self, f"_run_{self._spec.form}")(job.prompt)
-        if isinstance(report.score, Failure):
-            report.failure, report.score = report.score, None
+        if isinstance(episode.score, Failure):
+            episode.failure, episode.score = episode.score, None
 
     def close(self) -> None:
         environment, self._environment = self._environment, None
@@ -54,42 +66,43 @@ class Program:
             if hasattr(environment, "close"):
                 self._settled(environment.close())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            self._report.close_error = failed(error)
+            self._episode.close_error = failed(error)
 
     def _converse(self, news: Messages, tools: dict[str, Tool], step: Callable[[str], Messages] | None = None) -> None:
-        """Calls go to the tools, and any other reply to `step`. It ends where there is nothing more to tell."""
+        """Runs the turn loop: tool calls go to the tools, and any other reply to `step`.
+        It ends when these give no new message."""
         data = SimpleNamespace(messages=[], request_id=f"{self._job.seed:x}", extra_fields={}, tool_rewards=[])
         shared = for_episode(self._tools, self._job.prompt.columns, data)
         tools = {name: Tool(function, self._spec.schemas[name]) for name, function in shared.items()} | tools
         try:
             while news:
-                turn = self._policy.respond(news, [tool.schema for tool in tools.values()])
+                turn = self._conversation.respond(news, [tool.schema for tool in tools.values()])
                 data.messages += [*news, turn.message]
-                self._report.turn_rewards.append(0.0)
+                self._episode.turn_rewards.append(0.0)
                 if turn.message.get("tool_calls") or turn.bad_calls:
-                    news = answer_calls(turn, tools, self._runner, self._report)
+                    news = answer_calls(turn, tools, self._runner, self._episode)
                 else:
                     news = step(turn.text) if step else []
                 news = list(map(self._if_long_cut, news))
         finally:
-            counts = {"num_turns": 2 * len(self._report.turn_rewards)}  # verl counts both sides
+            counts = {"num_turns": 2 * len(self._episode.turn_rewards)}  # verl counts both sides
             has_verl = any(isinstance(tool, VerlTool) for tool in self._tools.values())
             found = counts | ({"tool_rewards": data.tool_rewards} if has_verl else {}) | data.extra_fields
             # As plain data: the processes that it passes through have not loaded the user's classes.
             found = json.loads(json.dumps(found, default=_plain, skipkeys=True))
             size_of(found)  # which refuses what is nested too deeply to pass on
-            self._report.extra_info = found
+            self._episode.extra_info = found
 
     def _if_long_cut(self, message: dict[str, Any]) -> dict[str, Any]:
         is_long = len(message["content"]) > CHARS_PER_TOKEN * self._spec.config.agent.max_observation_tokens
-        return message | {"content": self._policy.cut(message["content"])} if is_long else message
+        return message | {"content": self._conversation.cut(message["content"])} if is_long else message
 
     def _run_tools(self, prompt: Prompt) -> None:
         self._converse(_opening(prompt, None), {})
 
     def _run_environment(self, prompt: Prompt) -> None:
         environment = self._environment = self._code()
-        rewards = self._report.turn_rewards
+        rewards = self._episode.turn_rewards
 
         def step(action: str) -> Messages:
             result = self._settled(environment.step(action))
@@ -101,7 +114,7 @@ class Program:
             observation, reward, done = result
             if not isinstance(score := read_score(reward), Score):
                 raise UserError(f"`step` gave a reward that cannot be used. {score.detail}")
-            rewards[-1], self._report.is_done = score.value or 0.0, bool(done)
+            rewards[-1], self._episode.is_done = score.value or 0.0, bool(done)
             return [] if done else [as_message("user", "" if observation is None else observation)]
 
         first = self._with_columns(environment.reset, "`reset`") if hasattr(environment, "reset") else None
@@ -114,7 +127,7 @@ class Program:
                 first = [*images, added["content"]]
         with suppress(LimitReached):
             self._converse(_opening(prompt, first), {}, step)
-        self._report.score = read_score(sum(rewards))
+        self._episode.score = read_score(sum(rewards))
 
     def _run_trl(self, prompt: Prompt) -> None:
         columns = dict(prompt.columns)
@@ -136,27 +149,27 @@ class Program:
         with suppress(LimitReached):
             self._converse(_opening(prompt, first), tools)
         if hasattr(environment, "get_reward"):
-            self._report.score = read_score(self._settled(environment.get_reward()))
+            self._episode.score = read_score(self._settled(environment.get_reward()))
         if self._rewards:
-            group = self._policy.as_group()
+            group = self._conversation.as_group()
             group = replace(group, episodes=[replace(group.episodes[0], environment=environment)])
-            self._report.results = {name: call(group, [0])[0] for name, call in self._rewards.items()}
+            self._episode.results = {name: call(group, [0])[0] for name, call in self._rewards.items()}
         if not hasattr(environment, "close"):
             self._reusable[key] = environment
 
     def _run_openrlhf(self, prompt: Prompt) -> None:
-        self._runner.run(openrlhf.run(self._code, self._job, self._policy, self._report, self._tokenizer))
+        self._runner.run(openrlhf.run(self._code, self._job, self._conversation, self._episode, self._tokenizer))
 
     def _run_agent(self, prompt: Prompt) -> None:
         given: dict[str, Any] = dict(self._job.endpoint or {})
         if prompt.images and isinstance(prompt.content, list):
             given["prompt"] = as_parts(prompt.content, prompt.images)
-        self._report.score = read_score(self._with_columns(self._code, "The agent", given=given))
+        self._episode.score = read_score(self._with_columns(self._code, "The agent", given=given))
 
     def _with_columns(
         self, function: Callable[..., Any], what: str, columns: Any = None, given: Mapping[str, Any] | None = None
     ) -> Any:
-        """Calls it with the columns that it names. `columns` are those that `**kwargs` gets, if not all."""
+        """Calls a function with the columns that it names. `columns` are those that `**kwargs` gets, if not all."""
         prompt = self._job.prompt
         known = {"prompt": prompt.content, "answer": prompt.answer}
         offered = {**prompt.columns, **known, **(given or {})} if columns is None else known | columns
@@ -182,7 +195,8 @@ class Program:
 
 
 def _cached_tokenizer(spec: AgentSpec) -> Any:
-    """The actor has just loaded it. A worker lacks the hub's token, and so must not ask the hub."""
+    """Loads the tokenizer from the cache, which the actor has just filled.
+    A worker lacks the hub's token, and so must not ask the hub."""
     from huggingface_hub import constants
 
     was_offline, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True

@@ -1,4 +1,4 @@
-"""Measures and cuts by characters, which is far quicker than by tokens."""
+"""Measures and cuts text by characters, which is far quicker than by tokens."""
 
 import math
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ _CONTAINERS = (Mapping, list, tuple, set, frozenset)
 
 
 def size_of(value: Any, most: float = math.inf) -> int:
-    """About the characters that it takes to write it, or some number over `most`. Raises ValueError if it is nested
-    too deeply."""
+    """Estimates the characters that it takes to write a value, stopping once they are over `most`.
+    Raises ValueError if it is nested too deeply."""
     size, level = 0, [value]
     for _ in range(MAX_DEPTH):
         size += sum(len(each) for each in level if isinstance(each, (str, *_CONTAINERS)))
@@ -23,7 +23,8 @@ def size_of(value: Any, most: float = math.inf) -> int:
 
 
 def ends_of(observation: str, max_tokens: int) -> tuple[str, int]:
-    """Without the middle of a text that is far too long, and how many characters that had. Images then come first."""
+    """Cuts the middle out of a text that is far too long.
+    Returns the rest, and how many characters were cut. Images then come first."""
     half, num_images = CHARS_PER_TOKEN * max_tokens // 2, observation.count(PLACE)
     if (num_gone := len(observation) - num_images - 2 * half) <= 0:
         return observation, 0

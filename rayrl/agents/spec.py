@@ -17,7 +17,7 @@ from rayrl.rewards.results import failed
 from rayrl.user_code import Code, code_of
 
 from . import stand_ins
-from .link import Schema
+from .protocol import Schema
 from .tools import name_of, schema_of
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ PORTING = (
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """Holds no live object, so it unpickles anywhere. The checks before a run fill in the last three fields."""
+    """Describes a run's tools, environment or agent.
+    It holds no live object, so it unpickles anywhere. The checks before a run fill in the last three fields."""
 
     form: Form
     source: Source | None  # of the environment or agent
@@ -54,7 +55,8 @@ class AgentSpec:
 
 
 def prepare_agent(config: Config, tools: Any = None, environment: Any = None, agent: Any = None) -> AgentSpec | None:
-    """The arguments replace the config's. None if completions are single calls."""
+    """Checks the tools, environment or agent, and returns their spec; None if there are none.
+    The arguments replace the config's."""
     tools = config.agent.tools if tools is None else tools if isinstance(tools, list | tuple) else [tools]
     environment = config.agent.environment if environment is None else environment
     agent = config.agent.function if agent is None else agent
@@ -88,7 +90,7 @@ def prepare_agent(config: Config, tools: Any = None, environment: Any = None, ag
 
 
 def load_tools(given: Any, home: str) -> list[Callable[..., Any]]:
-    """A name may mean a list of tools."""
+    """Loads the tools that an object, a name or a verl tool file stands for. A name may mean a list of tools."""
     from .verl import as_tool, read_tool_file
 
     if isinstance(given, str) and _is_tool_file(given):

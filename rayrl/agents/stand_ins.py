@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-# By framework, the modules of its documented contract. Ours of the framework's name has all that they offer.
+# By framework, the modules of its documented contract. rayrl's module of the framework's name stands in for them all.
 MODULES = {
     "verl": ("tools", "tools.base_tool", "tools.schemas", "tools.function_tool", "utils", "utils.rollout_trace"),
     "openrlhf": ("utils", "utils.agent", "utils.logging_utils"),

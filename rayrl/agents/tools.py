@@ -18,8 +18,8 @@ from rayrl.records import Image, Messages
 from rayrl.rewards.results import failed
 from rayrl.rewards.signatures import is_async
 
-from .link import EpisodeResult, Schema, Turn
 from .parameters import converted, rich_schemas, type_hints
+from .protocol import EpisodeResult, Schema, Turn
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def name_of(function: Any) -> str:
 
 
 def schema_of(function: Callable[..., Any]) -> Schema:
-    """transformers' schema, so that a model sees the tools as it will when it is served."""
+    """Returns a tool's JSON schema as transformers writes it,
+    so that a model sees the tools as it will when it is served."""
     from transformers.utils import chat_template_utils as schemas
 
     name, inner = name_of(function), function.func if isinstance(function, functools.partial) else function
@@ -71,8 +72,9 @@ def schema_of(function: Callable[..., Any]) -> Schema:
     return schema
 
 
-def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, report: EpisodeResult) -> Messages:
-    """The calls run side by side. One that is alone runs on the main thread, where signals work."""
+def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, episode: EpisodeResult) -> Messages:
+    """Runs a turn's tool calls side by side, and returns their results as messages.
+    A lone call runs on the main thread, where signals work."""
     calls = turn.message.get("tool_calls", [])
     with_threads = ThreadPoolExecutor(max(1, len(calls)))
     results: list[Any] = []
@@ -84,9 +86,9 @@ def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, 
     if any(isinstance(result, Future) or inspect.isawaitable(result) for result in results):
         results = runner.run(_settle(results))
     for error in (failed(each) for each in results if isinstance(each, BaseException) and each.__traceback__):
-        report.tool_errors.setdefault(error.place, error)
+        episode.tool_errors.setdefault(error.place, error)
     results += map(ValueError, turn.bad_calls)
-    report.num_tool_errors += sum(isinstance(result, BaseException) for result in results)
+    episode.num_tool_errors += sum(isinstance(result, BaseException) for result in results)
     labels = [{"name": call["function"]["name"], "tool_call_id": call["id"]} for call in calls]
     labels += [{}] * len(turn.bad_calls)
     return [
@@ -95,7 +97,8 @@ def answer_calls(turn: Turn, tools: Mapping[str, Tool], runner: asyncio.Runner, 
 
 
 def as_message(role: str, result: Any) -> dict[str, Any]:
-    """Of what a tool or environment gave: an image, a list of images and texts or of parts, or else its text."""
+    """Makes a message of what a tool or environment gave: an image,
+    a list of images and texts or of parts, or else its text."""
     if isinstance(result, BaseException):
         return {"role": role, "content": str({"error": str(result) or type(result).__name__})}
     if not is_observation(result):
@@ -108,7 +111,8 @@ def as_message(role: str, result: Any) -> dict[str, Any]:
 
 
 def is_observation(result: Any) -> bool:
-    """Whether it is text or images as it stands. A list of strings alone is data, and so is a part outside a list."""
+    """Tells whether a result is text or images as it stands.
+    A list of strings alone is data, and so is a part outside a list."""
     if not isinstance(result, list | tuple):
         return isinstance(result, str) or _is_image(result)
     others = [item for item in result if not isinstance(item, str)]

@@ -20,7 +20,8 @@ class Call(NamedTuple):
 
 
 class Transcript:
-    """Calls may overlap. Each `begin` is followed by an `end`."""
+    """Records an episode's model calls, and enforces its limits on turns and tokens.
+    Calls may overlap. Each `begin` is followed by an `end`."""
 
     def __init__(self, max_turns: int, max_tokens: int, max_prompt_tokens: int) -> None:
         self._max_turns, self._max_tokens, self._max_prompt_tokens = max_turns, max_tokens, max_prompt_tokens
@@ -44,16 +45,16 @@ class Transcript:
 
     @property
     def seconds_waited(self) -> float:
-        """With a call under way."""
+        """Returns the time so far during which a model call was under way."""
         return self._waited + (time.monotonic() - self._since if self._open else 0)
 
     def room(self, prompt_ids: NDArray[np.int32]) -> int:
-        """For a reply to this prompt, if the calls that are under way use all of theirs."""
+        """Returns the tokens left for a reply to this prompt, if the calls that are under way use all of theirs."""
         used = self.num_tokens + self._observed(prompt_ids) + sum(count for _, count in self._open.values())
         return self._max_tokens - max(used, len(prompt_ids) - self._max_prompt_tokens)
 
     def begin(self, prompt_ids: NDArray[np.int32], max_new_tokens: int) -> tuple[int, int]:
-        """The call's number, and how many tokens it may sample. Raises LimitReached."""
+        """Starts a call. Returns its number, and how many tokens it may sample. Raises LimitReached."""
         room = min(max_new_tokens, self.room(prompt_ids))
         if (has_no_turn := self._num_begun >= self._max_turns) or room < 1:
             self.limit = "max_turns" if has_no_turn else "max_tokens"
@@ -65,7 +66,8 @@ class Transcript:
         return number, room
 
     def end(self, number: int, reply: Completion | None, images: tuple[Image, ...] = ()) -> None:
-        """None if it was given up, and nobody got a reply. It has used a turn all the same."""
+        """Finishes a call.
+        `reply` is None if it was given up, and nobody got a reply; it has used a turn all the same."""
         self._waited, self._since = self.seconds_waited, time.monotonic()
         prompt_ids, _ = self._open.pop(number)
         if reply is None:
@@ -85,8 +87,8 @@ class Transcript:
 
 
 def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int) -> Completion:
-    """A call that extends the one before, with its reply, joins it; any other branches where it differs.
-    `version` is the policy's, in case there was no call."""
+    """Joins an episode's calls into one completion. A call that extends the one before, with its reply, joins it; any
+    other branches where it differs. `version` is the policy's, in case there was no call."""
     held, size = np.array(prompt_ids, np.int32), 0
     token_ids, logprobs, mask, branches = [held[:0]], [np.zeros(0, np.float32)], [np.zeros(0, bool)], []
     for read, reply, _ in calls:
@@ -108,7 +110,7 @@ def as_completion(prompt_ids: Sequence[int], calls: Sequence[Call], version: int
 
 
 def with_images(prompt: Prompt, calls: Sequence[Call], version: int, ids: ImageIds) -> Completion:
-    """`as_completion`, where a call also branches at an image that has changed."""
+    """Joins calls as `as_completion` does, but a call also branches at an image that has changed."""
     marked = [call._replace(prompt_ids=ids.written(call.prompt_ids, call.images)) for call in calls]
     found = as_completion(ids.written(np.array(prompt.token_ids, np.int32), prompt.images).tolist(), marked, version)
     return replace(found, token_ids=ids.erased(found.token_ids), images=ids.images_in(found.token_ids))

@@ -16,8 +16,8 @@ from rayrl import user_code
 from rayrl.errors import UserError
 from rayrl.rewards.results import failed
 
-from .link import Schema
 from .parameters import converted
+from .protocol import Schema
 from .tools import name_of, schema_of
 
 STANDS_IN_FOR = (
@@ -78,7 +78,7 @@ class BaseTool:
         return 0.0
 
     async def release(self, instance_id: str, **_: Any) -> None:
-        """A tool that holds nothing for a call has nothing to free."""
+        """Does nothing: a tool that holds nothing for a call has nothing to free."""
 
 
 def rollout_trace_op(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +86,7 @@ def rollout_trace_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def function_tool(function: Any = None, *, name: str | None = None, schema: Any = None) -> Any:
-    """Bare, or with a name or a schema."""
+    """Marks a function as a tool, as verl's decorator does: bare, or with a name or a schema."""
     if not callable(function):
         return functools.partial(function_tool, name=function or name, schema=schema)
     function.verl_options = name, schema
@@ -147,8 +147,8 @@ def read_tool_file(name: str, home: str) -> list[Callable[..., Any]]:
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"The tool file {name} cannot be read: {error}") from None
     except (TypeError, KeyError, AttributeError, RecursionError):
-        shape = "a list whose entries have a `class_name`, and perhaps a mapping `config`"
-        raise UserError(f"The tool file {name} must hold `tools:`, {shape}.") from None
+        wanted = "a list whose entries have a `class_name`, and perhaps a mapping `config`"
+        raise UserError(f"The tool file {name} must hold `tools:`, {wanted}.") from None
     sys.path += {str(path.parent.absolute())} - set(sys.path)
     tools: list[Callable[..., Any]] = []
     for class_name, config, schema in entries:
@@ -159,7 +159,8 @@ def read_tool_file(name: str, home: str) -> list[Callable[..., Any]]:
 
 
 def for_episode(tools: Mapping[str, Any], columns: Mapping[str, Any], data: Any) -> dict[str, Callable[..., Any]]:
-    """Those that the row selects, as functions of the model's arguments alone. `data` is verl's `agent_data`."""
+    """Returns the tools that the row selects, as functions of the model's arguments alone.
+    `data` is verl's `agent_data`."""
     if not any(isinstance(tool, VerlTool) for tool in tools.values()):
         return dict(tools)
     extra_info = columns.get("extra_info") or {}

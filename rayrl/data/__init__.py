@@ -1,5 +1,5 @@
-"""From people's data to records: sources yield rows, shapes read them as examples, the renderer tokenises those,
-the screen keeps the ones that can be used, and the feed orders them."""
+"""Turns users' data into records: sources yield rows, shapes read them as examples, the renderer tokenises those, the
+screen keeps the ones that can be used, and the loader orders them."""
 
 from .inspection import read_rows
 from .loader import DataLoader

@@ -8,13 +8,13 @@ SIZES = {"test": 300, "train": 8000}
 
 def arithmetic_rows(split: str) -> list[dict[str, str]]:
     problems = _problems()
-    share = problems[: SIZES["test"]] if split == "test" else problems[SIZES["test"] :]
-    return [{"prompt": f"What is {expression}?", "answer": str(value)} for expression, value in share]
+    chosen = problems[: SIZES["test"]] if split == "test" else problems[SIZES["test"] :]
+    return [{"prompt": f"What is {expression}?", "answer": str(value)} for expression, value in chosen]
 
 
 @functools.cache
 def _problems() -> list[tuple[str, int]]:
-    """Distinct problems. They are shuffled at the end because the easy ones, being few, are drawn first."""
+    """Returns distinct problems. They are shuffled at the end because the easy ones, being few, are drawn first."""
     rng = random.Random(0)
     problems: dict[str, int] = {}
     while len(problems) < sum(SIZES.values()):
@@ -39,6 +39,6 @@ def _problem(rng: random.Random) -> tuple[str, int]:
 
 
 def _number(rng: random.Random) -> int:
-    """Mostly small or round, as in word problems."""
+    """Draws a number that is mostly small or round, as in word problems."""
     step, most = rng.choices([(1, 12), (1, 30), (1, 99), (5, 20), (10, 30), (50, 19)], [4, 4, 2, 2, 2, 1])[0]
     return step * rng.randint(1, most)

@@ -24,7 +24,7 @@ def parquet_rows(file: IO[bytes], path: Path) -> Rows:
 
 
 def arrow_rows(file: IO[bytes], path: Path) -> Rows:
-    """Arrow's file format, which is also Feather, or its stream format, which `datasets` writes."""
+    """Reads Arrow's file format, which is also Feather, or its stream format, which `datasets` writes."""
     import pyarrow.ipc
 
     def batches() -> Iterator[Any]:
@@ -40,13 +40,14 @@ def arrow_rows(file: IO[bytes], path: Path) -> Rows:
 
 
 def row_reader(schema: Any) -> Callable[[dict[str, Any]], ArrowRow]:
-    """For the rows of a table with this schema. Python would widen a float32's 0.1 to 0.10000000149011612."""
+    """Returns a function that converts a table's rows, keeping narrow floats as they were written.
+    Python would widen a float32's 0.1 to 0.10000000149011612."""
     narrow = {field.name: field.type for field in schema if "float" in str(field.type)}  # 64 bits are a `double`
     return lambda row: ArrowRow(row, **{name: _as_written(row[name], narrow[name]) for name in narrow.keys() & row})
 
 
 def with_undecoded_images(dataset: Any) -> Any:
-    """As pixels, a table's images would not fit in memory."""
+    """Turns off a dataset's decoding of images: as pixels, they would not fit in memory."""
     import datasets
 
     for name, feature in (dataset.features or {}).items():

@@ -14,7 +14,8 @@ _SHOW = "Put it in data.prompt_template, in braces"
 
 
 def with_choices(row: Row, asked: str, answer: Any) -> tuple[str, Any]:
-    """The lines to add to the question `asked`, if it lacks them; and the answer, as a label where it was a number."""
+    """Returns the lines of choices to add to the question `asked`, if it lacks them;
+    and the answer, as a label where it was a number."""
     columns, choices = _choices_of(row, answer)
     if not columns:
         return "", answer
@@ -47,12 +48,12 @@ def with_choices(row: Row, asked: str, answer: Any) -> tuple[str, Any]:
 
 
 def answers_by_number(row: Row) -> bool:
-    """Whether the row's answer is a number, and its question lacks the choices that stand beside it."""
+    """Tells whether the row's answer is a number, and its question lacks the choices that stand beside it."""
     return _numbered(row) is not None
 
 
 def first_choice_of(rows: Iterable[Row]) -> int | None:
-    """0 or 1, if the rows' answers are numbers of their choices when counted from that one alone."""
+    """Returns 0 or 1, if the rows' answers are valid numbers of their choices only when counted from there."""
     found = list(filter(None, map(_numbered, rows)))
     if all(str(number) in texts for number, texts in found):  # they may be the choices themselves
         return None
@@ -63,7 +64,7 @@ def first_choice_of(rows: Iterable[Row]) -> int | None:
 def _numbered(row: Row) -> tuple[int, list[str]] | None:
     if not row.side("choices", "choice"):
         return None
-    answer, asked = (row.value(row.find(role) or "") for role in ("answer", "prompt"))
+    answer, asked = (row.value(row.find(meaning) or "") for meaning in ("answer", "prompt"))
     if (number := _number(answer)) is None or isinstance(choices := _choices_of(row, answer)[1], str):
         return None
     texts = list(choices.values())
@@ -75,7 +76,7 @@ def _number(answer: Any) -> int | None:
 
 
 def _choices_of(row: Row, answer: Any) -> tuple[list[str], dict[str, str] | str]:
-    """The columns that hold them, and each choice by its label."""
+    """Returns the columns that hold the row's choices, and each choice by its label."""
     for column, cell in row.side("choices").items():
         value = listed_in(cell)
         if isinstance(value, str):
@@ -100,7 +101,7 @@ def _choices_of(row: Row, answer: Any) -> tuple[list[str], dict[str, str] | str]
 
 
 def _by_label(value: Any) -> dict[str, str]:
-    """Empty if it is none of the usual forms."""
+    """Returns a cell's choices by their labels; empty if it has none of the usual forms."""
     if isinstance(value, Mapping) and value.keys() == {"label", "text"}:
         pairs = list(zip(value["label"], value["text"], strict=False))
     elif isinstance(value, Mapping):

@@ -19,8 +19,8 @@ _BETWEEN_RESULTS = re.compile(r"</tool_response>\s*<tool_response>")
 def read_conversation(
     items: Iterable[Any], where: str, config: DataConfig, from_arrow: bool, with_images: bool
 ) -> Messages:
-    """Turns as `read_messages` gives them, with any reasoning in `reasoning_content`, and `train: False` for any mark
-    against training. An assistant's text and the calls that follow it are one turn."""
+    """Returns turns as `read_messages` gives them, with any reasoning in `reasoning_content`, and `train: False` for
+    any mark against training. An assistant's text and the calls that follow it are one turn."""
     own_keys = set(map(plain_name, config.ignore_columns))
     own_roles = {plain_name(name): role for name, role in config.roles.items()}
     checked = (_checked(without_nulls(item) if from_arrow else item, where, own_roles, own_keys) for item in items)
@@ -45,7 +45,7 @@ def read_conversation(
 
 
 def _checked(item: Any, where: str, own_roles: Mapping[str, str], own_keys: set[str]) -> Any:
-    """One turn as it is stored, with its role named and its marks read."""
+    """Checks one stored turn, and returns it with its role named and its marks read."""
     if not isinstance(item, Mapping):
         return item
     turn = {plain_name(key): value for key, value in item.items() if value is not None}

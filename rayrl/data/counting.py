@@ -15,7 +15,8 @@ COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 @functools.cache
 def counting_rows(split: str) -> list[dict[str, Any]]:
-    """Each count is as common as the others, so without the image a fifth of the answers can be right."""
+    """Returns a split's rows.
+    Each count is as common as the others, so without the image a fifth of the answers can be right."""
     rng = random.Random(split)
     counts = [1 + number % MOST for number in range(SIZES[split])]
     return [{"prompt": "How many shapes are there?", "image": _draw(n, rng), "answer": str(n)} for n in counts]

@@ -1,4 +1,4 @@
-"""What `rayrl data` shows."""
+"""Reads rows as `rayrl data` shows them."""
 
 import json
 from collections import Counter
@@ -15,7 +15,8 @@ from .sources import find_sources
 
 
 def read_rows(config: DataConfig, kind: Kind | None = None) -> Iterator[dict[str, Any]]:
-    """The rows of `config.path` as JSON data: what rayrl takes from each, then the columns that it only passes on."""
+    """Yields the rows of `config.path` as JSON data: what rayrl takes from each,
+    then the columns that it only passes on."""
     for source in find_sources(config.path, None, config, kind, "train", sees_images=True):
         skipped: Counter[str] = Counter()
         for example in source.examples():

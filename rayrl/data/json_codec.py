@@ -26,7 +26,8 @@ class Unsaved:
 
 
 def _clock(cls: Any) -> tuple[type, Callable[[Any], Any], Callable[[Any], Any]]:
-    """A time zone is kept as its offset. `fold` tells apart the two hours that repeat when clocks go back."""
+    """Returns the codec of a time or datetime.
+    A time zone is kept as its offset. `fold` tells apart the two hours that repeat when clocks go back."""
     return cls, lambda t: [t.isoformat(), t.fold], lambda t: cls.fromisoformat(t[0]).replace(fold=t[1])
 
 
@@ -47,8 +48,8 @@ _SCALARS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 def encode(value: Any) -> Any:
-    """`value` as strict JSON data. An unknown type is a TypeError, except in a prompt's answer or columns: those
-    are the user's and must not stop a save, so it becomes `Unsaved` there."""
+    """Returns `value` as strict JSON data. An unknown type is a TypeError, except in a prompt's answer or columns:
+    those are the user's and must not stop a save, so it becomes `Unsaved` there."""
     name = type(value).__name__
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
@@ -76,7 +77,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(obj: Any) -> Any:
-    """The value that `encode` was given."""
+    """Returns the value that `encode` was given."""
     if isinstance(obj, list):
         return [decode(item) for item in obj]
     if not isinstance(obj, dict):

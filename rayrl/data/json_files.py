@@ -22,7 +22,7 @@ _BY_COLUMN = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 
 
 def json_rows(text: IO[str], path: Path, config: DataConfig) -> Rows:
-    """Objects one after another, on one line each or not, bare or in an array. Only one is in memory at a time."""
+    """Yields a file's objects, on one line each or not, bare or in an array. Only one is in memory at a time."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     buffer, position, line, in_array, at_end = "", 0, 1, False, False
     while True:
@@ -89,7 +89,8 @@ def _unwrapped(row: Any, where: str, config: DataConfig) -> Rows:
 
 
 def _longest(start: str, config: DataConfig) -> int:
-    """The characters that an object which starts like this may have: more, if `_unwrapped` will find rows in it."""
+    """Returns the characters that an object which starts like this may have:
+    more, if `_unwrapped` will find rows in it."""
     listed = _LIST_OF_ROWS.search(start)
     holds_rows = _BY_COLUMN.match(start) or (listed and not count_known_columns([listed[1]], config))
     return config.max_row_chars * (_ROWS_IN_ONE if holds_rows else 1)

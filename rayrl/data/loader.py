@@ -1,4 +1,4 @@
-"""The order of the training rows: passes, shuffling, mixing, and the position that a checkpoint keeps."""
+"""Orders the training rows: epochs, shuffling, mixing, and the position that a checkpoint keeps."""
 
 import dataclasses
 import random
@@ -23,7 +23,7 @@ MAX_REASONS_ANNOUNCED = 10
 
 
 class DataLoader:
-    """Iterates over every pass: a `Prompt` per row or, for SFT and DPO, a `ScoredGroup`.
+    """Iterates over every epoch: a `Prompt` per row or, for SFT and DPO, a `ScoredGroup`.
 
     It stops with an error at a row of more than `max_row_tokens`, and when too many rows of a source are unusable.
     """
@@ -42,18 +42,18 @@ class DataLoader:
         self._seed, self._num_epochs, self._max_row_tokens = seed, num_epochs, max_row_tokens
         self.has_stream = any(state.size is None for state in source_states)
         self._num_draws = 0
-        self._skipped: Counter[str] = Counter()  # by reason, in the first pass
-        self._num_unusable = [0] * len(source_states)  # by source, in its present pass
+        self._skipped: Counter[str] = Counter()  # by reason, in the first epoch
+        self._num_unusable = [0] * len(source_states)  # by source, in its present epoch
         self._fruitless: Counter[str] = Counter()  # by reason, the rows skipped since the last one that was used
 
     @property
     def num_skipped(self) -> int:
-        """Rows skipped so far. Each counts once, however many passes meet it."""
+        """Counts the rows skipped so far. Each counts once, however many epochs meet it."""
         return self._skipped.total()
 
     @property
     def num_rows(self) -> int | None:
-        """Rows per pass; None for a stream. Of a source that was only sampled, the skipped rows count too.
+        """Returns the rows per epoch; None for a stream. Of a source that was only sampled, the skipped rows count too.
         With weights it is the expected number of draws until each source has been read."""
         if self.has_stream:
             return None
@@ -91,9 +91,11 @@ class DataLoader:
         return {"sources": sources, **counts}
 
     def load_state_dict(self, state_dict: dict[str, Any], saved: Any = None) -> None:
-        """`saved` is what `restore` will be given, so that one reading of the rows serves both."""
+        """Goes back to a saved position.
+        `saved` is what `restore` will be given, so that one reading of the rows serves both."""
         if len(state_dict["sources"]) != len(self._states):
-            raise UserError(f"The checkpoint was made with {len(state_dict['sources'])} data sources; give the same ones.")
+            count = len(state_dict["sources"])
+            raise UserError(f"The checkpoint was made with {count} data sources; give the same ones.")
         _map_prompts(self._want, saved)
         for state, position in zip(self._states, state_dict["sources"], strict=True):
             state.load_state_dict(position)
@@ -101,7 +103,8 @@ class DataLoader:
         self._num_unusable = list(state_dict.get("unusable", self._num_unusable))
 
     def restore(self, saved: Any) -> Any:
-        """State from a checkpoint, whose prompts get back the objects that JSON could not hold from their rows."""
+        """Returns state from a checkpoint, with the objects that JSON could not hold read again from its prompts'
+        rows."""
         _map_prompts(self._want, saved)
         for state in self._states:
             state.fetch_wanted()
@@ -140,7 +143,8 @@ class DataLoader:
         return rng.choices(unfinished, rows_left)[0] if self._config.shuffle else unfinished[0]
 
     def _id(self, state: SourceState, number: int) -> int:
-        """Sources are numbered one after another or, when a length is unknown, in turns."""
+        """Returns a row's id within the run.
+        Sources are numbered one after another or, when a length is unknown, in turns."""
         index = self._states.index(state)
         if self.has_stream:
             return number * len(self._states) + index

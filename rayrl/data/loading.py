@@ -16,7 +16,7 @@ from rayrl.seeds import derive_seed
 from .loader import DataLoader
 from .overlap import EvalPrompts
 from .rendering import Renderer
-from .scoring import ScoringRenderer
+from .reward_pairs import ScoringRenderer
 from .screening import Room, Screen
 from .shapes import Example, Kind
 from .source_state import SourceState

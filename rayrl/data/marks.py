@@ -12,7 +12,8 @@ _BAD = ("bad", "wrong", "incorrect", "rejected", "undesirable")
 
 
 def read_mark(meaning: str, value: Any) -> bool:
-    """Whether to train. A ValueError completes "the mark ...", where it asks for something else than all or nothing."""
+    """Tells whether a mark says to train.
+    A ValueError completes "the mark ...", where it asks for something else than all or nothing."""
     text = str(value).strip().lower()
     number = float(_WORDS[text]) if text in _WORDS else _number(text)
     if meaning == "verdict":
@@ -31,7 +32,8 @@ def read_mark(meaning: str, value: Any) -> bool:
 
 
 def is_trained(turn: Mapping[str, Any]) -> bool:
-    """For a turn from `read_conversation`, which writes every mark against training in this one way."""
+    """Tells whether to train on a turn from `read_conversation`,
+    which writes every mark against training as `train: False`."""
     return turn.get("train") is not False
 
 

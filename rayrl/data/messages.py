@@ -1,4 +1,4 @@
-"""Turns and tool lists as people store them, in the one form that chat templates read."""
+"""Converts turns and tool lists, as people store them, to the one form that chat templates read."""
 
 import ast
 import json
@@ -22,7 +22,7 @@ _AS_TEXT = [
 
 
 def is_blank(value: Any) -> bool:
-    """pandas writes NaN for a missing value."""
+    """Tells whether a value is blank text, or the NaN that pandas writes for a missing value."""
     return not value.strip() if isinstance(value, str) else isinstance(value, float) and value != value
 
 
@@ -31,7 +31,8 @@ def is_empty(value: Any) -> bool:
 
 
 def is_within(value: Any, text: str) -> bool:
-    """Whether all the text in `value` is in `text`, but for letter case and white space, and not inside a word."""
+    """Tells whether all the text in `value` is in `text`, but for letter case and white space,
+    and not inside a word."""
     if isinstance(value, Mapping):
         said = value.get("content", value.get("value"))
         return is_within(list(value.values()) if said is None else said, text)
@@ -44,7 +45,7 @@ def is_within(value: Any, text: str) -> bool:
 
 
 def is_turns(items: Any) -> bool:
-    """Whether a cell holds a list of messages."""
+    """Tells whether a cell holds a list of messages."""
     return isinstance(items, list) and all(isinstance(each, Mapping) and {"role", "from"} & set(each) for each in items)
 
 
@@ -53,7 +54,7 @@ def looks_like_messages(text: str) -> bool:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A list or dict that is stored as text: as JSON or, as pandas writes it to a CSV, as Python."""
+    """Parses a list or dict that is stored as text: as JSON or, as pandas writes it to a CSV, as Python."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     try:
@@ -66,7 +67,7 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def listed_in(cell: Any) -> Any:
-    """The list or dict in a cell that may hold one as text, as a CSV's do; or else the cell."""
+    """Returns the list or dict in a cell that may hold one as text, as a CSV's do; or else the cell."""
     if isinstance(cell, str) and not re.match(r"""\s*[\[{]\s*[\[{"'\d\]}]""", cell):
         return cell
     if isinstance(cell, str) and re.fullmatch(r"\[('[^']*'\s+)+'[^']*'\]", cell):  # NumPy's, without commas
@@ -79,14 +80,15 @@ def listed_in(cell: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others in its column, as None."""
+    """Drops the keys whose value is None.
+    Arrow gives every object the keys of all the others in its column, as None."""
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def read_messages(items: Iterable[Any], where: str, with_images: bool = False) -> Messages:
-    """`role` and `content` for every turn, also from ShareGPT's `from` and `value`."""
+    """Returns turns that each have a `role` and `content`, also from ShareGPT's `from` and `value`."""
     messages: Messages = []
     for item in items:
         if len(messages) == MAX_TURNS:
@@ -129,12 +131,12 @@ def _call(call: Any, where: str) -> Mapping[str, Any]:
     function = call["function"] if is_nested else {"name": call.get("name")}
     given = function if is_nested else call
     arguments: Any = next((given[key] for key in CALL_KEYS["arguments"] if given.get(key)), {})
-    # A flat call keeps its keys too: templates read either spelling.
+    # A call without a nested `function` keeps its keys too: templates read either spelling.
     return {**call, "type": "function", "function": {**function, "arguments": arguments}}
 
 
 def read_tools(value: Any, where: str) -> list[Any]:
-    """Empty for a column of that name that holds no schemas, such as a list of names."""
+    """Returns a cell's tool schemas; none if it holds something else, such as a list of names."""
 
     def read(item: Any) -> Any:
         is_schema = not isinstance(item, str) or re.match(r"""\s*(\[\s*"?)?\{""", item)

@@ -13,7 +13,9 @@ from .source_state import row_text
 
 
 class EvalPrompts:
-    """Two rows ask the same if the model reads the same, but for letter case and white space. They also do under
+    """Remembers the evaluation sets' prompts, to find them among the training rows.
+
+    Two rows ask the same if the model reads the same, but for letter case and white space. They also do under
     different system messages, if the answer is the same and the evaluation does not tell its rows apart by that one.
 
     The tasks of an environment or agent, which reads the other columns too, are the same only as `whole_rows`.
@@ -37,12 +39,13 @@ class EvalPrompts:
                 self._set_by_key.setdefault(answered, name)
 
     def set_of(self, example: Example, record: Record) -> str | None:
-        """The name of an evaluation set that asks the same as this row."""
+        """Returns the name of an evaluation set that asks the same as this row."""
         whole_input, _, answered = self._keys(example, record)
         return self._set_by_key.get(whole_input) or self._set_by_key.get(answered)
 
     def _keys(self, example: Example, record: Record) -> tuple[int, int, int]:
-        """Hashes of all that the model reads; of that without the system message; and of the latter with the answer."""
+        """Returns hashes of all that the model reads; of that without the system message;
+        and of the latter with the answer."""
         if self._whole_rows:
             return (hash(row_text(example)),) * 3
         prompt = record if isinstance(record, Prompt) else record.prompt
@@ -59,7 +62,7 @@ class EvalPrompts:
 
 
 def _plain(content: Content, leaving_out: str = "") -> str:
-    """In lower case, with a single space between words and none elsewhere."""
+    """Returns the text in lower case, with a single space between words and none elsewhere."""
     if not isinstance(content, str):
         turns = (turn for turn in content if turn["role"] != leaving_out)
         content = " ".join(

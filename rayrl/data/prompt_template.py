@@ -15,13 +15,13 @@ _NAME = re.compile(r"[^\W\d][\w.\[\]-]*")
 
 @functools.cache
 def fields_of(template: str | None) -> frozenset[str]:
-    """The names in braces that a column would fill."""
+    """Returns the names in braces that a column would fill."""
     return frozenset(match[1] for match in _BRACES.finditer(template or "") if not _is_argument(match))
 
 
 def filled_template(template: str, prompt: str, columns: Mapping[str, Any]) -> str:
-    """LaTeX's braces stay, as do those around anything but a name. `{{name}}` is `{name}` if no column has that name.
-    Raises Unusable."""
+    """Fills a template from the row. LaTeX's braces stay, as do those around anything but a name.
+    `{{name}}` is `{name}` if no column has that name. Raises Unusable."""
     values = {name: "" if value is None else value for name, value in columns.items()} | {"prompt": prompt}
 
     def filled(match: re.Match[str]) -> str:
@@ -47,5 +47,5 @@ def filled_template(template: str, prompt: str, columns: Mapping[str, Any]) -> s
 
 
 def _is_argument(match: re.Match[str]) -> bool:
-    r"""As in `\boxed{answer}`, which must not give the answer away."""
+    r"""Tells whether braces are a LaTeX command's, as in `\boxed{answer}`, which must not give the answer away."""
     return bool(re.search(_COMMAND + r"\Z", match.string[: match.start()]))

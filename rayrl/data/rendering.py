@@ -35,7 +35,8 @@ class _Sequence(NamedTuple):
 
 
 class Renderer:
-    """`vocab_size` is the number of rows in the model's embedding. A prompt `for_episodes` keeps its messages."""
+    """Turns examples into tokenised records.
+    `vocab_size` is the number of rows in the model's embedding. A prompt `for_episodes` keeps its messages."""
 
     def __init__(
         self, config: DataConfig, chat: Chat, vocab_size: int | None = None, for_episodes: bool = False
@@ -46,7 +47,7 @@ class Renderer:
         self._once = notices.Once()
 
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
-        """Raises Unusable."""
+        """Returns an example's record. Raises Unusable."""
         if example.exclusion:
             raise Excluded(example.exclusion)
         if example.problem:
@@ -100,7 +101,8 @@ class Renderer:
             raise UserError(f"{example.where}: {error}.") from None
 
     def _apply_options(self, example: Example) -> Content:
-        """Messages for the chat template, or the text itself where none applies."""
+        """Applies the system prompt and the prompt template.
+        Returns messages for the chat template, or the text itself where none applies."""
         prompt, system, is_chat = example.prompt, example.system or self._config.system_prompt, self._chat.has_template
         if isinstance(prompt, str):
             is_templated = is_chat and not example.is_raw and prompt.startswith(self._specials)
@@ -130,7 +132,8 @@ class Renderer:
         return messages
 
     def _refuse_unwritten(self, example: Example, system: str | None) -> None:
-        """For running or already templated text, which takes nothing more."""
+        """Refuses a system prompt, tools or a prompt template for running or already templated text,
+        which has no place for them."""
         text = "".join(part for part in (example.prompt, *example.responses) if isinstance(part, str))
         tools = [
             tool.get("function", tool) for tool in example.template_arguments.get("tools", ()) if not callable(tool)
@@ -159,8 +162,8 @@ class Renderer:
     def _encode(
         self, text: str, spans: Spans | None = None, with_bos: bool = True, images: Sequence[Image] = ()
     ) -> tuple[list[int], NDArray[np.bool_]]:
-        """The ids, with one BOS whether the template writes it, the tokenizer adds it, or both; and which of them
-        hold a character of `spans`."""
+        """Tokenises a text, with one BOS whether the template writes it, the tokenizer adds it, or both.
+        Returns the ids, and a mask of those that hold a character of `spans`."""
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise Unusable("the text holds half of a Unicode surrogate pair")
         tokenizer = self._tokenizer
@@ -195,8 +198,9 @@ class Renderer:
         return token_ids, mask
 
     def _with_responses(self, prompt: Content, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
-        """Each row is tokenised whole, as the model would meet it. A token that spans the end of the prompt counts
-        as response, and the prompt is the tokens that every response has before it."""
+        """Returns the prompt's text and ids, and a completion for each response. Each row is tokenised whole, as the
+        model would meet it. A token that spans the end of the prompt counts as response, and the prompt is the tokens
+        that every response has before it."""
         if len(example.responses) == 2 and example.responses[0] == example.responses[1]:
             raise Unusable("chosen and rejected are the same")
         if not all(example.responses):

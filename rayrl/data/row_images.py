@@ -15,7 +15,8 @@ from .messages import parsed
 
 
 class UnreadImage:
-    """As the row holds it. Its `repr` is the same for the same image, so prompts can be compared as text."""
+    """An image as the row holds it, not yet opened.
+    Its `repr` is the same for the same image, so prompts can be compared as text."""
 
     def __init__(self, given: Any, where: str) -> None:
         self._given, self._where = unwrapped(given), where
@@ -39,7 +40,7 @@ class UnreadImage:
 
 
 def listed(cell: Any, where: str) -> list[Any]:
-    """The images in a cell, which may hold one, a list, or a list as text."""
+    """Returns the images in a cell, which may hold one, a list, or a list as text."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         cell = parsed(cell, f"{where}: the images")
     is_list = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
@@ -49,8 +50,8 @@ def listed(cell: Any, where: str) -> list[Any]:
 def with_images(
     prompt: str | Messages, responses: Sequence[str | Messages], cell: Any, has_column: bool, where: str
 ) -> dict[str, Any]:
-    """The row's `prompt` and `responses`, if it has images. Those of its column fill the parts and tags that lack
-    one or, if there are none, lead the first user message."""
+    """Returns the row's `prompt` and `responses` with its images in them; nothing if it has none.
+    Those of its column fill the parts and tags that lack one or, if there are none, lead the first user message."""
     pool = listed(cell, where)
     opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     turns = [*opening, *(turn for response in responses if isinstance(response, list) for turn in response)]

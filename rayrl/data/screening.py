@@ -35,7 +35,7 @@ class Screen:
     eval_prompts: EvalPrompts | None = None
 
     def render(self, example: Example, id: int, epoch: int, source: str) -> Record:
-        """Raises Unusable."""
+        """Returns an example's record. Raises Unusable if the row is to be skipped."""
         record = self.renderer.render(example, id, epoch, source)
         if self.eval_prompts and (name := self.eval_prompts.set_of(example, record)):
             raise Excluded(f"its prompt is in the evaluation set {name} (data.train_on_eval would train on it)")
@@ -47,14 +47,15 @@ class Screen:
 
 
 def num_tokens(record: Record) -> int:
-    """Of a prompt, with its longest response if it has any."""
+    """Counts the tokens of a prompt, with its longest response if it has any."""
     if isinstance(record, Prompt):
         return len(record.token_ids)
     return len(record.prompt.token_ids) + max(len(completion.token_ids) for completion in record.completions)
 
 
 def is_over_cap(num_unusable: int, num_rows: float, share: float) -> bool:
-    """One stray row is allowed however small the source is, unless the share is 0."""
+    """Tells whether too many rows are unusable.
+    One stray row is allowed however small the source is, unless the share is 0."""
     return num_unusable > max(share > 0, share * num_rows)
 
 
@@ -66,7 +67,7 @@ def over_cap(label: str, num_unusable: int, num_rows: int, share: float, details
 
 
 def no_usable_row(label: str, skipped: Counter[str], first: str = "") -> UserError:
-    """`first` is where the first of them is."""
+    """Returns the error for a source with no usable row. `first` says where its first skipped row is."""
     if not skipped:
         return UserError(f"{label} has no usable row: it is too small to split by data.holdout.")
     return UserError(

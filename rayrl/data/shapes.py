@@ -73,12 +73,12 @@ class _Shape:
 
 
 def num_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """The length of the common start."""
+    """Returns the length of the common prefix."""
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class ShapeReader:
-    """Reads the rows of one source, and says which columns it takes whenever that is news."""
+    """Reads the rows of one source as examples, and announces which columns it takes whenever that changes."""
 
     def __init__(self, config: DataConfig, kind: Kind | None, sees_images: bool, for_training: bool) -> None:
         self.config, self.kind, self.sees_images, self._for_training = config, kind, sees_images, for_training
@@ -86,8 +86,8 @@ class ShapeReader:
         self.once = notices.Once()  # a source may be read many times
 
     def read(self, rows: Iterable[tuple[str, Any]], is_stream: bool) -> Iterator[Example]:
-        """Each file's columns are chosen from its first rows. A stream is read ahead only while a column is null,
-        or to see how its choices are numbered."""
+        """Yields an example for each row. Each file's columns are chosen from its first rows.
+        A stream is read ahead only while a column is null, or to see how its choices are numbered."""
         numbers = itertools.count()
         for _, of_file in itertools.groupby(rows, lambda pair: pair[0].rpartition(", ")[0]):
             layout, head = Layout(), []
@@ -142,7 +142,7 @@ class ShapeReader:
     def _announce(self, row: Row) -> None:
         layout = tuple(pair for pair in row.taken.items() if pair[0] not in ("system", "image"))
         if layout not in self._announced:
-            taken = ", ".join(f"{role} from {row.taken[role]!r}" for role in MAIN_COLUMNS if role in row.taken)
+            taken = ", ".join(f"{name} from {row.taken[name]!r}" for name in MAIN_COLUMNS if name in row.taken)
             if self.kind == "prompt" and "answer" not in row.taken:
                 taken += ", no answer"
             if row.shown:
@@ -157,7 +157,8 @@ def _shape_of(row: Row, kind: Kind) -> _Shape:
 
 
 def _holdout_draw(row: Row, kind: Kind) -> float | None:
-    """A run's split must outlast its resumes, so marks and the columns shown beside a question have no part in it."""
+    """Hashes a row's question to a number in [0, 1), which decides whether it is held out. A run's split must outlast
+    its resumes, so marks and the columns shown beside a question have no part in it."""
     shape = _shape_of(row, kind)
     if isinstance(shape.prompt, str) and plain_name(row.taken.get("prompt")) == "instruction":
         extra = next((value for value in map(row.value, ("input", "context")) if not is_empty(value)), None)
@@ -174,7 +175,8 @@ def _add_images(row: Row, shape: _Shape, kind: Kind) -> None:
 
 
 def _add_side_columns(row: Row, shape: _Shape, kind: Kind) -> None:
-    """An environment or agent gets a task's other columns, and decides itself what the model sees of them."""
+    """Adds the row's context, choices and reasoning to its prompt and response.
+    An environment or agent gets a task's other columns, and decides itself what the model sees of them."""
     if not shape.prompt:
         if shape.is_raw and any(shape.responses):
             side_columns.refuse_beside_text(row, shape.responses)
@@ -206,7 +208,8 @@ def _recognise_kind(row: Row) -> Kind:
 
 
 def _has_prompt(row: Row) -> bool:
-    """Unless the user names it as the prompt, `text` may also be the whole row."""
+    """Tells whether the row has a prompt column.
+    Unless the user names it as the prompt, `text` may also be the whole row."""
     return bool(row.config.prompt_column) or plain_name(row.find("prompt") or "text") != "text"
 
 
@@ -266,8 +269,8 @@ def _as_sft(row: Row) -> _Shape:
 
 
 def _whole_response(row: Row) -> tuple[Content, str | None]:
-    """The response or, if it is an excerpt of a conversation beside it, that; and why the row is of no use, if the
-    conversation has only other replies."""
+    """Returns the response or, if it is an excerpt of a conversation beside it, that conversation; and why the row is
+    unusable, if the conversation has only other replies."""
     response = row.content("response")
     name = next((name for name in CONVERSATIONS if is_turns(items := listed_in(row.get(name))) and items), None)
     is_chosen = row.config.response_column or plain_name(row.find("prompt")) in (*CONVERSATIONS, "context_messages")
@@ -287,7 +290,7 @@ def _whole_response(row: Row) -> tuple[Content, str | None]:
 
 
 def _turns_before_pair(row: Row) -> Content:
-    """For a pair with no prompt column: a `context` or `history` that holds turns."""
+    """Returns the prompt of a pair that has no prompt column: a `context` or `history` that holds turns."""
     for column, cell in row.side("context", "history").items():
         if is_turns(items := listed_in(cell)) and items:
             row.taken["prompt"] = column
@@ -319,7 +322,7 @@ def _as_preference(row: Row) -> _Shape:
 
 
 def _is_text_alone(row: Row) -> bool:
-    """The row has a `text` or, with no other prompt column, a null there."""
+    """Tells whether the row has a `text` or, with no other prompt column, a null there."""
     return bool(row.find("prompt")) or row.main_values.keys() & set(MAIN_COLUMNS["prompt"]) == {"text"}
 
 
@@ -357,7 +360,7 @@ def _garbled(shape: _Shape) -> str | None:
 
 
 def _joined(prompt: Content, opening: Messages, conversation: Messages) -> Messages:
-    """A prompt column and the `opening` turns of a response, which mostly repeat it, with no turn twice."""
+    """Joins a prompt column and the `opening` turns of a response, which mostly repeat it, with no turn twice."""
     if isinstance(prompt, str):
         has_user = any(turn["role"] == "user" for turn in opening)
         return opening if has_user else [*opening, {"role": "user", "content": prompt}]
@@ -370,7 +373,7 @@ def _joined(prompt: Content, opening: Messages, conversation: Messages) -> Messa
 
 
 def _final_answer(text: str, is_working: bool) -> str:
-    """What follows a last line's `####` or `A:`, or a worked solution's last box; else the text itself."""
+    """Returns what follows a last line's `####` or `A:`, or a worked solution's last box; else the text itself."""
     earlier, _, line = text.rstrip().rpartition("\n")
     match = (
         re.fullmatch(r"\s*####[ \t]*([^#\s].*)", line)

@@ -23,8 +23,9 @@ _SETTINGS = ("true", "false", "on", "off", "none", "low", "medium", "high")  # o
 
 
 def with_context(row: Row, prompt: Content, answer: Any, may_add: bool) -> tuple[Content, Any]:
-    """The prompt after its history and context, and before its input and choices; and the answer, which may have been
-    the number of a choice. Only plain text that `may_add` takes those: else they must be in the prompt already."""
+    """Returns the prompt with history and context before it, and input and choices after it; and the answer, which may
+    have been the number of a choice. They are added only to plain text, and if `may_add`: else they must be in the
+    prompt already."""
     asked, name = text_of(prompt), plain_name(row.taken.get("prompt"))
     takes_more = may_add and not (isinstance(prompt, str) and _TEMPLATED.match(prompt))
     if (history := _history(row, asked)) and not takes_more:
@@ -62,7 +63,7 @@ def with_context(row: Row, prompt: Content, answer: Any, may_add: bool) -> tuple
 
 
 def other_prompt(row: Row, prompt: Content, responses: tuple[Content, ...]) -> str | None:
-    """Why the row is of no use, if another column holds a prompt that the model would not read."""
+    """Returns why the row is unusable, if another column holds a prompt that the model would not read."""
     whole, name = "\n".join(map(text_of, (prompt, *responses))), plain_name(row.taken.get("prompt"))
     others = row.side("prompt")
     if row.config.prompt_column:  # the choice is made, and only an instruction is meant in addition
@@ -84,7 +85,7 @@ def other_prompt(row: Row, prompt: Content, responses: tuple[Content, ...]) -> s
 
 
 def without_response(row: Row, prompt: Content) -> Content:
-    """A prompt that is the whole row written out, up to the heading of its response."""
+    """Cuts a prompt that is the whole row written out, after the heading of its response."""
     response = next((value for name in RESPONSES if isinstance(value := row.get(name), str) and value.strip()), None)
     if not (isinstance(prompt, str) and response and (questions := list(row.side("prompt").values()))):
         return prompt
@@ -94,14 +95,14 @@ def without_response(row: Row, prompt: Content) -> Content:
 
 
 def refuse_beside_text(row: Row, texts: tuple[Content, ...]) -> None:
-    """Running text has no prompt to which a context could be added."""
+    """Refuses a context or history beside running text, which has no prompt to add it to."""
     for column, value in row.side("context", "history").items():
         if not (is_within(listed_in(value), "\n".join(map(text_of, texts))) or _is_identifier(column, value)):
             raise row.refusal(column, "would not reach the model", "If it is the prompt, set data.prompt_column")
 
 
 def system_message(row: Row, prompt: Content) -> str | None:
-    """The row's own, unless the prompt has it already."""
+    """Returns the row's system message, unless the prompt has it already."""
     system = row.take("system")
     if isinstance(system, list) and all(isinstance(part, Mapping) and "text" in part for part in system):
         system = "".join(part["text"] for part in system)
@@ -115,7 +116,7 @@ def system_message(row: Row, prompt: Content) -> str | None:
 
 
 def template_arguments(row: Row) -> dict[str, Any]:
-    """The row's `chat_template_kwargs`, with its `tools` or, as OpenAI once named them, its `functions`."""
+    """Returns the row's `chat_template_kwargs`, with its `tools` or, as OpenAI once named them, its `functions`."""
     extra = parsed(row.get("chat_template_kwargs"), f"{row.where}: the chat_template_kwargs")
     if not (is_empty(extra) or isinstance(extra, Mapping)):
         raise row.refusal("chat_template_kwargs", "must hold the template's arguments by name")
@@ -132,7 +133,7 @@ def template_arguments(row: Row) -> dict[str, Any]:
 
 
 def with_reasoning(row: Row, response: Content) -> Content:
-    """An SFT response whose last reply has the row's reasoning."""
+    """Adds the row's reasoning column to the last reply of an SFT response."""
     for column, value in row.side("reasoning").items():
         if str(value).strip().lower() in _SETTINGS or isinstance(value, int | float):
             continue
@@ -171,7 +172,8 @@ def refuse_unread(row: Row, kind: str) -> None:
 
 
 def exclusion(row: Row, kind: str, has_prompt: bool, for_training: bool) -> str | None:
-    """Why the row's own marks leave it out, if they do. A row that is not to be trained on can still be evaluated."""
+    """Returns why the row's own marks leave it out, if they do.
+    A row that is not to be trained on can still be evaluated."""
     for column, value in row.side("verdict", *MARKS).items():
         meaning, name = side_meaning(column) or "", plain_name(column)
         if meaning == "verdict" or name == "kto_tag":  # they judge the one response
@@ -193,7 +195,7 @@ def text_of(content: Content) -> str:
 
 
 def _history(row: Row, asked: str) -> Messages:
-    """The turns before the prompt, from pairs of a question and its reply, or from messages."""
+    """Returns the turns before the prompt, from pairs of a question and its reply, or from messages."""
     turns: Messages = []
     for column, cell in row.side("history", "context").items():
         items = listed_in(cell)
@@ -213,7 +215,7 @@ def _history(row: Row, asked: str) -> Messages:
 
 
 def _is_identifier(column: str, value: Any) -> bool:
-    """Such as an article's number, a document's file name or a table's name."""
+    """Tells whether a cell only names something, as an article's number, a file's name or a table's name does."""
     is_content = plain_name(column) in ("input", "context")
     return not is_content and isinstance(value, str | int | float) and bool(_IDENTIFIER.fullmatch(str(value)))
 

@@ -21,8 +21,8 @@ MAX_FRUITLESS_ROWS = 10_000  # an endless stream that gives nothing in this many
 
 
 class SourceState:
-    """The order of a pass depends only on the seed and the rows. So the position is two numbers, and a resume
-    rebuilds a stream's shuffle buffer by reading the pass again up to there."""
+    """Draws one source's rows in a shuffled order. The order of an epoch depends only on the seed and the rows. So the
+    position is two numbers, and a resume rebuilds a stream's shuffle buffer by reading the epoch again up to there."""
 
     def __init__(self, source: Source, config: DataConfig, seed: int) -> None:
         self.source, self._config, self._seed = source, config, seed
@@ -51,13 +51,13 @@ class SourceState:
         self.epoch, self.num_drawn, self._drawn_checksum = epoch, 0, 0
         self._rng = random.Random(derive_seed(self._seed, epoch))
         self._buffer: list[Example] = []
-        self._read = [0, 0]  # the number and checksum of a stream's rows that this pass has read
+        self._read = [0, 0]  # the number and checksum of a stream's rows that this epoch has read
         # After so many rows the stream ended, for so many draws. It may since have grown.
         self._ends: dict[int, int] = {}
         self._rows = self._one_side(self._counted(), held_out=False)
 
     def draw(self) -> Example | None:
-        """None at the end of the pass."""
+        """Returns the next example; None at the end of the epoch."""
         buffer = self._buffer
         capacity = (self.size or self._config.shuffle_buffer) if self._config.shuffle else 1
         while len(buffer) < capacity and self.num_drawn >= self._ends.get(self.num_drawn + len(buffer), 0):
@@ -118,7 +118,7 @@ class SourceState:
             pass
         if source.is_stream:
             self._fixed = fixed = state["fixed"]
-            if fixed[0] and not source.is_user_code:  # an earlier pass drew them all
+            if fixed[0] and not source.is_user_code:  # an earlier epoch drew them all
                 fixed = [fixed[0], functools.reduce(_checksum, itertools.islice(source.examples(), fixed[0]), 0)]
         is_same = fixed == state["fixed"] and self._drawn_checksum == state["drawn"]
         is_same &= self._split == state.get("split", self._split)
@@ -127,7 +127,8 @@ class SourceState:
         return is_same
 
     def _fits_format_1(self, fingerprint: list[int], drawn: Iterator[Example]) -> bool:
-        """That format has the size, and checksums of how rows were understood, which later versions may do better."""
+        """Tells whether the rows match a checkpoint of format 1.
+        That has the size, and checksums of how rows were understood, which later versions may do better."""
         found = [functools.reduce(_format_1_checksum, rows, 0) for rows in (self._table or [], drawn)]
         if found != fingerprint[1:] and not self.source.is_user_code and self.source.num_bytes == fingerprint[0] > 0:
             notices.FORMAT_1_READS_DIFFERENTLY(source=self.source.label)
@@ -153,12 +154,13 @@ class SourceState:
 
 
 def row_text(example: Example | Prompt) -> str:
-    """All of a row's columns, as text that is the same in every process."""
+    """Returns all of a row's columns, as text that is the same in every process."""
     return json.dumps(example.columns, default=_stable, skipkeys=True)
 
 
 def _draw_by_question(example: Example) -> float:
-    """In [0, 1). A repeated question falls on one side, for every seed and algorithm."""
+    """Hashes a row's question to a number in [0, 1). A repeated question falls on one side, for every seed and
+    algorithm."""
     return _draw_by_prompt(example) if example.holdout_draw is None else example.holdout_draw
 
 
@@ -177,7 +179,8 @@ def _checksum(previous: int, example: Example) -> int:
 
 
 def _stable(value: Any) -> Any:
-    """Other objects count by their type alone: they may print their address, which differs from run to run."""
+    """Converts a value for `json.dumps`.
+    Unknown objects count by their type alone: they may print their address, which differs from run to run."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, set | frozenset):

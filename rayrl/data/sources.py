@@ -63,7 +63,8 @@ class Source:
 def find_sources(
     paths: Iterable[str], dataset: Any, config: DataConfig, kind: Kind | None, split: str, sees_images: bool = False
 ) -> list[Source]:
-    """The sources of a Python `dataset` if there is one, else of `paths`. `split` is for those that name none."""
+    """Returns the sources of a Python `dataset` if there is one, else of `paths`.
+    `split` is for those that name none."""
     reader = partial(ShapeReader, config, kind, sees_images, for_training=split == "train")
     if dataset is None:
         return [_from_path(path, reader(), split) for path in paths]
@@ -152,7 +153,7 @@ def _from_this_machine(name: str, text: str, reader: ShapeReader, split: str) ->
 
 
 def _from_url(name: str, text: str, reader: ShapeReader, split: str) -> Source:
-    """A file, a folder, `folder:SPLIT` or a glob."""
+    """Opens the URL of a file, a folder, `folder:SPLIT` or a glob."""
     with_split = re.fullmatch(r"(.+://.+/[^/]*):(\w+)", text)
     path = path_of(with_split[1] if with_split else text)
     if with_split or ("*" not in text and is_folder(path)):
@@ -199,7 +200,7 @@ def _is_too_deep(row: Any) -> bool:
 
 
 def _from_datasets(name: str, label: str, base: str, parts: list[str], split: str, reader: ShapeReader) -> Source:
-    """A hub id, or a folder written by `save_to_disk`."""
+    """Opens a hub id, or a folder written by `save_to_disk`."""
     import datasets
 
     split = parts[-1] if parts else split

@@ -1,4 +1,4 @@
-"""Which of a folder's files make a split, and which of a split's rows a slice."""
+"""Chooses the files of a folder that make a split, and the rows of a split that make a slice."""
 
 import itertools
 import re
@@ -22,7 +22,8 @@ _METADATA_FILES = ("dataset_info.json", "dataset_infos.json")
 
 
 def files_of_split(folder: Path, asked: str | None, default: str) -> list[Path]:
-    """A folder's data files. If their names tell of several splits, only one: test rows must not be trained on."""
+    """Returns a folder's data files.
+    If their names tell of several splits, it returns only one: test rows must not be trained on."""
     found = {
         file: name
         for name, file in sorted(files_in(folder, hidden=False).items(), key=lambda pair: pair[1].parts)
@@ -47,7 +48,8 @@ def files_of_split(folder: Path, asked: str | None, default: str) -> list[Path]:
 
 
 def refuse_mixed_splits(pattern: str, files: Iterable[Path], split: str) -> None:
-    """A glob for training may not match test files beside others, nor one for evaluation training files."""
+    """Refuses a glob for training that matches test files beside others,
+    and one for evaluation that so matches training files."""
     names = [str(file) for file in files]
     shared = set.intersection(*(set(name.split("/")[:-1]) for name in names)) if names else set()  # folders
     by_splits = {_splits_of("/".join(part for part in name.split("/") if part not in shared)): name for name in names}
@@ -60,7 +62,8 @@ def refuse_mixed_splits(pattern: str, files: Iterable[Path], split: str) -> None
 
 
 def sliced(rows: Callable[[], Rows], bounds: tuple[str | None, ...], label: str, can_count: bool) -> Callable[[], Rows]:
-    """As in `datasets`: a bound is a row's number or a percentage, and counts from the end if it is negative."""
+    """Slices rows as `datasets` does: a bound is a row's number or a percentage,
+    and counts from the end if it is negative."""
     is_relative = any(bound and (bound.startswith("-") or bound.endswith("%")) for bound in bounds)
     if is_relative and not can_count:
         raise UserError(f"{label}: a stream's length is unknown, so its slice must count rows from the start.")
@@ -78,12 +81,12 @@ def _with_suffix(files: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]
 
 
 def _splits_of(name: str) -> frozenset[str]:
-    """Those that the innermost part of a path names."""
+    """Returns the splits named by the innermost part of a path that names any."""
     named = (_words(part) & _SPLITS.keys() for part in reversed(name.split("/")))
     return frozenset(next(filter(None, named), ()))
 
 
 def _words(name: str) -> set[str]:
-    """With each split's many names as one."""
+    """Returns the words of a name, with each split's many spellings as one."""
     words = re.split(r"[\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower().replace("d_out", "dout"))
     return {next((split for split, names in _SPLITS.items() if names.fullmatch(word)), word) for word in words}

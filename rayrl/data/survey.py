@@ -72,7 +72,7 @@ class Survey:
 
 
 def survey_training(state: SourceState, screen: Screen, num_stream_rows: int, max_skipped_share: float) -> Survey:
-    """Refuses a source with too many unusable rows, as far as those that it reads show."""
+    """Surveys a training source, and refuses it if too many of the rows read are unusable."""
     if state.size is None:
         found = _survey_stream(state, screen, num_stream_rows)
     else:
@@ -91,7 +91,8 @@ def survey_training(state: SourceState, screen: Screen, num_stream_rows: int, ma
 def read_eval_set(
     source: Source, examples: Iterable[Example], screen: Screen, limit: int | None, is_held_out: bool
 ) -> tuple[Survey, list[tuple[Example, Record]]]:
-    """The first `limit` rows. None may be unusable, unless they are a share of the training data."""
+    """Reads the first `limit` rows of an evaluation set.
+    None may be unusable, unless the set is held out of the training data."""
     found, rows = Survey(source), []
     for example in examples:
         if record := found.read(example, screen):
@@ -123,7 +124,7 @@ def _survey_stream(state: SourceState, screen: Screen, num_rows: int) -> Survey:
 
 
 def _survey_table(source: Source, examples: list[Example], screen: Screen) -> Survey:
-    """All rows or, of a large table, a sample. The length also covers the rows with the most characters."""
+    """Surveys all rows or, of a large table, a sample. The length also covers the rows with the most characters."""
     most = MAX_ROWS_WITH_IMAGES if any(example.images for example in examples) else MAX_ROWS
     found = Survey(source, is_complete=len(examples) <= most)
     for index in sorted(random.Random(0).sample(range(len(examples)), min(most, len(examples)))):

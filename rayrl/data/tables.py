@@ -60,7 +60,7 @@ def table_rows(text: IO[str], path: Path, config: DataConfig, once: notices.Once
 
 
 def _is_total(header: list[str], cells: list[str], config: DataConfig) -> bool:
-    """Its first cell says so, and the row asks nothing else."""
+    """Tells whether a row holds totals: its first cell says so, and it asks nothing else."""
     first, *others = ((plain_name(name), cell) for name, cell in zip(header, cells, strict=False) if cell)
     if not _TOTAL.fullmatch(first[1]):
         return False
@@ -71,7 +71,7 @@ def _is_total(header: list[str], cells: list[str], config: DataConfig) -> bool:
 
 
 def workbook_rows(file: IO[bytes], path: Path, config: DataConfig, once: notices.Once) -> Rows:
-    """The one sheet that has a known column, read as the CSV file that it would be saved as."""
+    """Reads the one sheet that has a known column, as the CSV file that it would be saved as."""
     import openpyxl
 
     try:
@@ -111,7 +111,7 @@ def _as_typed(cell: Any) -> Any:
 
 
 def _is_read(column: str, config: DataConfig) -> bool:
-    """Whether the model reads the column, or is graded by it."""
+    """Tells whether the model reads the column, or is graded by it."""
     if plain_name(column) in map(plain_name, config.ignore_columns):
         return False
     is_known = count_known_columns([column], config) or side_meaning(column) in ("choice", "choices")
@@ -127,7 +127,8 @@ def _lines(text: IO[str], path: Path, config: DataConfig) -> Iterator[str]:
 
 
 def _records(lines: Iterator[str], number: int, delimiter: str, padded: bool, path: Path) -> Rows:
-    """Many programs write TSV with no quoting, so there a quote that encloses no cell is part of the text."""
+    """Yields each record's cells.
+    Many programs write TSV with no quoting, so there a quote that encloses no cell is part of the text."""
     again: deque[str] = deque()
     taken: list[str] = []
     width = 0  # of the header
@@ -161,7 +162,7 @@ def _records(lines: Iterator[str], number: int, delimiter: str, padded: bool, pa
 def _find_header(
     lines: list[str], delimiters: str, path: Path, config: DataConfig, once: notices.Once
 ) -> tuple[int, str]:
-    """The first line, and the delimiter, that give the most known column names."""
+    """Returns the first line, and the delimiter, that give the most known column names."""
 
     def cells_of(index: int, delimiter: str) -> list[str]:
         return [text for cell in lines[index].split(delimiter) if (text := cell.strip().strip('"'))]
@@ -198,7 +199,7 @@ def _find_header(
 
 
 def _reads_as_data(cells: list[str], below: list[str], config: DataConfig) -> bool:
-    """Whether a line with one known name is rather a question, and an answer that happens to be that name."""
+    """Tells whether a line with one known name is rather a question, and an answer that happens to be that name."""
     known = next((i for i, cell in enumerate(cells) if count_known_columns([cell], config)), 0)
     sizes = [len(cell.split()) for cell in below] if len(below) == len(cells) else None
     for i, cell in enumerate(cells):

@@ -1,4 +1,4 @@
-"""The adapter that `model.name` names, as an engine must know it. Without one, each of these finds nothing."""
+"""Describes for engines the adapter that `model.name` names. Without one, each function finds nothing."""
 
 import json
 from pathlib import Path
@@ -24,7 +24,8 @@ def adapts_tower(model: ModelConfig) -> bool:
 
 
 def files_for_engines(model: ModelConfig) -> dict[str, bytes] | None:
-    """Of an adapter made on the language model alone, engines would find no layer within the whole, and say nothing."""
+    """Returns the adapter's files, with its layers named as in the whole model.
+    Of an adapter made on the language model alone, engines would otherwise find no layer, and say nothing."""
     if not (folder := resolve_model(model).adapter):
         return None
     files = {name: Path(folder, name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
@@ -44,12 +45,13 @@ def check_adapter(model: ModelConfig) -> None:
 
 
 def _own_layers(model: ModelConfig) -> dict[str, str]:
-    """Only a model with a vision tower may name its layers otherwise than its adapter does."""
+    """Returns `_layers_in_base` for a model with a vision tower,
+    as only that may name its layers otherwise than its adapter does."""
     return _layers_in_base(model) if resolve_model(model).adapter and has_tower(load_model_config(model)) else {}
 
 
 def _layers_in_base(model: ModelConfig) -> dict[str, str]:
-    """The base's name for each layer that the adapter names."""
+    """Returns the base's name for each layer that the adapter names."""
     if not (folder := resolve_model(model).adapter):
         return {}
     from safetensors import safe_open

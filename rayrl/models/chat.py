@@ -31,7 +31,8 @@ _TAG_NAME = re.compile("think|thought|reason|answer|solution|box|tool_call", re.
 
 
 class Chat:
-    """`declared_stops` are the model's own EOS ids, which matter only to `stop_ids` and `decode`."""
+    """Applies a run's chat template, and knows its stop tokens.
+    `declared_stops` are the model's own EOS ids, which matter only to `stop_ids` and `decode`."""
 
     def __init__(
         self, tokenizer: Any, config: DataConfig, declared_stops: Sequence[int] = (), vision: Vision | None = None
@@ -49,7 +50,7 @@ class Chat:
 
     @property
     def template_option(self) -> str | None:
-        """The `data.chat_template` that gives this template on a node with none of the user's files."""
+        """Returns the `data.chat_template` that gives this template on a node with none of the user's files."""
         return self._own_template if self.has_template or self.wrote_plain_chat else self._config.chat_template
 
     @cached_property
@@ -69,26 +70,28 @@ class Chat:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """The model's own, and those at which the template's turns end."""
+        """Returns the model's own EOS ids, and those at which the template's turns end."""
         closers = (self.ends.reply.last, self.ends.call.last) if self.has_template else ()
         ids = [*self._declared_stops, self.tokenizer.eos_token_id, *map(self.special_ids.get, closers)]
         return [id for id in dict.fromkeys(ids) if id is not None]
 
     def render(self, messages: Messages, arguments: Mapping[str, Any], is_open: bool = False) -> str:
-        """`arguments` are the row's own. `is_open` ends the text where the assistant goes on. Raises Unusable."""
+        """Applies the chat template.
+        `arguments` are the row's own. `is_open` ends the text where the assistant goes on. Raises Unusable."""
         continues = is_open and messages[-1]["role"] == "assistant"
         ending = {"add_generation_prompt": is_open and not continues, "continue_final_message": continues}
         self.wrote_plain_chat = not self.has_template
         return self._apply(self._fitted(messages, continues), {**arguments, **ending})[0]
 
     def generation_spans(self, messages: Messages, arguments: Mapping[str, Any]) -> Spans | None:
-        """What the template marks with `{% generation %}`; None if it has no such markers."""
+        """Returns the spans that the template marks with `{% generation %}`; None if it has no such markers."""
         if not _GENERATION.search(self._template(arguments.get("tools"))):
             return None
         return self._apply(self._fitted(messages), {**arguments, "return_assistant_tokens_mask": True})[1]
 
     def decode(self, token_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
-        """A completion as rewards read it. Of special tokens it keeps tags such as <think>, and those in `stop`."""
+        """Decodes a completion as rewards read it.
+        Of special tokens it keeps tags such as <think>, and those in `stop`."""
         hidden = self._undecoded_ids - self.special_ids_in(stop)
         return self.tokenizer.decode([id for id in token_ids if id not in hidden])
 
@@ -96,7 +99,8 @@ class Chat:
         return {id for text in texts for token, id in self.special_ids.items() if token in text}
 
     def save_tokenizer(self, folder: Path) -> None:
-        """And any processor. They get the run's template, in which `data.chat_template_kwargs` become the defaults."""
+        """Saves the tokenizer and any processor.
+        They get the run's template, in which `data.chat_template_kwargs` become the defaults."""
         defaults = "".join(
             f"{{%- set {name} = {name} if {name} is defined else {_as_jinja(value)} %}}\n"
             for name, value in self._config.chat_template_kwargs.items()
@@ -122,7 +126,7 @@ class Chat:
 
     @cached_property
     def hidden_ids(self) -> set[int]:
-        """The special tokens that frame turns, unlike tags such as <think>."""
+        """Returns the special tokens that frame turns, unlike tags such as <think>."""
 
         def is_tag(token: str) -> bool:
             if self.markup.uses(token) and not self.markup.has_channels:
@@ -135,12 +139,13 @@ class Chat:
 
     @cached_property
     def _undecoded_ids(self) -> set[int]:
-        """Channels are marked with the very tokens that frame turns, so a reply keeps those."""
+        """Returns the special tokens that `decode` drops.
+        Channels are marked with the very tokens that frame turns, so a reply keeps those."""
         markers = {id for token, id in self.special_ids.items() if self.markup.uses(token)}
         return self.hidden_ids - (markers - {*self.stop_ids, self.tokenizer.bos_token_id, self.tokenizer.pad_token_id})
 
     def _attempt(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
-        """The text, or "" if the template refuses."""
+        """Applies the template; "" if it refuses."""
         try:
             return self._apply(messages, arguments)[0]
         except Unusable:
@@ -151,7 +156,7 @@ class Chat:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Many vision models' templates take a message's content only as a list."""
+        """Tells whether the template takes a message's content only as a list, as many vision models' do."""
 
         def is_written(content: Any) -> bool:
             try:
@@ -182,7 +187,7 @@ class Chat:
         return text, spans[0] if spans else []
 
     def _fitted(self, messages: Messages, continues: bool = False) -> Messages:
-        """With reasoning where the template looks for it, and calls' arguments in the form that it writes as JSON."""
+        """Puts reasoning where the template looks for it, and calls' arguments in the form that it writes as JSON."""
 
         def fitted(call: Any) -> Any:
             if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
@@ -200,7 +205,7 @@ class Chat:
 
 
 def call_arguments(call: Mapping[str, Any]) -> Any:
-    """OpenAI's form has them as JSON text."""
+    """Returns a tool call's arguments, which OpenAI's form has as JSON text."""
     given = call.get("arguments") or {}
     try:
         return json.loads(given) if isinstance(given, str) else given
@@ -209,7 +214,7 @@ def call_arguments(call: Mapping[str, Any]) -> Any:
 
 
 def _as_parts(*texts: str) -> list[dict[str, str]]:
-    """With an image between each two."""
+    """Makes content parts of texts, with an image between each two."""
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
     return [part for part in parts if part.get("text") != ""] or parts
 

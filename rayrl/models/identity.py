@@ -1,4 +1,4 @@
-"""Which weights the names of a run's models stand for, so that all its actors, and a resume, load the same."""
+"""Identifies the weights that a run's model names stand for, so that all its actors, and a resume, load the same."""
 
 import hashlib
 import json
@@ -20,7 +20,8 @@ NUM_PIECES = 256  # spread evenly over a file
 
 
 def fingerprints(config: Config, options: Iterable[str]) -> dict[str, str]:
-    """Of the model that each option names, and of an adapter's base: `ID@COMMIT` on the Hub, else `files:DIGEST`."""
+    """Identifies the model that each option names, and an adapter's base:
+    as `ID@COMMIT` on the Hub, else as `files:DIGEST`."""
     found = {}
     for option in options:
         model = config.model_named_by(option)
@@ -33,7 +34,7 @@ def fingerprints(config: Config, options: Iterable[str]) -> dict[str, str]:
 
 
 def pinned(config: Config, found: Mapping[str, str]) -> Config:
-    """The config whose models on the Hub load the commits that these fingerprints name."""
+    """Returns the config whose models on the Hub load the commits that these fingerprints name."""
     for key, fingerprint in found.items():
         repo, is_on_hub, commit = fingerprint.partition("@")
         if is_on_hub:
@@ -73,7 +74,7 @@ def _digest(path: Path) -> bytes:
 
 
 def _tensor_middles(path: Path, size: int) -> list[int]:
-    """Where to read so that no tensor of a safetensors file is missed, however small."""
+    """Returns where to read so that no tensor of a safetensors file is missed, however small."""
     with path.open("rb") as file:
         data_start = 8 + int.from_bytes(file.read(8), "little")
         if path.suffix != ".safetensors" or data_start > min(size, 100 << 20):  # the format's limit

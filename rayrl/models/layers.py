@@ -12,7 +12,8 @@ from .vision import has_tower
 
 
 def class_of(model_config: Any, head: Head) -> Any:
-    """What loads a model with this config. transformers has no class with a `score` head for some decoders."""
+    """Returns the class that loads a model with this config.
+    transformers has no class with a `score` head for some decoders."""
     import transformers
     from transformers import conversion_mapping
     from transformers.modeling_layers import GenericForSequenceClassification
@@ -40,11 +41,8 @@ def class_of(model_config: Any, head: Head) -> Any:
 def has_own_scorer(model_config: Any) -> bool:
     from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-    return type(
-        model_config
-    ) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "AutoModelForSequenceClassification" in getattr(
-        model_config, "auto_map", ()
-    )
+    is_built_in = type(model_config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    return is_built_in or "AutoModelForSequenceClassification" in getattr(model_config, "auto_map", ())
 
 
 def is_classifier(model_config: Any) -> bool:
@@ -52,7 +50,7 @@ def is_classifier(model_config: Any) -> bool:
 
 
 def meta_model(model: ModelConfig, head: Head = "tokens") -> Any:
-    """Built on the meta device, where it has shapes and no values."""
+    """Builds the model on the meta device, where it has shapes and no values."""
     import torch
 
     model_config = load_model_config(model)
@@ -64,7 +62,7 @@ def meta_model(model: ModelConfig, head: Head = "tokens") -> Any:
 
 
 def tower_parameters(model: Any) -> dict[str, Any]:
-    """All that a model has beside its language model and head: towers, and what connects them."""
+    """Returns all parameters beside the language model's and the head's: the towers', and their connectors'."""
     if not has_tower(model.config):
         return {}
     parts = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
@@ -73,12 +71,13 @@ def tower_parameters(model: Any) -> dict[str, Any]:
 
 
 def unwrapped_name(name: str) -> str:
-    """The same for a layer of a language model, whether or not that was loaded with its vision tower."""
+    """Returns a name that is the same for a language model's layer,
+    whether or not that was loaded with its vision tower."""
     return name.replace("language_model.", "")
 
 
 def linear_layers(model: Any, with_tower: bool = True) -> dict[str, Any]:
-    """The layers that can take an adapter."""
+    """Returns the layers that can take an adapter."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 

@@ -23,7 +23,8 @@ class Parts(NamedTuple):
 
 
 class Markup:
-    """`render` takes messages and the template's arguments, and gives "" for what the template refuses.
+    """Finds and splits a model's reasoning. `render` takes messages and the template's arguments, and gives "" for what
+    the template refuses.
 
     A model *has channels* if its reasoning and its content are messages of their own, as gpt-oss's are.
     """
@@ -50,11 +51,11 @@ class Markup:
         self._turn_markers = [token for token in ends.header_tokens if token not in "".join(self.tags)]
 
     def uses(self, token: str) -> bool:
-        """Whether a special token is part of the markup, which a reply cannot be read without."""
+        """Tells whether a special token is part of the markup, which a reply cannot be read without."""
         return token in self._written
 
     def opening(self, prompt: str) -> str:
-        """The reasoning that a prompt has begun for the model: mostly the start tag alone."""
+        """Returns the reasoning that a prompt has begun for the model: mostly the start tag alone."""
         turn_start = max(map(prompt.rfind, self._turn_markers), default=-1)
         at, tags = max((prompt.rfind(start), tags) for start, tags in self._all.items())
         if at < 0 or tags.end in prompt[at:]:
@@ -63,7 +64,7 @@ class Markup:
         return prompt[at:] if 0 <= turn_start <= at or prompt[at:].rstrip() == tags.start else ""
 
     def read(self, completion: Completion, prompt: str) -> Completion:
-        """With its whole text and its content, as rewards get them."""
+        """Returns the completion with its whole text and its content, as rewards get them."""
         opening = self.opening(prompt)
         text = opening + completion.text
         content = self.content(text)
@@ -71,7 +72,7 @@ class Markup:
         return replace(completion, text=content if is_bare else text, opening=opening, content=content)
 
     def content(self, text: str) -> str:
-        """What a reply says after its reasoning; "" if that never ends."""
+        """Returns what a reply says after its reasoning; "" if that never ends."""
         if self.has_channels:
             rest = self.split(text).rest.rpartition(self._resume)[2]
         else:
@@ -79,7 +80,7 @@ class Markup:
         return "" if self.tags.start in rest else self.unframed(without_reasoning(rest))
 
     def unframed(self, content: str) -> str:
-        """Without what the template writes around a reply's content."""
+        """Strips what the template writes around a reply's content."""
         return content.strip().removeprefix(self._lead).removesuffix(self._trail).strip()
 
     def split(self, text: str, call_start: str = "") -> Parts:
@@ -99,18 +100,19 @@ class Markup:
         return Parts("\n\n".join(filter(None, reasoning)), "".join(written), "".join(others) + text[at:])
 
     def beside_calls(self, text: str, call_start: str) -> str:
-        """For a model with channels: the text of a reply's messages that are no calls, once its reasoning is gone."""
+        """Returns the text of a reply's messages that are no tool calls, for a model with channels.
+        The reasoning must be gone already."""
         header_end = "".join(TAG.findall(self._lead)[-1:]) or "\0"
         messages = (each.strip() for each in text.split(self._resume) if call_start not in each)
         texts = (each.split(header_end, 1)[-1].removesuffix(self.tags.end).strip() for each in messages)
         return "\n".join(filter(None, texts))
 
     def inline(self, reasoning: str, content: str) -> str:
-        """One text that holds both."""
+        """Writes reasoning and content as one text."""
         return f"{self._layout.start}{reasoning.strip()}{self._layout.end}{content}" if reasoning.strip() else content
 
     def parts_of(self, message: Mapping[str, Any]) -> tuple[str, str]:
-        """The reasoning and the content of an assistant's turn in a conversation."""
+        """Returns the reasoning and the content of an assistant's turn in a conversation."""
         given = (message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip())
         if reasoning := next(given, ""):
             return reasoning, message["content"]
@@ -121,7 +123,7 @@ class Markup:
         return "", message["content"]
 
     def fitted(self, message: dict[str, Any]) -> dict[str, Any]:
-        """An assistant's turn, with its reasoning where the template looks for it."""
+        """Returns an assistant's turn with its reasoning where the template looks for it."""
         reasoning, content = self.parts_of(message)
         is_inline = content != message["content"]
         is_block = message["content"].lstrip().startswith((self.tags.start, THINK.start))
@@ -131,7 +133,8 @@ class Markup:
         return {key: value for key, value in message.items() if key not in REASONING_KEYS} | fields
 
     def _find_by_key(self, ends: TurnEnds) -> Tags | None:
-        """Has the template write a reply with reasoning, and looks at what surrounds that."""
+        """Finds the reasoning tags by having the template write a reply with reasoning,
+        and looking at what surrounds that."""
         call = calling('{"key": "x"}' if ends.takes_json_text else {"key": "x"})[-1]
         # Some templates write reasoning only when thinking is on, and some only before a call.
         for arguments, turn in (({}, _reply(MARK)), (_THINKING_ON, _reply(MARK)), ({"tools": [TOOL]}, call)):
@@ -151,7 +154,7 @@ class Markup:
         return None
 
     def _find_inline(self, prompt: str, ends: TurnEnds, source: str, tokenizer: Any) -> Tags | None:
-        """For a template that takes reasoning only as part of the content."""
+        """Finds the reasoning tags of a template that takes reasoning only as part of the content."""
         found = next(self._inline_candidates(prompt, ends, source, tokenizer), None)
         if found:
             opened = prompt[prompt.rfind(found.start) :] if prompt.rstrip().endswith(found.start) else ""
@@ -179,19 +182,19 @@ def _reply(content: str) -> dict[str, Any]:
 
 
 def _end_of(text: str) -> str:
-    """From the last tag on; or the last line, if that has none."""
+    """Returns the last line from its last tag on, or all of that line if it has none."""
     line = text[text.rstrip().rfind("\n") + 1 :]
     return line[max((tag.start() for tag in TAG.finditer(line)), default=0) :]
 
 
 def _closing(after: str) -> str:
-    """Of what follows the reasoning, the part that ends it: up to the first tag, or else up to the content."""
+    """Returns the part of `after` that ends the reasoning: up to the first tag, or else up to the content."""
     before_content = after.partition(MARK)[0]
     return before_content[: tag.end()] if (tag := TAG.search(before_content)) else before_content
 
 
 def _pairs(tags: Sequence[str], tokens: set[str]) -> list[Tags]:
-    """Those that a template's tags may belong to: <x> and </x>, [X] and [/X], <|x_start|> and <|x_end|>."""
+    """Returns the pairs that a template's tags may belong to: <x> and </x>, [X] and [/X], <|x_start|> and <|x_end|>."""
     pairs = [known for known in KNOWN_TAGS if known.end in tags]
     for tag in tags:
         if plain := re.fullmatch(r"([<\[◁])/?([\w:-]+[>\]▷])", tag):
@@ -204,7 +207,7 @@ def _pairs(tags: Sequence[str], tokens: set[str]) -> list[Tags]:
 
 
 def _literal(field: Mapping[str, Any], side: str) -> str:
-    """The text that opens or closes a field of a `response_template`; "" if a pattern matches more than one."""
+    """Returns the text that opens or closes a field of a `response_template`; "" if a pattern matches more than one."""
     if given := field.get(side):
         return (given if isinstance(given, str) else given[0]).strip()
     pattern = re.sub(r"\\[sn][*?]?", "", field.get(f"{side}_pattern", ""))

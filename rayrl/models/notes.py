@@ -26,7 +26,7 @@ class Notes(BaseModel):
 
 
 def read_notes(source: ModelSource) -> Notes:
-    """An adapter's own, else its base's. A model from elsewhere has the defaults."""
+    """Reads an adapter's own notes, else its base's. A model from elsewhere has the defaults."""
     file = model_file(source, NOTES_FILE)
     try:
         return Notes.model_validate_json(Path(file).read_bytes()) if file else Notes()

@@ -31,7 +31,7 @@ _OTHER_CHANNELS = ("<|channel|>", "to=self<|message|>", "<|content_thinking|>")
 
 
 def without_reasoning(text: str) -> str:
-    """What follows the reasoning, in any known markup; "" if the reasoning never ends.
+    """Returns what follows the reasoning, in any known markup; "" if the reasoning never ends.
 
     The start tag may be missing, as it is when the prompt has written it.
     """

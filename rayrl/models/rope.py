@@ -9,7 +9,8 @@ class RopeSwitch(NamedTuple):
 
 
 def rope_switch(model_config: Any) -> RopeSwitch | None:
-    """Of a transformers config with LongRoPE or dynamic RoPE, in any kind of layer."""
+    """Returns the length at which LongRoPE or dynamic RoPE changes its frequencies, in any kind of layer;
+    None without them."""
     text = model_config.get_text_config()
     given = getattr(text, "rope_parameters", None) or {}
     switches = []

@@ -18,7 +18,7 @@ _ASKERS, _ANSWERERS = "Human|User|Instruction", "Assistant|Response"
 
 
 def transcript_turns(text: str) -> Messages | None:
-    """The turns of `Human: ... Assistant: ...` text, whose last is the assistant's; None for other text.
+    """Returns the turns of `Human: ... Assistant: ...` text, whose last is the assistant's; None for other text.
 
     Only the names that it first uses, set off as they are there, begin a turn. What comes before them is the system's.
     """
@@ -39,7 +39,7 @@ def transcript_turns(text: str) -> Messages | None:
 
 
 def turns_of_prompt(prompt: str | Messages) -> Messages | None:
-    """The messages of a prompt whose text, or last user turn, is a transcript up to `Assistant:`; else None."""
+    """Returns the messages of a prompt whose text, or last user turn, is a transcript up to `Assistant:`; else None."""
     *earlier, last = _as_messages(prompt)
     turns = transcript_turns(last["content"]) if last["role"] == "user" else None
     if not turns or turns[-1]["content"] or (earlier and turns[0]["role"] == "system"):
@@ -52,8 +52,8 @@ class ScoredText:
         self._render, self._specials = chat.render, tuple(chat.special_ids)
 
     def of(self, prompt: str | Messages, replies: Messages, arguments: Mapping[str, Any]) -> str:
-        """`arguments` are the row's `tools` and the like. A template loses neither those nor a system message: what
-        it has no place for goes into the first turn."""
+        """Returns the text that a reward model scores. `arguments` are the row's `tools` and the like.
+        A template loses neither those nor a system message: what it has no place for goes into the first turn."""
         if isinstance(prompt, str) and prompt.startswith(self._specials):  # it is templated already
             return prompt + "".join(turn["content"] for turn in replies) + self._closing
         if turns := turns_of_prompt(prompt):  # the space after `Assistant:` is the transcript's
@@ -96,7 +96,7 @@ class ScoredText:
 
 
 def text_of_turn(turn: Mapping[str, Any]) -> str:
-    """Its content, and then each of its tool calls as JSON."""
+    """Returns a turn's content, and then each of its tool calls as JSON."""
     calls = (json.dumps(call.get("function", call), ensure_ascii=False) for call in turn.get("tool_calls") or ())
     return "\n".join(filter(None, [turn["content"], *calls]))
 

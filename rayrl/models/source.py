@@ -55,7 +55,7 @@ class ModelSource:
         return ModelSource(self.base, None, self.hub_kwargs)
 
     def holding(self, file: str) -> tuple[str, dict[str, Any]]:
-        """Where to load that from, and with what arguments: an adapter's own comes before its base's."""
+        """Returns where to load a file from, and with what arguments: an adapter's own comes before its base's."""
         if self.adapter and Path(self.adapter, file).is_file():
             return self.adapter, self.hub_kwargs | {"revision": None}
         return self.base, self.hub_kwargs
@@ -72,7 +72,7 @@ def resolve_model(model: ModelConfig) -> ModelSource:
 
 
 def locate_model(model: ModelConfig, option: str = "model.name") -> ModelSource:
-    """The same for an adapter of any kind. Errors name `option`."""
+    """Finds a model as `resolve_model` does, but allows an adapter of any kind. Errors name `option`."""
     revision = model.revision_of(model.name, model.revision)
     name, is_adapter = _locate(model.name, revision, option)
     if not is_adapter:
@@ -89,8 +89,8 @@ def locate_model(model: ModelConfig, option: str = "model.name") -> ModelSource:
 
 
 def use_plain_outputs(model: Any) -> None:
-    """Turns off the extra outputs that a loaded model's config asks for. They cost memory, and a router's auxiliary
-    loss fails on the masks of a padded or packed batch."""
+    """Turns off the extra outputs that a loaded model's config asks for.
+    They cost memory, and a router's auxiliary loss fails on the masks of a padded or packed batch."""
     for module in model.modules():
         for key, value in _PLAIN_OUTPUTS.items():
             if getattr(getattr(module, "config", None), key, value) != value:
@@ -109,7 +109,7 @@ def load_tokenizer(model: ModelConfig) -> "PreTrainedTokenizerBase":
 
 
 def load_model_config(model: ModelConfig) -> Any:
-    """The transformers config of the full weights."""
+    """Loads the transformers config of the full weights."""
     from transformers import AutoConfig
 
     source = resolve_model(model)
@@ -120,7 +120,7 @@ def load_model_config(model: ModelConfig) -> Any:
 
 
 def declared_stop_ids(model: ModelConfig) -> list[int]:
-    """The EOS ids in an adapter's generation config, else in its base's, else in the model's config."""
+    """Returns the EOS ids in an adapter's generation config, else in its base's, else in the model's config."""
     from transformers import GenerationConfig
 
     location, hub_kwargs = resolve_model(model).holding("generation_config.json")
@@ -132,7 +132,7 @@ def declared_stop_ids(model: ModelConfig) -> list[int]:
 
 
 def model_file(source: ModelSource, name: str) -> str | None:
-    """The path of a file that a model may lack."""
+    """Returns the path of a model's file; None if it has none of that name."""
     from transformers.utils import cached_file
 
     location, hub_kwargs = source.holding(name)
@@ -141,7 +141,7 @@ def model_file(source: ModelSource, name: str) -> str | None:
 
 
 def weight_files(source: ModelSource) -> list[str]:
-    """The paths of the files that transformers loads the full weights from."""
+    """Returns the paths of the files that transformers loads the full weights from."""
     base = source.without_adapter
     for name in ("model.safetensors", "pytorch_model.bin"):
         if file := model_file(base, name):
@@ -153,14 +153,15 @@ def weight_files(source: ModelSource) -> list[str]:
 
 
 def hub_commit(repo: str, revision: str | None, file: str) -> str:
-    """The commit that `revision` is now, or was when `file` was cached if the Hub is out of reach."""
+    """Returns the commit that `revision` is now, or was when `file` was cached if the Hub is out of reach."""
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download(repo, file, revision=revision)).parent.name
 
 
 def pad_id_of(tokenizer: Any) -> int | None:
-    """For a reward model's config: transformers reads a text's score at its last token that is not this one."""
+    """Returns the pad id for a reward model's config.
+    transformers reads a text's score at its last token that is not this one."""
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
@@ -181,7 +182,7 @@ def _why_not_plain(folder: Path) -> str | None:
 
 
 def _locate(name: str, revision: str | None, origin: str) -> tuple[str, bool]:
-    """The hub id or folder of `name`, and whether it is an adapter. An adapter on the hub is downloaded."""
+    """Returns the hub id or folder of `name`, and whether it is an adapter. An adapter on the hub is downloaded."""
     if not name:
         raise UserError(f"{origin} is not set. Give a hub id or a folder.")
     folder = Path(name).expanduser()

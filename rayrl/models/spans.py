@@ -30,11 +30,12 @@ _TRAILS = ("</tool_response>", "/nothink", "/no_think", "/think")
 class _Written(NamedTuple):
     text: str
     spans: dict[int, Spans]  # by trained turn
-    losses: dict[int, str]  # by trained turn, what the template has left out of it
+    omissions: dict[int, str]  # by trained turn, what the template has left out of it
 
 
 class TemplatedConversation:
-    """Each tool call has a `function`. Raises Unusable where something would be lost on the way to the model."""
+    """Applies the chat template to a conversation, and finds its trained spans.
+    Each tool call must have a `function`. Raises Unusable where something would be lost on the way to the model."""
 
     def __init__(self, chat: Chat, messages: Messages, arguments: Mapping[str, Any]) -> None:
         self._chat, self._messages, self._arguments = chat, messages, arguments
@@ -50,7 +51,7 @@ class TemplatedConversation:
         return text
 
     def sequences(self, trained: Sequence[bool]) -> list[tuple[str, Spans]]:
-        """Texts that end with a trained turn, shortest first, each with the spans that are trained in it.
+        """Returns texts that end with a trained turn, shortest first, each with the spans that are trained in it.
 
         Mostly there is one. A turn is trained where it is the last if the template abridges it, or what leads to it,
         once others follow, as Qwen3 drops reasoning. So each turn follows what the model would have read before it.
@@ -58,8 +59,8 @@ class TemplatedConversation:
         found, count = [], len(self._messages)
         while count:
             part, last = TemplatedConversation(self._chat, self._messages[:count], self._arguments), count - 1
-            text, spans, losses = part._whole(trained)
-            lost = max(losses, default=-1)
+            text, spans, omissions = part._whole(trained)
+            lost = max(omissions, default=-1)
             later = (i for i in reversed(spans) if i > lost)
             count = next((i for i in later if part._reads_more(i, text[: spans[i][0][0]])), lost) + 1
             if count > last:
@@ -78,7 +79,7 @@ class TemplatedConversation:
             raise Unusable(f"the chat template leaves out {what}, so the model would not see it ({_OTHER_TEMPLATE})")
 
     def _reads_more(self, i: int, context: str) -> bool:
-        """Whether the prompt for turn `i` has reasoning that `context`, the text before it, has lost."""
+        """Tells whether the prompt for turn `i` has reasoning that `context`, the text before it, has lost."""
         if not i or self._messages[i - 1]["role"] == "assistant":
             return False
         markup, end = self._chat.markup, self._chat.markup.tags.end
@@ -92,17 +93,17 @@ class TemplatedConversation:
         return held < len(reasonings) and held < count(self._render(self._messages[:i], is_open=True))
 
     def _after_own_prompt(self, text: str, spans: Spans) -> tuple[str, Spans]:
-        """The last turn and its spans, after the turns before it as a prompt has them."""
+        """Returns the text and spans of the last turn, with the turns before it rendered as a prompt."""
         *_, (run, start, _, opening) = self._gaps(self._render(self._messages))
         context = self._render(self._messages[: run[0]], is_open=True).removesuffix(opening)
         shift = len(context) - start
         return context + text[start : spans[-1][1]], [(a + shift, b + shift) for a, b in spans]
 
     def _whole(self, trained: Sequence[bool]) -> _Written:
-        """With nothing lost from the last turn."""
+        """Renders the conversation so that nothing is lost from its last turn, or raises Unusable."""
         last, markup = len(self._messages) - 1, self._chat.markup
         written = self._written(trained)
-        if written.losses.get(last) == _REASONING and not markup.has_channels:
+        if written.omissions.get(last) == _REASONING and not markup.has_channels:
             # Some templates cut it from every reply, though the model writes it. They do not get to see its tags.
             stand_ins = {ord(tag[0]): 0xF8F0 + i for i, tag in enumerate(markup.tags)}
             turn = self._messages[last]
@@ -113,10 +114,10 @@ class TemplatedConversation:
             rest = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
             self._messages = [*self._messages[:last], rest | {"content": content}]
             written = self._written(trained)
-        if last in written.losses:
-            hint = "turn thinking on in data.chat_template_kwargs, or " * (written.losses[last] == _REASONING)
+        if last in written.omissions:
+            hint = "turn thinking on in data.chat_template_kwargs, or " * (written.omissions[last] == _REASONING)
             raise Unusable(
-                f"the chat template leaves out {written.losses[last]}, so that would not be trained on "
+                f"the chat template leaves out {written.omissions[last]}, so that would not be trained on "
                 f"({hint}{_OTHER_TEMPLATE})"
             )
         return written
@@ -128,7 +129,7 @@ class TemplatedConversation:
         self._check_context(text, [message for message, flag in zip(messages, trained, strict=False) if not flag])
         marked, header = chat.generation_spans(messages, self._arguments), chat.ends.own_header
         spans: dict[int, Spans] = {}
-        losses: dict[int, str] = {}
+        omissions: dict[int, str] = {}
         for run, start, limit, opening in self._gaps(text):
             if not any(trained[i] for i in run):
                 continue
@@ -143,17 +144,17 @@ class TemplatedConversation:
                 own = [(start, end)] if marked is None else _marked_part(marked, floor, end, ceiling, text)
                 if trained[i] and own:
                     spans[i], learnt = own, "".join(text[a:b] for a, b in own)
-                    if loss := self._loss([messages[j] for j in part], text[floor : own[-1][1]], learnt):
-                        losses[i] = loss
+                    if omission := self._dropped([messages[j] for j in part], text[floor : own[-1][1]], learnt):
+                        omissions[i] = omission
                 floor, start = end, end + common_start(text[end : end + len(header)], header)
-        return _Written(text, spans, losses)
+        return _Written(text, spans, omissions)
 
     def _render(self, messages: Messages, is_open: bool = False) -> str:
         text = self._chat.render(messages, self._arguments, is_open)
         return text.translate(self._shown) if self._shown else text
 
     def _gaps(self, text: str) -> Iterator[tuple[list[int], int, int, str]]:
-        """Each run of assistant turns, the characters between its neighbours' texts, and what a prompt has there."""
+        """Yields each run of assistant turns, the span between its neighbours' texts, and what a prompt has there."""
         messages = self._messages
         runs = [list(run) for _, run in groupby(range(len(messages)), lambda i: messages[i]["role"] == "assistant")]
         # Templates move and rewrite the first system message, so it is a landmark only where there is no other.
@@ -193,7 +194,7 @@ class TemplatedConversation:
             yield run, start, limit, openings[kind]
 
     def _parts_of(self, run: list[int], gap: str, trained: Sequence[bool]) -> list[list[int]]:
-        """Each of the assistant's turns in a row by itself, unless the template joins them into one."""
+        """Splits a run of assistant turns into single turns, unless the template joins them into one."""
         ends, last = self._chat.ends, len(self._messages) - 1
         closers = {getattr(ends.of(self._messages[i]), "last" if i == last else "middle") for i in run}
         if len(run) == 1 or sum(map(gap.count, closers - {""})) >= len(run):
@@ -203,14 +204,15 @@ class TemplatedConversation:
         return [run]
 
     def _header_length(self, gap: str, opening: str) -> int:
-        """What the model is given, and does not write: the end of the turn before, and the start of its own."""
+        """Measures what the model is given and does not write: the end of the turn before, and the start of its own."""
         if (shared := common_start(gap, opening)) == len(opening):
             return shared
         header = self._chat.ends.header
         return max(shared, len(header) if gap.startswith(header) else 0)
 
     def _end_of_turn(self, text: str, i: int, start: int, limit: int | None, run: list[int]) -> tuple[str, int]:
-        """The text, with a token to end the last turn if the template writes none, and where turn `i` ends in it."""
+        """Returns the text, with a token to end the last turn if the template writes none,
+        and where turn `i` ends in it."""
         ending, is_last = self._chat.ends.of(self._messages[i]), i == len(self._messages) - 1
         closer = ending.last if is_last else ending.middle
         if closer and (at := (text.rfind if i == run[-1] else text.find)(closer, start, limit)) >= 0:
@@ -227,9 +229,9 @@ class TemplatedConversation:
             return text, (limit or len(text)) - len(ending.between) + len(written)
         raise Unusable("the chat template does not mark where an assistant's turn ends")
 
-    def _loss(self, turns: Messages, written: str, learnt: str) -> str | None:
-        """What is missing from some turns. `written` is all that the template made of them, and `learnt` the part of
-        it that is trained."""
+    def _dropped(self, turns: Messages, written: str, learnt: str) -> str | None:
+        """Names what the template has dropped from some turns, if anything.
+        `written` is all that the template made of them, and `learnt` the part of it that is trained."""
         markup, letters = self._chat.markup, self._letters(written)
         calls = [self._words_of(call) for turn in turns for call in turn.get("tool_calls") or ()]
         needed = Counter(word for name, *keys in calls for word in keys or [name])
@@ -260,7 +262,7 @@ class TemplatedConversation:
         return not self._chat.markup.has_channels and start in head and end in head[: head.rindex(start)]
 
     def _check_tools(self) -> None:
-        """A row may describe its tools in a message as well, and then needs no template for them."""
+        """Raises Unusable if the template leaves out the tools, unless the row describes them in a message as well."""
         if not self._arguments.get("tools") or self._chat.ends.names_tools:
             return
         said = "".join(m["content"] for m in self._messages if m["role"] in ("system", "developer", "user"))
@@ -269,7 +271,8 @@ class TemplatedConversation:
             raise Unusable(f"the chat template leaves out `tools`, so the model would not see them ({_OTHER_TEMPLATE})")
 
     def _check_context(self, text: str, context: Messages) -> None:
-        """What a template drops of earlier reasoning, or beside earlier calls, a served model does not read either."""
+        """Raises Unusable if the template leaves out an untrained turn.
+        What a template drops of earlier reasoning, or beside earlier calls, a served model does not read either."""
         self.check_turns()
         replies = [message for message in context if message["role"] == "assistant"]
         letters, at = self._letters(text.replace("\\n", "\n")) if replies else "", 0
@@ -284,13 +287,14 @@ class TemplatedConversation:
                 at = found + len(part)
 
     def _words_of(self, call: Mapping[str, Any]) -> list[str]:
-        """The letters of the function's name, and of its arguments' names."""
+        """Returns the letters of the function's name, and of its arguments' names."""
         arguments = call_arguments(call["function"])
         keys = [key for key in map(str, arguments) if key.isascii()] if isinstance(arguments, Mapping) else []
         return [self._letters(str(word)) for word in (call["function"].get("name") or "", *keys)]
 
     def _letters(self, text: str) -> str:
-        """Templates trim and re-wrap text, and may write its reasoning tags in their own way."""
+        """Keeps only a text's letters and digits, for comparing.
+        Templates trim and re-wrap text, and may write its reasoning tags in their own way."""
         return re.sub(r"\W+", "", self._chat.markup.any_tag.sub("", text))
 
     def _roles_left_out(self) -> list[str]:
@@ -306,7 +310,8 @@ class TemplatedConversation:
 
 
 def _marked_part(marked: Spans, floor: int, end: int, ceiling: int, text: str) -> Spans:
-    """The template's own spans in a turn. The token that ends the turn joins them, if it is all that they omit."""
+    """Returns the template's own `{% generation %}` spans in a turn.
+    The token that ends the turn joins them, if it is all that they omit."""
     index = bisect_right(marked, floor, key=lambda span: span[1])
     own: Spans = []
     while index < len(marked) and marked[index][0] < end:

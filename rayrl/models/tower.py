@@ -18,7 +18,7 @@ class Encoded(NamedTuple):
 
 
 def encode(model: Any, vision: Vision, images: Sequence[Image], device: torch.device, **options: Any) -> list[Encoded]:
-    """In one call of the tower. `options` are the image processor's."""
+    """Encodes images in one call of the tower. `options` are the image processor's."""
     inputs = {name: values.to(device) for name, values in vision.pixels(images, **options).items()}
     output = model.base_model.get_image_features(**inputs, return_dict=True)
     levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
@@ -28,7 +28,7 @@ def encode(model: Any, vision: Vision, images: Sequence[Image], device: torch.de
 
 
 def as_argument(model: Any, features: Tensor) -> dict[str, Any]:
-    """With which the model fills the image tokens of its input, in order."""
+    """Returns the model's keyword argument that fills the image tokens of its input with these features, in order."""
     first, *deeper = features.unbind(1)
     is_split = has_grid(model)  # Qwen takes a tensor for each image, and joins them
     output = SimpleNamespace(pooler_output=[first] if is_split else first, deepstack_features=[[x] for x in deeper])

@@ -25,13 +25,13 @@ RESULT = {"role": "tool", "name": "tool", "tool_call_id": CALL_ID, "content": MA
 
 
 def calling(arguments: Any, count: int = 1) -> Messages:
-    """A conversation that ends with calls of TOOL."""
+    """Returns a conversation that ends with calls of TOOL."""
     call = {"id": CALL_ID, "type": "function", "function": {"name": "tool", "arguments": arguments}}
     return [ASKING, {"role": "assistant", "content": "", "tool_calls": [call] * count}]
 
 
 def common_start(text: str, other: str) -> int:
-    """The length of the common start, in whole words and tags: <think> and <tool_call> share nothing."""
+    """Returns the length of the common prefix, in whole words and tags: <think> and <tool_call> share nothing."""
     if text.startswith(other):
         return len(other)
     pairs = zip(_UNIT.finditer(text), _UNIT.finditer(other), strict=False)
@@ -49,7 +49,8 @@ class Ending:
 
 
 class TurnEnds:
-    """`render` takes messages and tools, and gives "" for what the template refuses."""
+    """Holds how a template ends replies and tool calls.
+    `render` takes messages and tools, and gives "" for what the template refuses."""
 
     def __init__(self, render: Callable[[Messages, Any], str], specials: Sequence[str], eos: str | None) -> None:
         self._specials = set(specials)
@@ -98,7 +99,7 @@ class TurnEnds:
         return Ending(middle, last or middle, between, tail)
 
     def _compare(self, between: str, tail: str) -> tuple[list[str], str, str]:
-        """The special tokens in the common start of the two, and the first that each has after it."""
+        """Returns the special tokens in the common prefix of the two, and the first that each has after it."""
         both = self._pieces(between), self._pieces(tail)
         common = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*both, strict=False))]
         middle, last = (next((p for p in pieces[len(common) :] if p in self._specials), "") for pieces in both)

@@ -34,7 +34,8 @@ def has_tower(model_config: Any) -> bool:
 
 
 class Vision:
-    """The processor is loaded for the first image, so text alone needs none."""
+    """Turns images into a model's tokens and pixel values.
+    The processor is loaded for the first image, so text alone needs none."""
 
     def __init__(self, model: ModelConfig, data: DataConfig, model_config: Any) -> None:
         self._model, self._source, self.options = model, resolve_model(model), data.image_processor_kwargs
@@ -45,7 +46,7 @@ class Vision:
 
     @classmethod
     def of(cls, model: ModelConfig, data: DataConfig, *, even_if_refused: bool = False) -> "Vision | None":
-        """None unless the model is to see images."""
+        """Returns the model's `Vision`; None unless the model is to see images."""
         if model.vision_tower == "off" or not has_tower(model_config := load_model_config(model)):
             return None
         return cls(model, data, model_config) if even_if_refused or model_config.model_type in FAMILIES else None
@@ -81,18 +82,20 @@ class Vision:
 
     @cached_property
     def chat_template(self) -> str | None:
-        """Older models keep it for the processor alone, and their tokenizer's may know nothing of images."""
+        """Returns the processor's chat template.
+        Older models keep it for the processor alone, and their tokenizer's may know nothing of images."""
         has_own = self._source.holding("chat_template.jinja")[0] == self._source.adapter
         file = None if has_own else model_file(self._source, "chat_template.json")
         return json.loads(Path(file).read_bytes())["chat_template"] if file else None
 
     def pixels(self, images: Sequence[Image], **options: Any) -> dict[str, Any]:
-        """The tower's arguments."""
+        """Preprocesses images into the tower's arguments."""
         pixels = list(map(pixels_of, images))
         return dict(self.processor.image_processor([pixels], return_tensors="pt", **options))
 
     def expansion(self, image: Image) -> list[int]:
-        """Raises UserError for a shape that the processor refuses."""
+        """Returns the tokens that one image's placeholder becomes.
+        Raises UserError for a size that the processor refuses."""
         processor = self.processor
         try:
             layout = processor.image_processor.get_number_of_image_patches(image.height, image.width, {})
@@ -109,7 +112,8 @@ class Vision:
         return self.expansion(image).count(self.token_id)
 
     def expand(self, token_ids: Sequence[int], images: Sequence[Image]) -> tuple[list[int], list[int]]:
-        """And how many tokens each has become. Raises Unusable."""
+        """Expands each image's placeholder.
+        Returns the ids, and how many tokens each given id has become. Raises Unusable."""
         if (count := list(token_ids).count(self.token_id)) > len(images):
             raise Unusable("its text holds the model's image token, with no image for it")
         if count < len(images):
@@ -119,7 +123,7 @@ class Vision:
         return [id for part in parts for id in part], list(map(len, parts))
 
     def collapse(self, token_ids: Sequence[int], images: Sequence[Image]) -> list[int]:
-        """What `expand` was given."""
+        """Undoes `expand`."""
         ids, at = list(token_ids), 0
         for expansion in map(self.expansion, images):
             at = ids.index(self.token_id, at) - expansion.index(self.token_id)
@@ -129,8 +133,8 @@ class Vision:
 
 
 class ImageIds:
-    """All images have the same tokens. So that sequences can be compared, this gives each image an id of its own,
-    below 0, and writes that into its slots."""
+    """Gives each image an id of its own, below 0, and writes that into its slots.
+    All images have the same tokens, so sequences could not be compared otherwise."""
 
     def __init__(self, vision: Vision) -> None:
         self.vision = vision

@@ -47,7 +47,7 @@ class Advisor:
         self._given = set(given)
 
     def observe(self, step: int, metrics: Metrics) -> dict[str, str]:
-        """Return the advice that this step calls for and that has not been given yet, by name."""
+        """Returns the advice that this step calls for and that has not been given yet, by name."""
         self.remember(step, metrics)
         if len(self._recent) < WINDOW:
             return {}
@@ -66,7 +66,7 @@ class Advisor:
                     self._first[name].append(finite[name])
 
     def _troubles(self) -> Iterator[tuple[str, dict[str, object]]]:
-        """Yield each trouble's name with the values for its text. An absent metric is NaN, and passes no limit."""
+        """Yields each trouble's name with the values for its text. An absent metric is NaN, and passes no limit."""
         for verdict, limit in (("all_wrong", 0.8), ("all_right", 0.8), ("failed", 0.2)):
             is_wasted = verdict == "failed" or ALGORITHMS[self._config.algo].scores == "compared"
             if is_wasted and (share := self._share(f"sampling/groups_{verdict}", "sampling/groups_generated")) >= limit:

@@ -14,7 +14,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey."""
+    """Spells out the characters that a terminal would obey."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -31,7 +31,7 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def console_logging() -> Iterator[None]:
-    """Print rayrl's messages to stderr as plain lines, within the block. Blocks may nest."""
+    """Prints rayrl's messages to stderr as plain lines, within the block. Blocks may nest."""
     if any(isinstance(handler, _Handler) for handler in logger.handlers):
         yield
         return

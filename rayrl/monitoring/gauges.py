@@ -17,7 +17,7 @@ _NAMED = re.compile(r"(?P<family>reward/by_\w+|eval/by_function)/(?P<name>.+)|ev
 
 
 def gauge_of(metric: str) -> tuple[str, dict[str, str]]:
-    """The gauge that carries a metric, and its labels besides `run`. Ray puts `ray_` before the name."""
+    """Returns the gauge that carries a metric, and its labels besides `run`. Ray puts `ray_` before the name."""
     labels = {}
     metric = re.sub(r"^eval/(.+)/by_function/", r"eval/by_function/\1/", metric)
     if match := _NAMED.fullmatch(metric):
@@ -28,8 +28,8 @@ def gauge_of(metric: str) -> tuple[str, dict[str, str]]:
 
 @contextmanager
 def ray_gauges(run_name: str) -> Iterator[Callable[[int, Metrics], None]]:
-    """Yield a function that exports one step. Ray drops a gauge soon after it was last set, and a step may take
-    minutes, so a thread keeps setting them."""
+    """Yields a function that exports one step.
+    Ray drops a gauge soon after it was last set, and a step may take minutes, so a thread keeps setting them."""
     latest: Metrics = {}
     closed = threading.Event()
 

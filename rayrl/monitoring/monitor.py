@@ -29,7 +29,8 @@ def check_callbacks(callbacks: Sequence[Callback]) -> None:
 
 
 class Monitor:
-    """Use it in a `with` block. Advice on idle actors needs a `config` whose `cluster.colocate` has been decided."""
+    """Passes each step's metrics to the logs, the display, dashboards and callbacks.
+    Use it in a `with` block. Advice on idle actors needs a `config` whose `cluster.colocate` has been decided."""
 
     def __init__(self, config: Config, run: RunFolder, callbacks: Sequence[Callback] = ()) -> None:
         self._config = config
@@ -54,7 +55,7 @@ class Monitor:
         self._cleanup.__exit__(*exception)  # W&B marks the run as failed if there is one
 
     def step(self, step: int, metrics: Metrics) -> bool:
-        """Record and show one step. True means that a callback asks to stop."""
+        """Records and shows one step. True means that a callback asks to stop."""
         self._run.logs.write_metrics(step, metrics)
         self._display.show(step, metrics)
         for name, text in self._advisor.observe(step, metrics).items():
@@ -65,7 +66,7 @@ class Monitor:
         return self._call_back(step, metrics, ("on_step", "on_evaluation") if "time/eval" in metrics else ("on_step",))
 
     def amend(self, step: int, metrics: Metrics) -> None:
-        """Add an evaluation to the last step, which did not know that the run would end there."""
+        """Adds an evaluation to the last step, which did not know that the run would end there."""
         self._add(step, metrics)
         self._display.show_evaluation(step, metrics)
         self._call_back(step, metrics, ("on_evaluation",))
@@ -75,7 +76,7 @@ class Monitor:
             _call(listener, step, folder)
 
     def _call_back(self, step: int, metrics: Metrics, events: Sequence[str]) -> bool:
-        """Each listener gets a copy of the metrics, and the numbers that it adds under new names are logged."""
+        """Calls the listeners, each with a copy of the metrics, and logs the numbers that they add under new names."""
         wishes, added = [], {}
         for listener in (listener for event in events for listener in self._listeners(event)):
             wishes.append(_call(listener, step, own := dict(metrics)))  # every callback sees the last step

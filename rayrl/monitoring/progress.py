@@ -28,7 +28,8 @@ _LINE_FIELDS = {
 
 
 def describe_score(metrics: Metrics, as_percentage: bool | None = None) -> str:
-    """`eval/accuracy` is a mean score, which is an accuracy only for one reward between 0 and 1."""
+    """Formats an evaluation's score.
+    `eval/accuracy` is a mean score, which is an accuracy only for one reward between 0 and 1."""
     value, unscored = metrics["eval/accuracy"], metrics.get("eval/num_unscored")
     text = f"{value:.1%}" if (is_percentage(metrics) if as_percentage is None else as_percentage) else f"{value:.3f}"
     return text + (f" ({unscored:,.0f} unscored)" if unscored else "")
@@ -47,7 +48,7 @@ def format_duration(seconds: float) -> str:
 
 
 class ProgressDisplay:
-    """Use it within `with display.bar`."""
+    """Shows each step as a bar or a line. Use it within `with display.bar`."""
 
     def __init__(self, max_steps: int | None, every: int) -> None:
         self._max_steps = max_steps

@@ -11,7 +11,7 @@ from rayrl.runs import RunFolder
 
 @contextmanager
 def wandb_logging(project: str, run: RunFolder) -> Iterator[Callable[[int, Metrics], None]]:
-    """Yield a function that logs one step. A resumed run continues the same W&B run."""
+    """Yields a function that logs one step. A resumed run continues the same W&B run."""
     import wandb
 
     id_file = run.path / "wandb-id"

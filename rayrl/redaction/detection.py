@@ -76,7 +76,7 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
 
 
 def secrets_of_option(path: tuple[Any, ...], value: Any) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is a guess."""
+    """Yields the secrets in an option's value, each with whether it is a guess."""
     if is_secret_option(path, value):
         yield str(value), not _is_named_secret(path, value) or _is_label(path[-1], str(value))
     if isinstance(value, str):
@@ -94,7 +94,8 @@ def values_of(text: str, found: Iterable[Found]) -> Iterator[tuple[str, bool]]:
 
 
 def is_secret_option(path: tuple[Any, ...], value: Any) -> bool:
-    """Below `kwargs`, where users pass what they like to their own code, a random value needs no telling name."""
+    """Tells whether an option's whole value is a secret.
+    Below `kwargs`, where users pass what they like to their own code, a random value needs no telling name."""
     if not path or not isinstance(value, str | int) or isinstance(value, bool):  # `hf_token: true` says where to look
         return False
     is_free = _is_free(path) and isinstance(value, str) and not _ORDINARY_NAME.search(snake(path[-1]))
@@ -142,14 +143,15 @@ def is_likely(name: str) -> bool:
 
 
 def is_keylike(value: str, joints: str = "_./-") -> bool:
-    """Not a path, a special token, a phrase, or a name made of words with `joints` between them."""
+    """Tells whether a value could be a key: it is no path, special token,
+    phrase, or name made of words with `joints` between them."""
     if not re.fullmatch(r"[\w+/=.~:%!@#$^&*,-]{8,}", value, re.ASCII) or _PATH.fullmatch(value):
         return False
     return not all(map(_WORD.fullmatch, re.split(f"[:,@#={joints}]", value)))
 
 
 def is_random(value: str) -> bool:
-    """A UUID, or one word with a long stretch in which letters and digits alternate."""
+    """Tells whether a value is a UUID, or one word with a long stretch in which letters and digits alternate."""
     if _UUID.fullmatch(value):
         return True
     if len(value) < 20 or "://" in value or not is_keylike(value):
@@ -158,7 +160,7 @@ def is_random(value: str) -> bool:
 
 
 def _is_label(name: object, value: str) -> bool:
-    """Whether it may as well name a record: `key="PROJ-1234"`, `Key="2024/INV-0012.pdf"`, `?code=SAVE20NOW`."""
+    """Tells whether a value may just name a record: `key="PROJ-1234"`, `Key="2024/INV-0012.pdf"`, `?code=SAVE20NOW`."""
     name = snake(name)
     if SECRET_NAME.search(name) or not re.search(r"(^|_)(keys?|code|signature)$", name) or is_random(value):
         return False
@@ -166,7 +168,7 @@ def _is_label(name: object, value: str) -> bool:
 
 
 def _is_login(encoded: str) -> bool:
-    """Whether it is a user and a password as HTTP writes them after "Basic", and not the next word of a sentence."""
+    """Tells whether a word after "Basic" is a user and a password as HTTP writes them, and not part of a sentence."""
     if not re.fullmatch(r"([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?", encoded):
         return False
     return bool(re.fullmatch(rb"[ -9;-~]*:[ -~]*", base64.b64decode(encoded)))
@@ -177,7 +179,7 @@ def snake(name: object) -> str:
 
 
 def _parameters(text: str) -> Iterator[tuple[str, str, Span]]:
-    """Of each URL: the name, the value and where that is."""
+    """Yields the name, value and span of each parameter of each URL."""
     for url in URL.finditer(text):
         for match in _PARAMETER.finditer(text, *url.span()):
             yield snake(match[1]), match[2], match.span(2)
@@ -193,7 +195,8 @@ def _is_secret_parameter(name: str, value: str) -> bool:
 
 
 def _passwords(text: str) -> Iterator[Span]:
-    """Of URLs' logins. One that has no password is a token, unless it is a plain user name."""
+    """Yields the spans of passwords in URLs' logins.
+    A login that has no password is a token, unless it is a plain user name."""
     for login in LOGIN.finditer(text):
         user, _, password = login[1].partition(":")
         if user and (is_random(user) or (not password and is_keylike(user, "_."))):
@@ -226,7 +229,7 @@ def in_message(text: str) -> Iterator[Found]:
 
 
 def in_settings(text: str) -> Iterator[Found]:
-    """In a connection string, a header, a command line or JSON."""
+    """Finds the secrets in a connection string, a header, a command line or JSON."""
     yield from in_message(text)
     for match in _SETTING.finditer(text):
         name, value = match[1] or match[2], match[3]
@@ -236,7 +239,8 @@ def in_settings(text: str) -> Iterator[Found]:
 
 
 def in_data(text: str) -> Iterator[Span]:
-    """Only what an example in a manual, or a token that the task hands to the model, would not look like."""
+    """Finds the secrets in data, sparing what looks like an example in a manual,
+    or a token that the task hands to the model."""
     yield from (match.span() for match in _VENDORS_KEY.finditer(text) if len(set(match[0])) > 10)
     yield from ((start, end) for start, end in _passwords(text) if is_random(text[start:end]))
     for name, value, span in _parameters(text):

@@ -1,4 +1,4 @@
-"""The variables that workers run without."""
+"""Decides which environment variables are withheld from workers."""
 
 import os
 import re
@@ -17,11 +17,12 @@ _RUNS_OWN = re.compile(
 
 
 def worker_environment(passed: Collection[str]) -> dict[str, str]:
-    """For a process that runs users' code: without the run's own secrets, but for those that are `passed` on."""
+    """Returns the environment for a process that runs users' code:
+    without the run's own secrets, but for those that are `passed` on."""
     return {name: value for name, value in os.environ.items() if name in passed or not _RUNS_OWN.fullmatch(name)}
 
 
 def tell_withheld(code: str, option: str, passed: Collection[str]) -> None:
-    """Ray's variables go unmentioned: a job always has some."""
+    """Tells the user which variables their code runs without. Ray's variables go unmentioned: a job always has some."""
     if names := [name for name in os.environ.keys() - worker_environment(passed) if not name.startswith("RAY_")]:
         notices.WITHHELD(code=code, names=", ".join(sorted(names)), option=option)

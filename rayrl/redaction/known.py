@@ -37,7 +37,8 @@ class Known:
 
     @contextmanager
     def for_a_run(self) -> Iterator[None]:
-        """A run's secrets are forgotten only as the next begins, since its error is yet to be printed."""
+        """Scopes secrets to one run.
+        They are forgotten only as the next begins, since the run's error is yet to be printed."""
         self.values = {value: is_guess for value, is_guess in self.values.items() if value not in self._stale}
         self._spell_out()
         self._num_runs += 1
@@ -60,7 +61,7 @@ KNOWN = Known()
 
 
 def learn(options: Mapping[str, Any] | None = None) -> None:
-    """From now on this process masks the secrets of these options, and of its environment as it is now."""
+    """Makes this process mask the secrets of these options, and of its environment as it is now."""
     found: list[tuple[str, bool]] = []
     for path, value in detection.leaves(options or {}):
         name = detection.snake(path[-1])
@@ -74,19 +75,20 @@ def learn(options: Mapping[str, Any] | None = None) -> None:
 
 
 def learn_source(source: str) -> None:
-    """Importing users' code may also have added to the environment."""
+    """Learns the secrets in users' source, and any that importing it has added to the environment."""
     KNOWN.add(detection.values_of(source, detection.in_message(source)))
     learn()
 
 
 def remember(secret: str) -> None:
-    """For as long as this process lives."""
+    """Masks a secret for as long as this process lives."""
     KNOWN.lasting.add(secret)
     KNOWN.add([(secret, False)])
 
 
 class WithSecrets:
-    """It unpickles as `value`, and the process that unpickles it learns the secrets that this one knows."""
+    """Carries this process's secrets along with a value.
+    It unpickles as `value`, and the process that unpickles it learns them."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -104,7 +106,7 @@ def _arrive(value: Any, known: dict[str, bool], variables: set[str]) -> Any:
 
 
 def _parts(secret: str, is_guess: bool) -> Iterator[tuple[str, bool]]:
-    """A line is masked by itself, a header's value without its scheme, and each key of a list."""
+    """Yields the parts of a secret to mask: each line, a header's value without its scheme, and each key of a list."""
     lines = secret.strip().splitlines()
     for line in lines:
         line = re.sub(r"^(Bearer|Basic|Token) ", "", line.strip())

@@ -16,19 +16,19 @@ _once = notices.Once()
 
 
 def mask(text: str) -> str:
-    """For messages, tracebacks and logs."""
+    """Masks the secrets in a message, a traceback or a log."""
     return replaced(text, secret_spans(text), MASK)
 
 
 def mask_source(source: str) -> str:
-    """Also any literal that looks random."""
+    """Masks the secrets in source code, and any literal that looks random."""
     random = (match.span() for match in _QUOTED.finditer(source) if is_random(match[0]))
     found = (each.span for each in in_message(source))
     return replaced(source, [*occurrences(source, KNOWN.in_files), *found, *random], MASK)
 
 
 def mask_data(value: Any) -> Any:
-    """For prompts and completions, or rows of them, in which only a value that is known to be secret is one."""
+    """Masks prompts and completions, or rows of them. In those, only a value that is known to be secret counts."""
     return _each_text(value, lambda text: replaced(text, occurrences(text, KNOWN.in_files), MASK))
 
 
@@ -37,7 +37,7 @@ def secret_spans(text: str) -> list[Span]:
 
 
 def mask_cut_off(text: str) -> str:
-    """For a log's last line, which may end within a secret."""
+    """Masks a log's last line, which may end within a secret."""
     sizes = [size for form in KNOWN.in_messages for size in range(SHORTEST, len(form)) if text.endswith(form[:size])]
     return replaced(text, secret_spans(text) + [(len(text) - size, len(text)) for size in sizes], MASK)
 
@@ -61,13 +61,13 @@ class SecretScreen:
         ]
 
     def nested(self, value: Any) -> Any:
-        """For calls and tools' schemas too."""
+        """Masks every text within a value, such as a tool call or a tool's schema."""
         if isinstance(value, str):
             return self.text(value)
         return _each_text(value, self.text) if self._secrets_in(str(value)) else value
 
     def tokens(self, token_ids: list[int], tokenizer: Any) -> list[int]:
-        """For code that keeps its own tokens. Only those that spell a secret change."""
+        """Masks token ids, for code that keeps its own. Only those that spell a secret change."""
         ids, decode = list(token_ids), tokenizer.decode
 
         def replace_first(secret: str) -> None:
@@ -105,7 +105,7 @@ def occurrences(text: str, secrets: Iterable[str]) -> list[Span]:
 
 
 def replaced(text: str, spans: Iterable[Span], by: str) -> str:
-    """Spans that overlap become one."""
+    """Replaces each span of the text. Spans that overlap become one."""
     pieces, at = [], 0
     for start, end in sorted(spans):
         if start >= at:

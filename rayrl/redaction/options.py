@@ -19,7 +19,8 @@ _SIGNING = re.compile(  # parameters that are renewed with a URL's signature
 
 
 def without_secrets(value: Any, path: tuple[Any, ...] = ()) -> Any:
-    """Options as they are saved, with LEFT_OUT in each secret's place. `path` has the names that lead to `value`."""
+    """Returns options as they are saved, with LEFT_OUT in each secret's place.
+    `path` has the names that lead to `value`."""
     if isinstance(value, Mapping):
         return {name: without_secrets(item, (*path, name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -33,7 +34,8 @@ def without_secrets(value: Any, path: tuple[Any, ...] = ()) -> Any:
 
 
 def differ(old: Any, new: Any) -> bool:
-    """Whether two saved options, or sources, differ in more than secrets. Earlier versions left those out unmarked."""
+    """Tells whether two saved options, or sources, differ in more than secrets.
+    Earlier versions left those out unmarked."""
     if old == new or LEFT_OUT in (old, new):
         return False
     if isinstance(old, Mapping) and isinstance(new, Mapping):
@@ -76,7 +78,7 @@ def _was_left_out(name: object) -> bool:
 
 
 def _bare(text: str) -> str:
-    """Without logins, and without the parameters that hold a secret or are renewed with one."""
+    """Strips URLs of logins, and of the parameters that hold a secret or are renewed with one."""
 
     def without_parameters(url: re.Match[str]) -> str:
         address, _, query = url[0].partition("?")

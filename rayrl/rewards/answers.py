@@ -25,7 +25,7 @@ _OTHER_COLUMN = "Set data.answer_column to a column with the final answer alone,
 
 
 def math_answer(completion: str, answer: Any, *, truncated: bool = False) -> float:
-    r"""1.0 if the completion's final answer equals `answer` mathematically, else 0.0.
+    r"""Returns 1.0 if the completion's final answer equals `answer` mathematically, else 0.0.
 
     The final answer follows the reasoning. It is in `<answer>` tags or `\boxed{}`, or else after a marker such as
     `####`, `Answer:` or "the answer is", or else the last number, unless the completion was `truncated`. Giving several
@@ -48,7 +48,7 @@ def math_answer(completion: str, answer: Any, *, truncated: bool = False) -> flo
 
 
 def ground_truth_problem(answer: Any) -> str | None:
-    """Why `math_answer` cannot grade against this ground truth and what settles it, or None if it can."""
+    """Returns why `math_answer` cannot grade against this ground truth and what settles it, or None if it can."""
     if not isinstance(answer, list | tuple):
         return _problem_of_one(answer)
     if len(answer) > 1 and all(isinstance(each, Real) for each in answer):
@@ -79,7 +79,7 @@ def _problem_of_one(answer: Any) -> str | None:
 
 
 def _is_prose(truth: str) -> bool:
-    """Whether it is a sentence, which a completion would have to repeat word for word."""
+    """Tells whether a ground truth is a sentence, which a completion would have to repeat word for word."""
     if true_choice(truth):
         return False
     chinese = len(re.findall(r"[\u4e00-\u9fff]", truth))

@@ -1,4 +1,4 @@
-"""From each function's outcomes to a group's scores, rewards and verdict."""
+"""Combines each function's results into a group's scores, rewards and verdict."""
 
 import math
 from collections import Counter
@@ -25,17 +25,17 @@ class Totals(NamedTuple):
 
 
 def overlong_penalty(length: int, max_new_tokens: int, buffer: int) -> float:
-    """DAPO's soft penalty: 0 up to `buffer` tokens before the limit, then falling to -1 at the limit."""
+    """Returns DAPO's soft penalty: 0 up to `buffer` tokens before the limit, then falling to -1 at the limit."""
     return max(-1.0, min(0.0, (max_new_tokens - buffer - length) / buffer))
 
 
 def has_zero_variance(scores: Sequence[float]) -> bool:
-    """Equal but for float32 rounding, which standardising would blow up into advantages."""
+    """Tells whether scores are equal but for float32 rounding, which standardising would blow up into advantages."""
     return math.isclose(min(scores), max(scores), rel_tol=1e-6, abs_tol=1e-7)
 
 
 def limit_failure(completion: Completion, own_score: Result | None) -> Failure | None:
-    """The failure of an episode that reached a limit before its environment or agent gave a score."""
+    """Returns the failure of an episode that reached a limit before its environment or agent gave a score."""
     ending = completion.episode.ending if completion.episode else None
     has_none = own_score is None or (isinstance(own_score, Score) and own_score.value is None)
     if has_none and ending in ("max_turns", "max_tokens"):
@@ -44,13 +44,15 @@ def limit_failure(completion: Completion, own_score: Result | None) -> Failure |
 
 
 def is_policys_fault(completion: Completion, failures: Sequence[Failure]) -> bool:
-    """Unless it was an outage, or an episode that failed before the policy had written anything."""
+    """Tells whether the policy is to blame: not for an outage,
+    nor for an episode that failed before it had written anything."""
     has_written = completion.episode is None or bool(completion.episode.turn_lengths)
     return has_written and any(failure.kind != "outage" for failure in failures)
 
 
 def lowest(own: Totals, mates: Sequence[Totals]) -> Totals:
-    """For a failure that the policy caused: no better than any group mate, than 0, or than what it did earn."""
+    """Returns the totals for a failure that the policy caused: no better than any other completion of the group, than
+    0, or than what it did earn."""
     score = min(0.0, own.score, *(mate.score for mate in mates))
     reward = min(score + min(0.0, own.reward - own.score), *(mate.reward for mate in mates))
     judged = min(score + own.judged - own.score, *(mate.judged for mate in mates))
@@ -143,7 +145,8 @@ def combine(
 
 
 def without_need_of_scores(summary: GroupSummary, group: ScoredGroup) -> tuple[GroupSummary, ScoredGroup]:
-    """For distillation: every completion is trained on, but for a failed episode that has no score."""
+    """Keeps unscored completions, for distillation: every one is trained on,
+    but for a failed episode that has no score."""
     pairs = zip(group.completions, group.rewards, strict=True)
     rewards = tuple(reward if each.episode and each.episode.failed else reward or 0.0 for each, reward in pairs)
     if summary.verdict == "failed" and any(reward is not None for reward in rewards):

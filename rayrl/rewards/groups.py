@@ -1,4 +1,4 @@
-"""From what the engines wrote to what reward functions see."""
+"""Converts what the engines wrote to what reward functions see."""
 
 from array import array
 from collections.abc import Container, Sequence
@@ -15,13 +15,13 @@ from .view import Exchange, GroupView
 
 
 def joined(parts: Sequence[RolloutGroup]) -> RolloutGroup:
-    """`parts` are completions of one prompt."""
+    """Joins parts that hold completions of one prompt into one group."""
     names = ("completions", "raw_texts", "results", "extra_info")
     return RolloutGroup(parts[0].prompt, *(sum((getattr(part, name) for part in parts), ()) for name in names))
 
 
 def without_turn_rewards(rollout: RolloutGroup, places: Container[int] | None = None) -> RolloutGroup:
-    """For the episodes at these places, or for all."""
+    """Drops the turn rewards of the episodes at these places, or of all."""
     completions = (
         replace(each, episode=replace(each.episode, turn_rewards=()))
         if each.episode and (places is None or place in places)
@@ -32,7 +32,7 @@ def without_turn_rewards(rollout: RolloutGroup, places: Container[int] | None = 
 
 
 def group_of(rollout: RolloutGroup, places: Sequence[int], max_new_tokens: int, max_steps: int | None) -> GroupView:
-    """With the completions at these places alone."""
+    """Returns the view that reward functions get, with only the completions at these places."""
     prompt, completions = rollout.prompt, [rollout.completions[place] for place in places]
     episodes = [
         Exchange(each.episode.messages, each.episode.num_opening, _with_observations(each), rollout.extra_info[place])
@@ -69,5 +69,6 @@ def _with_observations(completion: Completion) -> Sequence[int]:
 
 
 def _compact(token_ids: NDArray[np.int32]) -> Sequence[int]:
-    """A whole step's groups may wait for the workers, and as lists they would take ten times the memory."""
+    """Stores token ids as an array.
+    A whole step's groups may wait for the workers, and as lists they would take ten times the memory."""
     return array("i", token_ids.astype("i").tobytes())

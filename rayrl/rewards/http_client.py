@@ -21,7 +21,7 @@ REJECTIONS = (400, 413, 422)
 
 
 class Rejected(Exception):
-    """The server is up, and will not take this text: too long, for example. That is no outage."""
+    """Raised when the server is up, but will not take this text: too long, for example. That is no outage."""
 
 
 @dataclass
@@ -56,7 +56,8 @@ class Service:
         return openai.AsyncOpenAI(base_url=self.url, api_key="unused", max_retries=self.retries, http_client=attempts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickling happens as a worker starts: a missing key shows then, and not at the first group."""
+        """Makes the client on unpickling, as a worker starts,
+        so that a missing key shows then and not at the first group."""
         vars(self).update(state)
         _ = self._client
 
@@ -77,7 +78,7 @@ class Service:
         raise kind(f"POST {self.url} failed: {problem}")
 
     def quote(self, text: str) -> str:
-        """The start of what a server said, which may repeat the key."""
+        """Returns the start of what a server said, without the key, which it may repeat."""
         return (text.replace(self._key, "[key]") if self._key else text)[:QUOTED_CHARS]
 
     def _describe(self, response: httpx2.Response) -> str:

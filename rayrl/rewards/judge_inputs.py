@@ -15,8 +15,8 @@ Content = str | Messages
 
 
 def prompt_as_read(group: GroupView, index: int = 0) -> Content:
-    """Returns the prompt with the system prompt and `data.prompt_template` applied. It is text if the policy read no
-    conversation."""
+    """Returns the prompt with the system prompt and `data.prompt_template` applied.
+    It is text if the policy read no conversation."""
     if group.episodes:
         return group.episodes[index].messages[: group.episodes[index].num_opening]
     return group.prompt_messages or group.prompt_text

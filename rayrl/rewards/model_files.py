@@ -15,8 +15,8 @@ HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")  # t
 
 
 def load_scorer(auto_class: Any, model: ModelConfig, option: str, device: str) -> tuple[Any, Any]:
-    """The model and its tokenizer. On the `meta` device it takes no memory, and is only checked. Errors name
-    `option`."""
+    """Loads a model and its tokenizer.
+    On the `meta` device it takes no memory, and is only checked. Errors name `option`."""
     source = locate_model(model, option)
     has_bfloat16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     may_round = has_bfloat16 and not read_notes(source.without_adapter).needs_float32
@@ -49,7 +49,7 @@ def load_scorer(auto_class: Any, model: ModelConfig, option: str, device: str) -
 
 
 def _adapter_weights(source: ModelSource) -> dict[str, torch.Tensor]:
-    """By their names in the base model."""
+    """Returns the adapter's tensors, by their names in the base model."""
     if not source.adapter:
         return {}
     from peft import load_peft_weights
@@ -62,11 +62,8 @@ def _take_classes(model_config: Any, stored: dict[str, torch.Tensor], source: Mo
     """Gives the base's config the classes of the adapter's head."""
     if source.adapter and Path(source.adapter, "config.json").is_file():
         own = AutoConfig.from_pretrained(source.adapter, trust_remote_code=source.hub_kwargs["trust_remote_code"])
-        model_config.id2label, model_config.label2id, model_config.problem_type = (
-            own.id2label,
-            own.label2id,
-            own.problem_type,
-        )
+        model_config.id2label, model_config.label2id = own.id2label, own.label2id
+        model_config.problem_type = own.problem_type
     for head in HEADS:
         if head in stored and len(stored[head]) != model_config.num_labels:
             model_config.num_labels = len(stored[head])

@@ -41,12 +41,13 @@ class LocalModel:
         self._short_length = switch.length if switch else self.max_length
 
     def encode(self, text: str, templated: bool) -> list[int]:
-        """A chat template brings its own special tokens."""
+        """Tokenises a text. Templated text gets no further special tokens: a chat template brings its own."""
         return self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
 
     @torch.inference_mode()
     def read(self, rows: list[list[int]], batch_size: int, pad_id: int) -> list[float | Failure]:
-        """`self.output` for each row that fits. Rows of like length share a batch, padded on the right."""
+        """Returns `self.output` for each row that fits, and a failure for the others.
+        Rows of like length share a batch, padded on the right."""
         results: dict[int, float | Failure] = {
             index: Failure("error", f"The text has {len(row)} tokens, and {self.name} reads {self.max_length}.")
             for index, row in enumerate(rows)
@@ -62,7 +63,7 @@ class LocalModel:
         return [results[index] for index in range(len(rows))]
 
     def output(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        """One number per row."""
+        """Returns one number per row."""
         raise NotImplementedError
 
     def score(self, groups: list[GroupView]) -> list[list[Result]]:
@@ -76,7 +77,8 @@ class LocalModel:
 
 
 class RewardModel(LocalModel):
-    """The reward is the logit of a model with one output, else the probability of one class."""
+    """Scores with a classifier: the reward is the logit of a model with one output,
+    else the probability of one class."""
 
     def __init__(self, config: RewardConfig, device: str) -> None:
         super().__init__(AutoModelForSequenceClassification, "model", config, device)
@@ -135,7 +137,7 @@ class ModelJudge(LocalModel):
 
     @property
     def num_own_tokens(self) -> int:
-        """Of the question, without the prompt and the two completions."""
+        """Counts the tokens of the judge's question, without the prompt and the two completions."""
         return len(self._row(in_both_orders([""], [("", "")], self.config.judge_question)[0]))
 
     def output(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -158,7 +160,8 @@ class ModelJudge(LocalModel):
         return list(map(read_winners, winners, texts))
 
     def _row(self, chat: Messages) -> list[int]:
-        """Up to where the template writes a reply's text, which is past any reasoning that a prompt would open."""
+        """Tokenises a chat up to where the template writes a reply's text,
+        which is past any reasoning that a prompt would open."""
         whole = [*chat, {"role": "assistant", "content": MARK}]
         text = self.chat.render(whole, {"enable_thinking": False})
         return self.encode(text.rpartition(MARK)[0].rstrip(" "), templated=True)

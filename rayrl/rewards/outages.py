@@ -27,7 +27,8 @@ OUTAGE_STATUSES = {401, 403, 408, 429, *range(500, 600)}
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether the exception, or one that led to it, is a failed connection, a service's own error or a lost node."""
+    """Tells whether the exception, or one that led to it, is a failed connection,
+    a service's own error or a lost node."""
     return any(map(_tells_of_outage, _with_causes(error)))
 
 
@@ -59,7 +60,8 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def _is_socket_timeout(error: OSError) -> bool:
-    """A grader's own time limit raises the same class, but not from within a socket's read or aiohttp's."""
+    """Tells whether a TimeoutError came from within a socket's read or aiohttp's.
+    A grader's own time limit raises the same class."""
     frames = error.__traceback__
     while frames and frames.tb_next:
         frames = frames.tb_next

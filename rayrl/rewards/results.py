@@ -59,7 +59,7 @@ class Logged:
         self._extras.setdefault(str(column), []).extend(values if isinstance(values, list) else [values])
 
     def added_to(self, results: list[Result]) -> list[Result]:
-        """Each score gets the mean of each metric, and its own entry of each extra column as a note."""
+        """Gives each score the mean of each metric, and its own entry of each extra column as a note."""
         metrics = {name: fmean(values) for name, values in self._metrics.items()}
 
         def added(index: int, score: Score) -> Score:
@@ -72,7 +72,7 @@ class Logged:
 
 
 def failed(error: BaseException) -> Failure:
-    """An exception with its traceback, less the frame that caught it."""
+    """Makes a failure of an exception, with its traceback less the frame that caught it."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_tb(frames)]
     own = [line for line in lines if not line.startswith(_NOT_THE_USERS)] or lines
@@ -81,7 +81,7 @@ def failed(error: BaseException) -> Failure:
 
 
 def read_score(result: Any) -> Result:
-    """A number, None, or a dict that holds one of those beside metrics and text."""
+    """Reads one score: a number, None, or a dict that holds one of those beside metrics and text."""
     if isinstance(result, Result):
         return result
     value, metrics, notes = result, {}, {}
@@ -98,7 +98,8 @@ def read_score(result: Any) -> Result:
 
 
 def read_scores(result: Any, count: int) -> list[Result]:
-    """A list of what `read_score` reads, or a dict of lists. OpenRLHF keeps its metrics under `extra_logs`."""
+    """Reads `count` scores: a list of what `read_score` reads, or a dict of lists.
+    OpenRLHF keeps its metrics under `extra_logs`."""
     if result is None:
         return [Score(None)] * count
     if isinstance(result, Mapping) and (key := next((key for key in SCORE_KEYS if key in result), None)):
@@ -121,14 +122,14 @@ def read_scores(result: Any, count: int) -> list[Result]:
 
 
 def is_one_score(result: Any) -> bool:
-    """A number, bare or in a dict, where a list of them is due."""
+    """Tells whether a result is one number, bare or in a dict, where a list of them is due."""
     if isinstance(result, Mapping):
         result = next((result[key] for key in SCORE_KEYS if key in result), None)
     return isinstance(result, NUMBERS)
 
 
 def _plain(value: Any) -> Any:
-    """Tensors, arrays and tuples as Python numbers and lists."""
+    """Converts tensors, arrays and tuples to Python numbers and lists."""
     if isinstance(value, tuple):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else value

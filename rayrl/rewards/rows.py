@@ -9,7 +9,8 @@ from .spec import Reward, RewardSpec
 
 
 def row_problem(spec: RewardSpec, prompt: Prompt, evaluation: bool = False) -> str | None:
-    """Why the rewards cannot score this row and what settles it, or None. It completes "Skipped because ..."."""
+    """Returns why the rewards cannot score this row and what settles it, or None.
+    It completes "Skipped because ..."."""
     in_use = spec.in_use(evaluation)
     rewards = [reward for reward in in_use if reward.applies_to(prompt.source)]
     for reward in rewards:
@@ -48,5 +49,6 @@ def row_problem(spec: RewardSpec, prompt: Prompt, evaluation: bool = False) -> s
 
 
 def _takes_blank_ground_truth(reward: Reward, prompt: Prompt) -> bool:
-    """Whether it takes the ground truth under its column's name, as TRL's take `solution`, and the cell is empty."""
+    """Tells whether a reward takes the ground truth under its column's name,
+    as TRL's take `solution`, and the cell is empty."""
     return any(plain_name(name) in MAIN_COLUMNS["answer"] and is_blank(prompt.columns[name]) for name in reward.columns)

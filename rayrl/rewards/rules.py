@@ -18,12 +18,13 @@ REASONING = re.compile(
 
 
 def math_if_answered(completion_content: str, answer: Any, truncated: bool) -> float | None:
-    """`math_answer` for data in which some rows have no answer."""
+    """Scores as `math_answer` does, but gives None for a row with no answer."""
     return None if is_blank(answer) else math_answer(completion_content, answer, truncated=truncated)
 
 
 def exact_match(completion_content: str, answer: Any) -> float | None:
-    """1 if the reply is the answer, or one of a list of answers, but for its reasoning and surrounding white space."""
+    """Gives 1 if the reply is the answer, or one of a list of answers,
+    but for its reasoning and surrounding white space."""
     if is_blank(answer):
         return None
     accepted = answer if isinstance(answer, list | tuple) else [answer]
@@ -31,7 +32,8 @@ def exact_match(completion_content: str, answer: Any) -> float | None:
 
 
 def regex_format(completion: str, prompt_text: str, *, pattern: re.Pattern[str]) -> float:
-    """If the prompt opened the reasoning, the pattern may be written with that tag or without."""
+    """Gives 1 if the completion holds the pattern.
+    If the prompt opened the reasoning, the pattern may be written with that tag or without."""
     opened = next((tags.start for tags in KNOWN_TAGS if prompt_text.rstrip().endswith(tags.start)), None)
     sampled = completion.removeprefix(prompt_text[prompt_text.rindex(opened) :]) if opened else completion
     return float(any(pattern.search(text) for text in {completion, sampled}))
@@ -42,7 +44,7 @@ def length(token_ids: list[int], max_new_tokens: int, *, target: int) -> float:
 
 
 def base_rl(completion: str, completion_content: str, answer: Any) -> float:
-    """Base-RL's rule. It is not clamped to 1, which would hide the bonuses on right answers."""
+    """Scores by Base-RL's rule. It is not clamped to 1, which would hide the bonuses on right answers."""
     _, marker, given = completion_content.lower().rpartition(MARKER)
     right = bool(marker) and answer is not None and given.strip() == str(answer).strip().lower() != ""
     sensible_length = 10 <= len(WORD.findall(completion)) <= 800
@@ -50,7 +52,7 @@ def base_rl(completion: str, completion_content: str, answer: Any) -> float:
 
 
 def is_blank(answer: Any) -> bool:
-    """Whether a row has no ground truth."""
+    """Tells whether a row has no ground truth."""
     if isinstance(answer, str | list | tuple):
         return not (answer.strip() if isinstance(answer, str) else answer)
     return answer is None or (isinstance(answer, float) and math.isnan(answer))

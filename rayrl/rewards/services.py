@@ -19,8 +19,8 @@ class HttpReward(Service):
     posts_in_turn = 2  # the group, and then perhaps each completion
 
     async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any], completions: list[str]) -> Any:
-        """Posts the request of OpenRLHF's reward servers, with the completions added. Their models read the score at
-        the EOS token, so a query keeps it."""
+        """Posts the request of OpenRLHF's reward servers, with the completions added.
+        Their models read the score at the EOS token, so a query keeps it."""
         body = {"query": queries, "prompts": prompts, "completions": completions, "labels": labels}
         if not self._one_at_a_time:
             reply = await self.post(body)
@@ -44,8 +44,8 @@ class EndpointJudge(Service):
     reads_transcripts = True
 
     async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> Winners:
-        """Returns each pair's winner. A winner has to win in both orders. A pair with a failed request, or an
-        unreadable reply, has no verdict."""
+        """Returns each pair's winner.
+        A winner has to win in both orders. A pair with a failed request, or an unreadable reply, has no verdict."""
         picks = await asyncio.gather(*map(self._pick, in_both_orders(prompts, pairs, self.question)))
         winners = Winners()
         for pick, swapped in zip(picks[::2], picks[1::2], strict=True):

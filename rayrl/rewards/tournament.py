@@ -18,12 +18,13 @@ class Winners(list[Any]):
 
 
 def pairs_to_judge(texts: Sequence[str]) -> list[Pair]:
-    """Equal texts tie unasked, or a judge's liking for one position would pick a winner."""
+    """Returns all pairs of different texts.
+    Equal texts tie unasked, or a judge's liking for one position would pick a winner."""
     return [(first, second) for second in range(len(texts)) for first in range(second) if texts[first] != texts[second]]
 
 
 def read_winners(result: Any, texts: Sequence[str]) -> list[Result]:
-    """Each completion's share of wins against the others; a tie is half a win.
+    """Returns each completion's share of wins against the others; a tie is half a win.
 
     A Failure in place of a winner is a pair with no verdict. The completions that have all their verdicts are then
     scored among themselves.
@@ -51,8 +52,8 @@ def _is_verdict(winner: Any) -> bool:
 
 
 def _without_verdicts(verdicts: Mapping[Pair, Any]) -> dict[int, Failure]:
-    """The completions to leave out so that no pair lacks a verdict, those in most such pairs first. One is to blame
-    only if it alone failed against every other."""
+    """Returns the completions to leave out so that no pair lacks a verdict, those in most such pairs first.
+    One is to blame only if it alone failed against every other."""
     missing = {pair: verdict for pair, verdict in verdicts.items() if isinstance(verdict, Failure)}
     num_pairs = Counter(index for pair in verdicts for index in pair)
     lost: dict[int, Failure] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class GroupView:
-    """In plain types, so that a worker need not import numpy."""
+    """A group as reward functions see it, in plain types so that a worker need not import numpy."""
 
     prompt: str | list[dict[str, Any]]
     prompt_text: str
@@ -48,7 +48,7 @@ class Exchange:
 
     @property
     def replies(self) -> str:
-        """All that the policy wrote, with its calls in Hermes' form, and nothing that a tool did."""
+        """Returns all that the policy wrote, with its calls in Hermes' form, and nothing that a tool did."""
         parts = []
         for message in (each for each in self.messages[self.num_opening :] if each["role"] == "assistant"):
             calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))

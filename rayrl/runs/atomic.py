@@ -13,7 +13,7 @@ from rayrl import storage
 
 @contextmanager
 def writing_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `target` if the block succeeds."""
+    """Yields an empty folder that takes the place of `target` if the block succeeds."""
     partial, old = storage.partial_of(target), target.with_name(f".{target.name}.old")
     _settle(old)
     storage.make_folder(partial)
@@ -41,14 +41,14 @@ def writing_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Delete a folder without ever leaving half of it under its name."""
+    """Deletes a folder without ever leaving half of it under its name."""
     storage.rename(folder, partial := storage.partial_of(folder))
     with suppress(OSError):  # NFS refuses to delete files that another process has open; `recover` gets another try
         storage.remove_tree(partial)
 
 
 def recover(parent: Path) -> None:
-    """Clear away the writes in `parent` that a crash cut short."""
+    """Clears away the writes in `parent` that a crash cut short."""
     for name in storage.listing(parent):
         if name.startswith(".") and name.endswith(".old"):
             _settle(parent / name)

@@ -14,13 +14,14 @@ RECORD = "best.json"
 
 
 class Best:
-    """The record is not part of a checkpoint, since `best/` does not go back when the run does."""
+    """Keeps the record of the best model.
+    The record is not part of a checkpoint, since `best/` does not go back when the run does."""
 
     def __init__(self, home: Path, measure: str) -> None:
         self._file, self._folder, self._measure = home / RECORD, home / "best", measure
 
     def begin(self, step: int, unrecorded: float | None) -> None:
-        """A model whose score cannot be compared with those to come is moved aside, and not replaced.
+        """Moves aside a model whose score cannot be compared with those to come, so that it is not replaced.
 
         `unrecorded` is the score in the checkpoint of `step`, for a run from before there was a record.
         """
@@ -42,21 +43,22 @@ class Best:
 
     @contextmanager
     def replacing(self, step: int, score: float) -> Iterator[None]:
-        """Around the writing of `best/`. If that is cut short it may hold either model, so the record names both."""
+        """Updates the record around the block that writes `best/`.
+        If that is cut short it may hold either model, so the record names both."""
         new = {"step": step, "score": score, "measure": self._measure}
         self._write({"old": self._record(), "old_version": self._version(), "new": new})
         yield
         self._write(new)
 
     def _record(self) -> dict[str, Any]:
-        """That of the model in `best/`; empty if there is none."""
+        """Returns the record of the model in `best/`; empty if there is none."""
         if not ((version := self._version()) and storage.exists(self._file)):
             return {}
         record = json.loads(storage.read(self._file))
         return record["old" if record["old_version"] == version else "new"] if "new" in record else record
 
     def _version(self) -> str | None:
-        """Of the file that decides which weights load; None if the folder does not load."""
+        """Returns the version of the file that decides which weights load; None if the folder does not load."""
         found = storage.listing(self._folder)
         weights = next((name for name in WEIGHTS if name in found), None)
         return storage.version_of(self._folder / weights) if weights and found.keys() & CONFIGS else None

@@ -14,7 +14,8 @@ Codes = Mapping[str, Mapping[str, str]]  # by what it is, such as "the loss": th
 
 
 def record_code(folder: Path, codes: Codes, step: int | None) -> None:
-    """`step` is the one that the run resumes from, if it does. What has changed since is then named."""
+    """Records the code in code.json, and tells the user what has changed.
+    `step` is the one that the run resumes from, if it does."""
     path, codes = folder / CODE_FILE, masked_code(codes)
     saved = _stretches(folder) if step is not None else []
     stretches = [
@@ -34,7 +35,7 @@ def record_code(folder: Path, codes: Codes, step: int | None) -> None:
 
 
 def changed_code(folder: Path, codes: Codes) -> list[str]:
-    """What differs from the code that the run last used. Format 1 did not record that."""
+    """Returns what differs from the code that the run last used. Format 1 did not record that."""
     if not (stretches := _stretches(folder)):
         return []
     before, codes = masked_code(stretches[-1]["code"]), masked_code(codes)
@@ -55,7 +56,8 @@ def masked_code(codes: Codes) -> Codes:
 
 
 def _differs(old: str | None, new: str | None) -> bool:
-    """A constant that holds a secret is marked. An earlier version's digest of it, secret and all, says nothing."""
+    """Tells whether two versions of a part of the code differ.
+    A constant that holds a secret is marked. An earlier version's digest of it, secret and all, says nothing."""
     if old and new and new.startswith(LEFT_OUT) and not old.startswith(LEFT_OUT):
         return False
     return differ(old, new)

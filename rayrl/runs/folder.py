@@ -78,7 +78,7 @@ class RunFolder:
         self._cleanup.__exit__(*exception)
 
     def restore(self) -> Checkpoint | None:
-        """Return the newest whole checkpoint, and wind the logs back to it, or to nothing if there is none."""
+        """Returns the newest whole checkpoint, and winds the logs back to it, or to nothing if there is none."""
         self._require_unfinished()
         self._require_owner()
         if checkpoint := self._checkpoints.newest():
@@ -89,15 +89,15 @@ class RunFolder:
 
     @contextmanager
     def saving(self, step: int, state: dict[str, Any], groups: Callable[[], Groups] = tuple) -> Iterator[Draft]:
-        """Yield a folder for the learners' state. The checkpoint holds the logs as they are now."""
+        """Yields a folder for the learners' state. The checkpoint holds the logs as they are now."""
         with self._checkpoints.saving(step, state, groups, self.logs.sync()) as draft:
             yield draft
             self._push()
 
     @contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
-        """Yield a folder that becomes `final`, `best` or `snapshots/step-N` if the block succeeds. In a store it is
-        that folder itself, for `upload_model`."""
+        """Yields a folder that becomes `final`, `best` or `snapshots/step-N` if the block succeeds.
+        In a store it is that folder itself, for `upload_model`."""
         self._require_unfinished()
         self._require_owner()
         if self._mirror:
@@ -108,12 +108,12 @@ class RunFolder:
 
     @property
     def logs(self) -> RunLogs:
-        """To write to."""
+        """Returns the logs to write to, which a finished run does not allow."""
         self._require_unfinished()
         return self._logs
 
     def local_files(self) -> Path:
-        """`path`, with all that the report reads."""
+        """Returns `path`, after making sure that it holds all that the report reads."""
         if self._mirror:
             self._mirror.mend(everything=True)
         return self.path
@@ -168,7 +168,8 @@ class RunFolder:
             self._mirror.push(whole)
 
     def _keep_earlier_attempt(self) -> None:
-        """With no checkpoint the run starts again. What it had trained is moved out of the way, not deleted."""
+        """Moves what a run with no checkpoint had written to `attempts/`, since it starts again.
+        What it had trained is not deleted."""
         last_step = max((row["step"] for row in self.history()), default=0)
         if last_step == 0:
             return self.best.clear()  # it is the starting model, which may now be another
@@ -183,7 +184,8 @@ class RunFolder:
         notices.STARTING_AGAIN(step=last_step, folder=attempt)
 
     def _measure(self) -> str:
-        """A fingerprint of all that an evaluation's score depends on, and that may change when a run resumes."""
+        """Returns a fingerprint of all that an evaluation's score depends on,
+        and that may change when a run resumes."""
         options, inputs = self.options, self._inputs
         how = {key: value for key, value in options["eval"].items() if key not in ("every", "before", "keep_best")}
         how |= {key: options["reward"][key] for key in ("url", "model_label")}

@@ -30,7 +30,7 @@ def check_login(config: HubConfig) -> None:
 
 
 def create_repo(config: HubConfig) -> Repo:
-    """Before training, so that what would stop the push shows then."""
+    """Creates and checks the repository. Call it before training, so that what would stop the push shows then."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -67,7 +67,8 @@ def push(final_dir: Path, repo: Repo) -> None:
 
 
 def _own_files(api: Any, repo: Repo) -> list[str]:
-    """Those of earlier pushes. Refuses a repository in which a push would fail, publish the model or harm another."""
+    """Returns the files of rayrl's earlier pushes.
+    Refuses a repository in which a push would fail, publish the model or harm another."""
     from huggingface_hub.hf_api import RepoFile
 
     api.auth_check(repo.name, write=True)  # `create_repo` passes any repository that can be read

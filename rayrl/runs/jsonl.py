@@ -20,7 +20,7 @@ def encode_rows(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """The file's rows, without a last one that is only half written. A missing file has none."""
+    """Yields the file's rows, without a last one that is only half written. A missing file has none."""
     if not storage.exists(path):
         return
     with storage.reading(path) as file:
@@ -30,7 +30,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def spread_rows(path: Path, limit: int) -> list[Row]:
-    """Evenly spaced rows, the first and last among them, from a file that may be larger than memory."""
+    """Returns evenly spaced rows, the first and last among them, from a file that may be larger than memory."""
     if not storage.exists(path):
         return []
     with storage.reading(path) as file:

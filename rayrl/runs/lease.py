@@ -48,7 +48,7 @@ def owning(home: Path) -> Iterator[Callable[[], None]]:
 
 
 def _lock(file: Any, home: Path) -> bool:
-    """False if the file system has no locks."""
+    """Takes the folder's lock, or refuses the folder. Returns False if the file system has no locks."""
 
     def lock() -> bool:
         try:
@@ -63,8 +63,8 @@ def _lock(file: Any, home: Path) -> bool:
 
 
 class Lease:
-    """The files `.lock.N`. The highest counts; its owner rewrites it every few seconds. To take it over, a run creates
-    the next, which only one can."""
+    """A lock made of the files `.lock.N`. The highest counts; its owner rewrites it every few seconds.
+    To take it over, a run creates the next, which only one can."""
 
     def __init__(self, home: Path) -> None:
         self._home, self._number, self._released = home, 0, threading.Event()
@@ -132,7 +132,7 @@ class Lease:
         return number == self._number and held.get("token") == self._own["token"]
 
     def _newest(self) -> tuple[int, dict[str, Any]]:
-        """0 if there is no lease."""
+        """Returns the newest lease's number and content; 0 if there is no lease."""
         if not (numbers := self._numbers()):
             return 0, {}
         file: Any = self._file(numbers[-1])
@@ -151,12 +151,12 @@ class Lease:
 
 
 def _machine() -> str:
-    """The same for processes that see each other's ids."""
+    """Returns an id that is the same for processes that see each other's process ids."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
 
 
 def _has_died(held: dict[str, Any]) -> bool:
-    """Whether the owner is known to be dead, as only a process on its machine can know."""
+    """Tells whether the owner is known to be dead, as only a process on its machine can know."""
     if held.get("machine") != _machine():
         return False
     try:

@@ -32,7 +32,7 @@ class _Sent:
 
 
 class Mirror:
-    """Within its block, what changes in `local` reaches `remote` every minute, and at the end.
+    """Copies what changes in `local` to `remote` every minute within its block, and at the end.
 
     A file that is missing in `local` is never deleted in the store for that: temporary folders get cleaned.
     """
@@ -59,7 +59,7 @@ class Mirror:
             file.close()
 
     def pull(self, tops: Iterable[str]) -> None:
-        """Of these files and folders, those that exist."""
+        """Downloads those of these files and folders that exist."""
         with self._pushing:
             found = storage.listing(self.remote)
             for top in (top for top in tops if top in found):
@@ -69,7 +69,7 @@ class Mirror:
             self.mend()
 
     def push(self, whole: bool = False) -> None:
-        """With `whole`, no log is left with tails."""
+        """Uploads what has changed. With `whole`, no log is left with tails."""
         with self._pushing:
             self.mend()
             stamps = self._stamps()
@@ -80,11 +80,12 @@ class Mirror:
                 self._send(name, stamps[name], whole)
 
     def paused(self) -> AbstractContextManager[Any]:
-        """Nothing is sent meanwhile. A log that shrank while it was sent would be stored with a gap."""
+        """Returns a context in which nothing is sent.
+        A log that shrank while it was sent would be stored with a gap."""
         return self._pushing
 
     def delete(self, name: str) -> None:
-        """A file, here and in the store."""
+        """Deletes a file, here and in the store."""
         with self._pushing, self._mending:
             self.require_owner()
             storage.remove_tree(self.remote / TAILS / name)
@@ -101,8 +102,8 @@ class Mirror:
             storage.remove_tree(self.local / top)
 
     def mend(self, everything: bool = False) -> bool:
-        """Brings back the logs that have been deleted from `local`, and says whether there were any. Call it before
-        appending to one. With `everything`, other files come back from the store."""
+        """Brings back the logs that have been deleted from `local`, and says whether there were any.
+        Call it before appending to one. With `everything`, other files come back from the store."""
         with self._mending:
             (self.local / "logs").mkdir(parents=True, exist_ok=True)
             lost = [name for name, file in self._logs.items() if not os.fstat(file.fileno()).st_nlink]

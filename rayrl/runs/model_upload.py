@@ -14,7 +14,7 @@ CONFIGS = (ADAPTER_CONFIG, "config.json")
 
 
 def upload_model(folder: Path, target: Path, on_progress: Callable[[], None] = lambda: None) -> None:
-    """At every moment `target` loads as the model that it held, or as this one.
+    """Uploads a model so that at every moment `target` loads as the model that it held, or as this one.
 
     One file decides which: the weights if they are one file, and else the index, whose shards then get new names.
     A first model does not load until its config is there.

@@ -16,7 +16,7 @@ _MAX_CHARACTERS = 2000  # per text: tensorboardX checksums in pure Python, and s
 
 
 class EventFile:
-    """One new event file, written at once.
+    """Writes one new event file, with no delay.
 
     `SummaryWriter` writes from a thread, so its file's size says nothing at a checkpoint, and it blocks for ever
     once a full disk has killed that thread.
@@ -50,7 +50,8 @@ class EventFile:
 
 
 def _code_block(text: str) -> str:
-    """TensorBoard renders Markdown. Unlike a fenced block, an indented one cannot be closed by the text in it."""
+    """Indents a text as a code block, since TensorBoard renders Markdown.
+    Unlike a fenced block, an indented one cannot be closed by the text in it."""
     if len(text) > _MAX_CHARACTERS:
         text = f"{text[: _MAX_CHARACTERS // 2]}\n[...]\n{text[-_MAX_CHARACTERS // 2 :]}"
     return textwrap.indent(text, "    ")

@@ -19,19 +19,19 @@ RETRY_WAITS: tuple[float, ...] = (0.5, 1, 2, 4, 8)
 
 
 class NoAnswer(OSError):
-    """The call may still be under way, so it is not made again."""
+    """Raised when a call passes its deadline. The call may still be under way, so it is not made again."""
 
 
 _FINAL = (NoAnswer, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
 
 
 def call(path: object, function: Callable[..., T], *arguments: Any) -> T:
-    """`function` works on `path`, and is safe to repeat."""
+    """Calls `function` with a deadline and retries. It must work on `path`, and be safe to repeat."""
     return retrying(path, lambda: call_once(path, function, *arguments))
 
 
 def call_once(path: object, function: Callable[..., T], *arguments: Any, patience: int = 1) -> T:
-    """Each store's library has errors of its own, as for a missing login. Here they become OSError.
+    """Calls `function` with a deadline. The errors of a store's library, as for a missing login, become OSError.
 
     `patience` multiplies the deadline.
     """
@@ -59,7 +59,7 @@ def _as_os_error(error: BaseException) -> OSError:
 
 
 def retrying(path: object, attempt: Callable[[], T]) -> T:
-    """A store's errors mostly pass within seconds. A disk's do not."""
+    """Calls `attempt`, and retries it for a store, whose errors mostly pass within seconds. A disk's do not."""
     for seconds in RETRY_WAITS if is_url(path) else ():
         try:
             return attempt()
@@ -71,7 +71,7 @@ def retrying(path: object, attempt: Callable[[], T]) -> T:
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Unlike an executor's thread, this one does not keep the process from ending."""
+    """Runs a function on a new thread which, unlike an executor's, does not keep the process from ending."""
     future = Future[T]()
     future.set_running_or_notify_cancel()
 
@@ -86,7 +86,8 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> Future[T]:
 
 
 async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
-    """For work that makes such calls: the event loop goes on meanwhile, and a cancelled task does not wait for it."""
+    """Awaits work that makes storage calls, on a thread: the event loop goes on meanwhile,
+    and a cancelled task does not wait for it."""
     return await asyncio.wrap_future(in_thread(function, *arguments))
 
 

@@ -28,7 +28,7 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 def _info(path: Any) -> dict[str, Any]:
-    """`type` and `size`, as fsspec gives them; nothing if there is no such path."""
+    """Returns `type` and `size`, as fsspec gives them; nothing if there is no such path."""
     with suppress(*_ABSENT):
         if is_url(path):
             return call(path, path.fs.info, path.path)
@@ -51,17 +51,17 @@ def is_folder(path: Path) -> bool:
 
 
 def size_of(path: Path) -> int | None:
-    """None if it is absent."""
+    """Returns a file's size in bytes; None if it is absent."""
     return (info.get("size") or 0) if (info := _info(path)) else None
 
 
 def version_of(file: Any) -> str:
-    """It changes when the file is replaced."""
+    """Returns a text that changes when the file is replaced."""
     return call(file, file.fs.ukey, file.path) if is_url(file) else str(call(file, file.stat).st_mtime_ns)
 
 
 def listing(folder: Any) -> dict[str, bool]:
-    """The names in a folder, each with whether it is a folder itself. One that is absent has none."""
+    """Returns the names in a folder, each with whether it is a folder itself. One that is absent has none."""
 
     def names() -> dict[str, bool]:
         if not is_url(folder):
@@ -79,7 +79,8 @@ def listing(folder: Any) -> dict[str, bool]:
 
 
 def files_in(folder: Path, hidden: bool = True) -> dict[str, Path]:
-    """At any depth, by their names within it. A link to a folder, such as `latest`, is not followed."""
+    """Returns a folder's files at any depth, by their names within it.
+    A link to a folder, such as `latest`, is not followed."""
     files: dict[str, Path] = {}
     for name, is_inner in (listing if hidden else _visible)(folder).items():
         path = folder / name
@@ -91,7 +92,7 @@ def files_in(folder: Path, hidden: bool = True) -> dict[str, Path]:
 
 
 def _visible(folder: Path) -> dict[str, bool]:
-    """Without what systems keep in a folder, which often only they may read."""
+    """Lists a folder without what systems keep in it, which often only they may read."""
     return {name: kind for name, kind in listing(folder).items() if name[0] != "." and name != "lost+found"}
 
 
@@ -100,7 +101,8 @@ def _is_link(path: Path) -> bool:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """The files that a glob matches from a folder on. As in a shell, a wildcard does not match a leading dot."""
+    """Returns the files that a glob matches from a folder on.
+    As in a shell, a wildcard does not match a leading dot."""
     first, _, rest = pattern.partition("/")
     if not has_magic(first):
         return matching(folder / first, rest) if rest else [folder / first] * is_file(folder / first)
@@ -113,7 +115,8 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 
 
 class _Reader(io.RawIOBase):
-    """It reads ahead itself: `BufferedReader` passes text's small reads straight on, and each would be a request."""
+    """Reads a file with deadlines, and reads ahead itself: `BufferedReader` passes text's small reads straight on,
+    and each would be a request."""
 
     def __init__(self, path: Any, read_ahead: int) -> None:
         self._path, self._position, self._read_ahead = path, 0, read_ahead
@@ -154,7 +157,7 @@ class _Reader(io.RawIOBase):
 
 
 def reading(path: Path, read_ahead: int | None = None) -> IO[bytes]:
-    """A file that can seek. From a store it fetches only what is read, and `read_ahead` bytes."""
+    """Opens a file for reading and seeking. From a store it fetches only what is read, and `read_ahead` bytes."""
     return io.BufferedReader(_Reader(path, read_ahead or (PART_BYTES // 2 if is_url(path) else DISK_READ_BYTES)))
 
 
@@ -170,7 +173,7 @@ def read(path: Path) -> bytes:
 
 
 def checksum(path: Path, on_progress: Progress = lambda: None) -> str:
-    """SHA-256."""
+    """Returns a file's SHA-256."""
     digest = hashlib.sha256()
     for part in _parts_of(path):
         digest.update(part)
@@ -184,7 +187,7 @@ def copy(source: Path, target: Path, on_progress: Progress = lambda: None) -> st
 
 
 def write(target: Path, content: Content, on_progress: Progress = lambda: None) -> str:
-    """Returns the SHA-256. If it fails, what was there stays."""
+    """Writes a file whole, and returns its SHA-256. If it fails, what was there stays."""
 
     def attempt() -> str:
         digest = hashlib.sha256()
@@ -206,7 +209,7 @@ def write(target: Path, content: Content, on_progress: Progress = lambda: None) 
 
 
 def _in_parts(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
-    """All but the last have PART_BYTES."""
+    """Regroups bytes into parts, of which all but the last have PART_BYTES."""
     held = bytearray()
     for piece in (memoryview(each) for each in pieces):
         while len(held) + len(piece) >= PART_BYTES:
@@ -259,7 +262,7 @@ def _upload(target: Any, parts: Iterator[Bytes], verify: Callable[[Path], None])
 
 
 def partial_of(target: Path) -> Path:
-    """A hidden name on a disk, for what is being written or deleted."""
+    """Returns a hidden name on a disk, for what is being written or deleted."""
     # The random part keeps a learner that outlived a failed save from writing into the next one.
     return target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
 
@@ -270,7 +273,8 @@ def make_folder(folder: Path) -> None:
 
 
 def sync(path: Path, size: int = 0) -> None:
-    """Has a disk keep a file, or a folder's names, whatever happens to the machine. `size` bytes may be unwritten."""
+    """Flushes a file, or a folder's names, to the disk, so that it survives a crash of the machine.
+    `size` bytes may be unwritten."""
 
     def fsync() -> None:
         descriptor = os.open(path, os.O_RDONLY)
@@ -283,7 +287,7 @@ def sync(path: Path, size: int = 0) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """A file or a folder. A store copies each file, and deletes the originals once all have been read back."""
+    """Renames a file or a folder. A store copies each file, and deletes the originals once all have been read back."""
     if not is_url(source):
         call(source, source.rename, target)
         return sync(target.parent)
@@ -300,7 +304,7 @@ def remove(file: Any) -> None:
 
 
 def remove_tree(path: Path) -> None:
-    """A file, or a folder with all in it. A link is not followed."""
+    """Deletes a file, or a folder with all in it. A link is not followed."""
     if _is_link(path) or not (is_url(path) or is_folder(path)):
         return remove(path)
     for name, is_inner in listing(path).items():

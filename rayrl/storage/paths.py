@@ -12,7 +12,7 @@ def is_url(path: object) -> bool:
 
 
 def path_of(text: str) -> Path:
-    """For a URL, an object that is used as a Path is, but is none."""
+    """Returns a Path or, for a URL, an object that is used as a Path is, but is none."""
     if not is_url(text := text.removeprefix("file://")):
         return Path(text).expanduser()
     from upath import UPath

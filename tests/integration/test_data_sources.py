@@ -92,7 +92,7 @@ def test_streams_and_saved_sets_take_slices(hub, tmp_path):
         load(path="someone/sums:main:extra[-2:]", streaming=True)
 
 
-def test_a_float32_gold_in_a_dataset_is_the_number_that_was_written():
+def test_a_float32_ground_truth_in_a_dataset_is_the_number_that_was_written():
     features = datasets.Features({"prompt": datasets.Value("string"), "answer": datasets.Value("float32")})
     rows = datasets.Dataset.from_list([{"prompt": "Q", "answer": 0.1}], features)
     for dataset in (rows, rows.to_iterable_dataset()):
@@ -122,7 +122,7 @@ def test_reading_a_plain_file_imports_no_heavy_library(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_streams_memory_is_flat(tmp_path):
+def test_a_streams_memory_does_not_grow(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks" / "stream_memory.py"
     subprocess.run([sys.executable, script, "--rows", "3000", "--formats", "jsonl", "--output", tmp_path], check=True)
 
@@ -141,5 +141,5 @@ def test_math500(public_data):
 
 @pytest.mark.parametrize(("kind", "num_rows"), [("sft", 900), ("preference", 894)])
 def test_alpaca(public_data, kind, num_rows):
-    feed = load(kind, path=public_data / "alpaca_preference.json").train
-    assert len(list(feed)) == feed.num_rows == num_rows == 900 - feed.num_skipped
+    loader = load(kind, path=public_data / "alpaca_preference.json").train
+    assert len(list(loader)) == loader.num_rows == num_rows == 900 - loader.num_skipped

@@ -16,8 +16,8 @@ from rayrl.actors.episodes.conversation import Conversation
 from rayrl.actors.workers import ToWorker
 from rayrl.agents import call_form
 from rayrl.agents.dialogue import Dialogue
+from rayrl.agents.templating import Writer
 from rayrl.agents.tools import schema_of
-from rayrl.agents.writing import Writer
 from rayrl.errors import Refused
 from tests.integration.episodes import call, found_the_cup, look, one_episode, pass_on, post, said, scripted, serving
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import rayrl
-from rayrl.agents.link import EpisodeResult, Turn
+from rayrl.agents.protocol import EpisodeResult, Turn
 from rayrl.agents.spec import prepare_agent
 from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.algorithms.sharding import make_units

@@ -125,7 +125,7 @@ def test_functions_travel_to_another_copy_of_the_working_directory(tmp_path, mon
             def of_main(completion): return beside.imported(completion) + 1
             def closure(value): return lambda completion: value
             functions = ["graders/math.py:from_file", "top:from_module", beside.imported, of_main, closure(5)]
-            with open("plan", "xb") as file:  # fails if a worker runs this script again
+            with open("spec", "xb") as file:  # fails if a worker runs this script again
                 pickle.dump(prepare_rewards(RewardConfig(), functions), file)
         """,
     }
@@ -136,7 +136,7 @@ def test_functions_travel_to_another_copy_of_the_working_directory(tmp_path, mon
     shutil.move(here, there)
 
     async def score():
-        actor = Scorer(pickle.loads((there / "plan").read_bytes()), RewardConfig(), max_new_tokens=20)
+        actor = Scorer(pickle.loads((there / "spec").read_bytes()), RewardConfig(), max_new_tokens=20)
         await actor.start()
         summary, _ = await actor.score(group("a"))
         await actor.close()
@@ -162,10 +162,10 @@ def test_in_a_real_ray_actor():
     from rayrl.cluster.connect import connect
 
     config = RewardConfig(num_workers=1, shaping="custom")
-    plan = prepare_rewards(config, ["math_answer", lambda completion: os.getpid()])
+    spec = prepare_rewards(config, ["math_answer", lambda completion: os.getpid()])
     thirds = group(r"\boxed{\frac{1}{3}}", r"\boxed{\frac{2}{6}}", r"\boxed{3}", answer=r"\frac{1}{3}")
     with connect():
-        actor = ray.remote(Scorer).remote(plan, config, max_new_tokens=20)
+        actor = ray.remote(Scorer).remote(spec, config, max_new_tokens=20)
         ray.get(actor.start.remote())
         summary, scored = ray.get(actor.score.options(num_returns=2).remote(ray.put(thirds)))
         assert summary.scores == scored.scores == (1, 1, 0)

@@ -12,8 +12,8 @@ import pytest
 from rayrl.agents.call_form import written_call, written_reply
 from rayrl.agents.calls import choose_parser, make_parser
 from rayrl.agents.dialogue import Dialogue
+from rayrl.agents.templating import Writer
 from rayrl.agents.transcript import Call, as_completion
-from rayrl.agents.writing import Writer
 from rayrl.config.data import DataConfig
 from rayrl.data import open_data
 from rayrl.errors import Unusable, UserError

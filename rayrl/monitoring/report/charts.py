@@ -28,7 +28,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Shape:
+class Curve:
     series: Series
     points: str
     dots: list[tuple[float, float, str]]  # x, y and tooltip
@@ -39,7 +39,7 @@ class Shape:
 class Chart:
     title: str
     note: str
-    shapes: list[Shape]
+    curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -53,7 +53,7 @@ def format_value(value: float, unit: ValueFormat) -> str:
 
 
 def thin(x: Array, y: Array) -> tuple[Array, Array]:
-    """The finite points; if there are many, the means of neighbours."""
+    """Returns the finite points; if there are many, the means of neighbours."""
     finite = np.isfinite(x) & np.isfinite(y)
     x, y = x[finite], y[finite]
     if len(x) <= MAX_POINTS:
@@ -65,7 +65,7 @@ def thin(x: Array, y: Array) -> tuple[Array, Array]:
 def make_chart(
     title: str, series: Sequence[Series], unit: ValueFormat = "number", x_unit: ValueFormat = "step"
 ) -> Chart | None:
-    """None if no series has a point."""
+    """Lays out a chart; None if no series has a point."""
     drawn, floor = [], np.zeros(1)
     for one in series:
         x, y = thin(one.x, one.y)
@@ -81,16 +81,16 @@ def make_chart(
     y_ticks = _ticks(min(0, ys.min()) if unit == "share" else ys.min(), ys.max(), unit)
     to_x, to_y = _scale(0, x_end, LEFT, RIGHT), _scale(y_ticks[0], y_ticks[-1], BOTTOM, TOP)
 
-    shapes = []
+    curves = []
     for one, x, y in drawn:
         points = " ".join(f"{to_x(a)},{to_y(b)}" for a, b in zip(x, y, strict=True))
         dotted = zip(x, y, strict=True) if len(x) <= 40 and not one.area else ()
         dots = [(to_x(a), to_y(b), f"{format_value(b, unit)} at {format_value(a, x_unit)}") for a, b in dotted]
-        shapes.append(Shape(one, points, dots, format_value(one.y[np.isfinite(one.y)][-1], unit)))
+        curves.append(Curve(one, points, dots, format_value(one.y[np.isfinite(one.y)][-1], unit)))
     return Chart(
         title,
         "by wall time" if x_unit == "seconds" else "by step",
-        shapes,
+        curves,
         [(to_x(tick), format_value(tick, x_unit)) for tick in x_ticks if to_x(tick) <= RIGHT],
         [(to_y(tick), format_value(tick, unit)) for tick in y_ticks],
     )
@@ -101,7 +101,7 @@ def _scale(low: float, high: float, start: float, end: float) -> Callable[[float
 
 
 def _ticks(low: float, high: float, unit: ValueFormat) -> list[float]:
-    """Two to seven round values that enclose the range."""
+    """Returns two to seven round values that enclose the range."""
     if math.isclose(low, high, rel_tol=1e-3, abs_tol=1e-30):
         low, high = min(0, 2 * low), max(0, 2 * high) if low else 1
     rough = (high - low) / 5

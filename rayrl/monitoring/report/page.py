@@ -21,7 +21,7 @@ _MAX_CHARACTERS = 3000  # of a prompt or completion
 
 
 def write_report(run_dirs: Sequence[Path]) -> Path:
-    """Write `report.html`, about all these runs, into the first of them."""
+    """Writes `report.html`, about all these runs, into the first of them."""
     if url := next((path for path in run_dirs if re.match(r"\w[\w+.-]+:/", str(path))), None):
         raise UserError(
             f"{url} is not on this machine. A run there has its own report.html; to compare runs, copy them."
@@ -57,7 +57,7 @@ def write_report(run_dirs: Sequence[Path]) -> Path:
 
 
 def _shorten(value: object) -> str:
-    """Keeps both ends: the answer is usually last."""
+    """Cuts the middle out of a long text, and keeps both ends: the answer is usually last."""
     text, half = str(value), _MAX_CHARACTERS // 2
     if len(text) <= _MAX_CHARACTERS:
         return text

@@ -79,12 +79,12 @@ def color(index: int) -> str:
 
 
 def mark(score: float | None) -> str:
-    """The class in page.css for a completion with this score."""
+    """Returns the class in page.css for a completion with this score."""
     return "other" if score is None else "right" if score >= 1 else "wrong" if score <= 0 else "mixed"
 
 
 def question(sample: Row) -> str:
-    """What tells a prompt from the others: its last message, without the template."""
+    """Returns what tells a prompt from the others: its last message, without the template."""
     content = sample["content"]
     if not content:  # an environment or agent wrote it
         content = [each for each in sample["completions"][0].get("messages", ()) if each["role"] == "user"][:1] or ""
@@ -92,7 +92,7 @@ def question(sample: Row) -> str:
 
 
 def turns(sample: Row, completion: Row) -> list[tuple[str, str]]:
-    """An episode's roles and texts. Of the opening, those that the row's prompt has shown are left out."""
+    """Returns an episode's roles and texts. Of the opening, those that the row's prompt has shown are left out."""
     messages, opening = completion.get("messages", []), completion.get("num_opening", 0)
     messages = [each for i, each in enumerate(messages) if i >= opening or each["content"] not in sample["prompt"]]
     found = [(each["role"], _text_of(each)) for each in messages]
@@ -108,7 +108,7 @@ def _text_of(message: Row) -> str:
 
 
 def figures(run: LoggedRun) -> Iterator[tuple[str, str]]:
-    """The headline numbers of a run."""
+    """Yields the headline numbers of a run."""
     for title, unit, metric in _as_scores_unless_accuracies(_LEARNING, [run]):
         if len(values := run.values(metric)):
             span = 1 if metric.startswith("eval/") else max(1, len(values) // 10)  # single steps are noisy
@@ -159,8 +159,8 @@ def fate_charts(runs: Sequence[LoggedRun]) -> Iterator[Chart | None]:
             np.nan_to_num(run.column(f"sampling/groups_{verdict}")) / generated
             for verdict in ("all_wrong", "all_right", "failed")
         )
-        mixed = np.maximum(1 - wrong - right - failed, 0)
-        layers = [("mixed", "mixed", mixed), ("all right", "right", right), ("all wrong", "wrong", wrong)]
+        with_variance = np.maximum(1 - wrong - right - failed, 0)
+        layers = [("mixed", "mixed", with_variance), ("all right", "right", right), ("all wrong", "wrong", wrong)]
         layers += [("no score", "other", failed)] if np.nansum(failed) else []
         series = [Series(label, css, run.column("step"), share, area=True) for label, css, share in layers]
         yield make_chart(_titled("Verdicts", run, runs), series, "share")
@@ -174,7 +174,7 @@ def health_charts(runs: Sequence[LoggedRun]) -> Iterator[Chart | None]:
 
 
 def time_split(run: LoggedRun) -> TimeSplit | None:
-    """Where the wall time went, as the learners saw it."""
+    """Returns where the wall time went, as the learners saw it."""
     seconds = {phase: run.total(f"time/{phase}") for phase in _PHASES}
     steps = run.total("time/step")
     whole = max(run.values("time/elapsed").max(initial=0), steps, sum(seconds.values()))
@@ -191,7 +191,7 @@ def time_split(run: LoggedRun) -> TimeSplit | None:
 
 
 def option_rows(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
-    """Each option with its value in each run; of several runs, only the options in which they differ."""
+    """Returns each option with its value in each run; of several runs, only the options in which they differ."""
     names = dict.fromkeys(name for run in runs for name in run.options)
     rows = {name: [json.dumps(run.options.get(name), ensure_ascii=False) for run in runs] for name in names}
     return {name: values for name, values in rows.items() if len(runs) == 1 or len(set(values)) > 1}
@@ -211,7 +211,8 @@ def _as_scores_unless_accuracies(entries: Sequence[Any], runs: Sequence[LoggedRu
 
 
 def _overlay(runs: Sequence[LoggedRun], metrics: dict[str, str], x: str = "step") -> list[Series]:
-    """Several runs differ in colour and their metrics in dashes; the metrics of one run differ in colour."""
+    """Returns the series of one chart.
+    Several runs differ in colour and their metrics in dashes; the metrics of one run differ in colour."""
     if len(runs) == 1:
         return [
             Series(label, color(i), runs[0].column(x), runs[0].column(name))

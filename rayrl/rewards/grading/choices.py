@@ -17,7 +17,8 @@ _RULED_OUT = re.compile(r",? \(?(?:and |but )?(?:not|rather than) .*")
 
 
 def read_choice(text: str) -> tuple[str, str] | None:
-    """The one letter that is chosen, as a capital, and the text that follows it; None if it is not one letter."""
+    """Returns the one letter that is chosen, as a capital, and the text that follows it;
+    None if it is not one letter."""
     if not (match := _CHOICE.fullmatch(text)):
         return None
     rest = match["text"]
@@ -32,6 +33,7 @@ def read_choice(text: str) -> tuple[str, str] | None:
 
 
 def true_choice(truth: str) -> tuple[str, str] | None:
-    """As `read_choice`, for a ground truth: text counts only after a label, since "a b" and "(a) x" are formulas."""
+    """Reads a ground truth as `read_choice` does, but text counts only after a label,
+    since "a b" and "(a) x" are formulas."""
     is_choice = re.fullmatch(r"[(\[]? ?[A-Ja-j] ?[)\].]?|\(? ?[A-J] ?\) .+|[A-J]\. .+", truth)
     return read_choice(truth) if is_choice else None

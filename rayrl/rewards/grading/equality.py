@@ -1,4 +1,5 @@
-"""Whether a candidate says the same as the ground truth. Both are in the notation that `plain` and `bare` give."""
+"""Decides whether a candidate says the same as the ground truth.
+Both are in the notation that `plain` and `bare` give."""
 
 import math
 import re
@@ -28,7 +29,7 @@ _BASE = re.compile(r"[0-9A-F]*\d[0-9A-F]* ?_\{? ?(\d+) ?\}?")
 
 
 def equal(truth: str, candidate: str) -> bool:
-    """Whether the candidate has the ground truth's value, unit, relation and number of parts."""
+    """Tells whether the candidate has the ground truth's value, unit, relation and number of parts."""
     if truth == candidate or not truth or not candidate:
         return truth == candidate != ""
     if max(len(truth), len(candidate)) > MAX_ANSWER_CHARS:
@@ -52,7 +53,7 @@ def equal(truth: str, candidate: str) -> bool:
 
 
 def is_words(text: str) -> bool:
-    """Whether it is a word or a name, which math-verify would read as a product of its letters."""
+    """Tells whether it is a word or a name, which math-verify would read as a product of its letters."""
     return bool(_WORDS.fullmatch(text)) and not re.match(r"(?:sin|cos|tan|log|ln) ", text)
 
 
@@ -61,7 +62,7 @@ def _letters(text: str) -> list[str]:
 
 
 def _parts(text: str, *, has_thousands: bool = True) -> list[str]:
-    """The items of a list, split where no bracket is open."""
+    """Returns the items of a list, split where no bracket is open."""
     if has_thousands:
         text = _THOUSANDS.sub(lambda number: number[0].replace(",", "\0"), text)
     parts, start, depth = [], 0, 0
@@ -74,7 +75,7 @@ def _parts(text: str, *, has_thousands: bool = True) -> list[str]:
 
 
 def _opened(text: str) -> tuple[str, list[str]] | None:
-    """The two brackets and the items of a tuple, an interval or a set."""
+    """Returns the two brackets and the items of a tuple, an interval or a set."""
     match = re.fullmatch(r"([(\[]|\\?\{)(.*?)([)\]]|\\?\})", text)
     if not match or re.search(r"\\cup|\\cap|\\mid|\\times ?[(\[]|[|:]", match[2]):
         return None
@@ -134,7 +135,7 @@ def _same_statement(truth: str, candidate: str) -> bool:
 
 
 def _is_name(side: str) -> bool:
-    """Whether the left side of an equation names or computes its right side, as f(2), m + n and 3 + 4 do.
+    """Tells whether the left side of an equation names or computes its right side, as f(2), m + n and 3 + 4 do.
 
     x^2 + 3x + 2 and 2x do not: such an equation is still to be solved.
     """
@@ -179,7 +180,7 @@ def _same_time(ours: Quantity, theirs: Quantity) -> bool | None:
 
 
 def _time(quantity: Quantity) -> tuple[int, int, bool] | None:
-    """The hour, the minute, and whether the half of the day is known."""
+    """Returns the hour, the minute, and whether the half of the day is known."""
     half = quantity.unit.above & {"am", "pm"}
     if not (clock := _CLOCK.fullmatch(quantity.latex) or (half and _CLOCK.fullmatch(f"{quantity.latex}:00"))):
         return None
@@ -209,7 +210,7 @@ def _same_value(ours: Quantity, theirs: Quantity) -> bool:
 
 
 def _rounds_to(fraction: Quantity, decimal: Quantity) -> bool:
-    """Whether a decimal gives a fraction to its last digit, with at least 6 places and 5 significant digits."""
+    """Tells whether a decimal gives a fraction to its last digit, with at least 6 places and 5 significant digits."""
     digits = re.fullmatch(r"-?\d*\.(\d{6,})", decimal.latex)
     if not digits or fraction.number is None or decimal.number is None or not re.search("/|frac", fraction.latex):
         return False
@@ -218,7 +219,8 @@ def _rounds_to(fraction: Quantity, decimal: Quantity) -> bool:
 
 
 def _as_formula(quantity: Quantity) -> str:
-    """A number that is not a plain decimal as an exact fraction, since math-verify misreads 3 1/2 and rounds 1e-9."""
+    """Writes a number that is not a plain decimal as an exact fraction,
+    since math-verify misreads 3 1/2 and rounds 1e-9."""
     if quantity.number is None or re.fullmatch(r"-?\d*\.?\d+", quantity.latex):
         return quantity.latex
     if re.fullmatch(rf"-?{DECIMAL}", quantity.latex):
@@ -231,6 +233,6 @@ def _base(text: str) -> str | None:
 
 
 def _date(text: str) -> tuple[int, ...] | None:
-    """The numbers of a date, a range or a duration, which math-verify would subtract or divide."""
+    """Returns the numbers of a date, a range or a duration, which math-verify would subtract or divide."""
     is_date = re.fullmatch(r"\d+(-\d+)+|\d+/\d+/\d+|\d+:\d\d:\d\d", text)
     return tuple(map(int, re.split("[-/:]", text))) if is_date else None

@@ -37,7 +37,7 @@ _AFTERTHOUGHT = re.compile(
 
 
 def marked_answers(text: str, kind: Kind) -> list[str]:
-    """Every answer that the text marks as one."""
+    """Returns every answer that the text marks as one."""
     if tagged := _tagged(text, kind):
         return [
             each
@@ -48,7 +48,7 @@ def marked_answers(text: str, kind: Kind) -> list[str]:
 
 
 def unmarked_answers(text: str, kind: Kind) -> list[str]:
-    """The answer at the end of a text that marks none, with any that it is listed with."""
+    """Returns the answer at the end of a text that marks none, with any that it is listed with."""
     text = text.rpartition("<answer>")[2]  # a stop string may have taken the closing tag
     if kind == "number":
         digits_from_end = re.search(r"\d", text[::-1])
@@ -60,7 +60,7 @@ def unmarked_answers(text: str, kind: Kind) -> list[str]:
 
 
 def marked_ground_truth(text: str) -> str:
-    """The result that a worked solution marks, or else the text itself, in plain notation."""
+    """Returns the result that a worked solution marks, or else the text itself, in plain notation."""
     text = (_tagged(text, "formula") or [text])[-1]
     if boxes := list(_boxes(text)):
         return bare(plain(text[slice(*boxes[-1])]))
@@ -77,7 +77,8 @@ def _without_circumstances(text: str) -> str:
 
 
 def _tagged(text: str, kind: Kind) -> list[str]:
-    """The content of each pair of answer tags, but for those that only show the form, as in <answer>...</answer>."""
+    """Returns the content of each pair of answer tags, but not of those that only show the form:
+    <answer>...</answer>."""
     closed = (part.partition("</answer>") for part in text.split("<answer>")[1:])
     contents = dict.fromkeys(content.strip() for content, end, _ in closed if end)
     shows_the_form = r"[.… ]*|and|(?:your )?(?:final )?answer(?: here)?" + (r"|[A-Z_]+" if kind == "number" else "")
@@ -85,7 +86,7 @@ def _tagged(text: str, kind: Kind) -> list[str]:
 
 
 def _boxes(text: str) -> Iterator[tuple[int, int]]:
-    """Where the content of each box that is closed and not empty starts and ends."""
+    """Yields the span of the content of each box that is closed and not empty."""
     start, depth = 0, 0
     first = re.search(r"\\(?:boxed|fbox)", text)
     tokens = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{| ([^\s${]+))|\\[\\{}]|[{}]")
@@ -120,7 +121,7 @@ def _boxed_answers(text: str, kind: Kind) -> list[str]:
 
 
 def _enclosed(content: str, kind: Kind) -> list[str]:
-    """The answers in a box or a pair of tags, which holds the answer and little else, or else some working too."""
+    """Returns the answers in a box or a pair of tags, which holds the answer alone, or some working too."""
     text = plain(content).strip()
     if len(text) > MAX_ANSWER_CHARS:
         return (unmarked_answers(text, kind) if WORD.search(text) else []) or [bare(text)]
@@ -139,7 +140,7 @@ def _enclosed(content: str, kind: Kind) -> list[str]:
 
 
 def _after_markers(text: str, kind: Kind) -> list[str]:
-    """The answers after each marker of the first sort that gives any."""
+    """Returns the answers after each marker of the first sort that gives any."""
     for marker, plainly in _MARKERS:
         matches = list(marker.finditer(text))
         answers: list[str] = []
@@ -168,7 +169,7 @@ def _after_markers(text: str, kind: Kind) -> list[str]:
 
 
 def _statement(rest: str, kind: Kind, plainly: bool) -> list[str]:
-    """The answers in the sentence after a marker, and any that the next sentence adds."""
+    """Returns the answers in the sentence after a marker, and any that the next sentence adds."""
     text = plain(re.sub(r"^\**\s*(?:(?<=\n)[-*>] )?", "", rest)[:MAX_ANSWER_CHARS]).strip()
     sentence = first_sentence(text)
     if kind == "choice" and len(sentence) == 1 and re.match(r".\..{1,40}\b[A-J][.)] ", text):  # "B. Paris C. Rome"
@@ -178,6 +179,6 @@ def _statement(rest: str, kind: Kind, plainly: bool) -> list[str]:
 
 
 def _afterthoughts(text: str, kind: Kind) -> list[str]:
-    """The answers that are offered right after one was given, as in "Or maybe 41"."""
+    """Returns the answers that are offered right after one was given, as in "Or maybe 41"."""
     match = _AFTERTHOUGHT.match(text)
     return opening_answers(text[match.end() :], kind) if match else []

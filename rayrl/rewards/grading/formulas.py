@@ -24,7 +24,7 @@ _PRIMES = re.compile(r"(?<=[a-zA-Z])(?:'+|\^\{(?:\\prime ?)+\}|\^\\prime)")
 
 
 def same_formula(truth: str, candidate: str) -> bool:
-    """Whether math-verify finds two formulas equal, where y' is not y, and R is not r."""
+    """Tells whether math-verify finds two formulas equal, where y' is not y, and R is not r."""
     truth, candidate = (_PRIMES.sub(_primes_as_index, text) for text in (truth, candidate))
     symbols = {symbol for text in (truth, candidate) for symbol in _SYMBOL.findall(text)}
     capitals = {symbol for symbol in symbols if symbol != symbol.lower() and symbol.lower() in symbols}
@@ -42,7 +42,7 @@ def _primes_as_index(primes: re.Match[str]) -> str:
 
 @cache
 def _math_verify() -> Callable[[str, str], bool]:
-    """math-verify's comparison without its alarm, which raises off the main thread and turns a timeout into 0."""
+    """Loads math-verify's comparison without its alarm, which raises off the main thread and turns a timeout into 0."""
     with while_loading():
         from math_verify import LatexExtractionConfig, parse, verify
 
@@ -68,7 +68,7 @@ def _math_verify() -> Callable[[str, str], bool]:
 
 
 def _leading_zeros(value: Any) -> int:
-    """The most zeros after the decimal point among the numbers of a parsed answer, beyond the first."""
+    """Returns the most zeros after the decimal point among the numbers of a parsed answer, beyond the first."""
     if isinstance(value, str):
         return 0
     if not getattr(value, "is_number", False):

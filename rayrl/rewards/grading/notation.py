@@ -115,7 +115,7 @@ _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REW
 
 
 def plain(text: str) -> str:
-    """The text without fonts, spacing and Markdown, and with Unicode symbols as LaTeX."""
+    """Returns the text without fonts, spacing and Markdown, and with Unicode symbols as LaTeX."""
     text = text.translate(_CHARACTERS)
     for pattern, replacement in _COMPILED:
         text = pattern.sub(replacement, text)
@@ -123,7 +123,7 @@ def plain(text: str) -> str:
 
 
 def bare(text: str) -> str:
-    """One answer without its math delimiters, quotes and full stop. A `$` that is left is a currency."""
+    """Strips one answer of its math delimiters, quotes and full stop. A `$` that is left is a currency."""
     text = MATH_SPAN.sub(r"\1", text).replace("\\$", "$")
     text = " ".join(text.split()).strip('"“” ').rstrip(",;: ")
     if grouped := re.fullmatch(r"\{([^{},]*|\(.*\))\}|<([^<>,]*)>", text):

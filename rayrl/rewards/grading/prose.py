@@ -79,7 +79,7 @@ class Mention(NamedTuple):
 
 
 def stated(sentence: str, kind: Kind, *, plainly: bool = False) -> list[str]:
-    """The answers in a sentence that follows a marker.
+    """Returns the answers in a sentence that follows a marker.
 
     `plainly` asks for a sentence that opens with its answer or ends in "is" and its answer, and gives none for others.
     """
@@ -110,7 +110,7 @@ def stated(sentence: str, kind: Kind, *, plainly: bool = False) -> list[str]:
 
 
 def last_stated(text: str, kind: Kind) -> list[str]:
-    """The last answer of a text that marks none."""
+    """Returns the last answer of a text that marks none."""
     *_, line_before, last_line = f"\n{text.strip()}".split("\n")
     if kind == "choice" and all(re.match(r"\(?[A-J][.)] ", line) for line in (line_before, last_line)):
         return []  # a list of the options
@@ -135,7 +135,7 @@ def last_stated(text: str, kind: Kind) -> list[str]:
 
 
 def opening_answers(text: str, kind: Kind) -> list[str]:
-    """The answers in the first sentence of a text, if it opens with one."""
+    """Returns the answers in the first sentence of a text, if it opens with one."""
     sentence = first_sentence(text)
     if kind == "words" or _ROUNDED.match(sentence):
         return []
@@ -143,7 +143,7 @@ def opening_answers(text: str, kind: Kind) -> list[str]:
 
 
 def first_sentence(text: str) -> str:
-    """Up to the first sentence end that is outside a formula."""
+    """Returns the text up to the first sentence end that is outside a formula."""
     spans = [span.span() for span in MATH_SPAN.finditer(text)]
     ends = (end.start() for end in SENTENCE_END.finditer(text))
     return text[: next((end for end in ends if not any(start <= end < stop for start, stop in spans)), len(text))]
@@ -167,13 +167,13 @@ def _stated_in_words(sentence: str, kind: Kind, plainly: bool) -> list[str]:
 
 
 def _without_asides(text: str) -> str:
-    """The text without remarks in brackets, as in "7 (see step 2)", unless its only digits are there."""
+    """Returns the text without remarks in brackets, as in "7 (see step 2)", unless its only digits are there."""
     shorter = _ASIDE.sub("", text)
     return shorter if re.search(r"\d", shorter) else text
 
 
 def _formulas(text: str) -> Iterator[re.Match[str]]:
-    """Each formula in delimiters, and each bare one between them."""
+    """Yields each formula in delimiters, and each bare one between them."""
     position = 0
     for delimited in MATH_SPAN.finditer(text):
         yield from _FORMULA.finditer(text, position, delimited.start())
@@ -214,7 +214,7 @@ def _mentions(text: str, kind: Kind) -> list[Mention]:
 
 
 def _trimmed(formula: str, is_bullet: bool) -> str:
-    """A formula without the punctuation around it."""
+    """Strips the punctuation around a formula."""
     formula = bare(formula.removeprefix("- ") if is_bullet else formula).rstrip("!|-*/<> ").lstrip("|*/ ")
     if formula.count("(") != formula.count(")") and "," not in formula:
         formula = formula.removeprefix("(") if formula.count("(") > formula.count(")") else formula.removesuffix(")")
@@ -222,7 +222,7 @@ def _trimmed(formula: str, is_bullet: bool) -> str:
 
 
 def _with_alternatives(mentions: list[Mention], chosen: Mention, text: str) -> list[str]:
-    """One mention and the neighbours that it forms a list with, as in "41 or 42"."""
+    """Returns one mention and the neighbours that it forms a list with, as in "41 or 42"."""
 
     def are_listed(left: Mention, right: Mention) -> bool:
         gap = text[left.end : right.start]

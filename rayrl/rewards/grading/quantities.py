@@ -71,11 +71,12 @@ class Unit(NamedTuple):
 
     @property
     def known(self) -> set[str]:
-        """The names above the bar that are standard units, as opposed to things that are counted."""
+        """Returns the names above the bar that are standard units, as opposed to things that are counted."""
         return {name for name in self.above if name.partition("^")[0] in _UNITS}
 
     def agrees_with(self, other: "Unit") -> bool:
-        """Whether both can label one answer. A unit may be left out, and so may a period, as in "5 hours a day"."""
+        """Tells whether both can label one answer.
+        A unit may be left out, and so may a period, as in "5 hours a day"."""
         if self.above and other.above:
             shared = self.above & other.above or "unit" in {name.partition("^")[0] for name in self.above | other.above}
             ours, theirs = self.known, other.known
@@ -117,7 +118,7 @@ def read_quantity(text: str, other: str = "") -> Quantity:
 
 
 def read_number(text: str) -> Fraction | None:
-    """The exact value of a decimal, a number in scientific notation, a fraction or a mixed number."""
+    """Returns the exact value of a decimal, a number in scientific notation, a fraction or a mixed number."""
     text = _LATEX_FRACTION.sub(lambda match: f" {match[1] or match[2]}/{match[3] or match[4]}", text)
     if not (match := _NUMBER.fullmatch(" ".join(text.split()))):
         return None
@@ -131,7 +132,7 @@ def read_number(text: str) -> Fraction | None:
 
 
 def _split(text: str, other: str) -> tuple[str, Fraction, Unit]:
-    """The value, its scale and its unit; the whole text as the value if it ends in neither."""
+    """Returns the value, its scale and its unit; the whole text as the value if it ends in neither."""
     for start in _UNIT_START.finditer(text):
         value, rest, scale = text[: start.start()], text[start.end() :], Fraction(1)
         while match := _SCALE.match(rest):
@@ -150,7 +151,8 @@ def _split(text: str, other: str) -> tuple[str, Fraction, Unit]:
 
 
 def _are_variables(words: list[str], value: str, is_spaced: bool, other: str) -> bool:
-    """Whether the letters after a value multiply it, as in 4t, 2ab and x + 2 m, and are no unit, as in 4 m and 4cm."""
+    """Tells whether the letters after a value multiply it, as in 4t,
+    2ab and x + 2 m, and are no unit, as in 4 m and 4cm."""
     first = words[1] if words[0] == "/" else words[0]
     if not first.isascii() or len(first) > 3 or (len(first) == 3 and (is_spaced or _unit_name(first) in _UNITS)):
         return False
@@ -194,7 +196,7 @@ def _unit(words: list[tuple[str, str]]) -> Unit:
 
 
 def _unit_name(word: str) -> str:
-    """One spelling for a unit. A symbol keeps its case, which tells mW from MW."""
+    """Returns the one spelling of a unit. A symbol keeps its case, which tells mW from MW."""
     if word in _UNITS or (len(word) < 4 and not word[1:].islower()) or len(word) < 3:
         return _UNITS.get(word, word)
     word = re.sub(r"(?<=[sxh])es$|(?<!s)s$", "", word.lower().replace("tre", "ter").replace("ies", "y"))

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from rayrl.agents.call_form import MAX_REPEATS, written_call
 from rayrl.agents.calls import choose_parser, make_parser
 from rayrl.agents.dialogue import Dialogue
-from rayrl.agents.link import EpisodeResult, Turn
+from rayrl.agents.protocol import EpisodeResult, Turn
 from rayrl.agents.spec import load_tools
+from rayrl.agents.templating import Writer
 from rayrl.agents.tools import Tool, answer_calls, schema_of
-from rayrl.agents.writing import Writer
 from rayrl.config.data import DataConfig
 from rayrl.data import open_data
 from rayrl.errors import Unusable, UserError

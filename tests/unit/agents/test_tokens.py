@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from rayrl.agents.calls import make_parser
 from rayrl.agents.dialogue import Dialogue
+from rayrl.agents.templating import Writer
 from rayrl.agents.transcript import Call, Transcript, as_completion
-from rayrl.agents.writing import Writer
 from rayrl.config.data import DataConfig
 from rayrl.errors import LimitReached
 from rayrl.learners.forward.packing import build_tree
@@ -146,7 +146,7 @@ def test_a_role_marker_that_is_not_flagged_as_special_stays_text_too():
     assert [id for id in ids if id >= 320] == [320, 321]
 
 
-def test_a_thought_that_the_prompt_opens_is_whole_in_the_history():
+def test_reasoning_that_the_prompt_opens_is_whole_in_the_history():
     talk = Talk(APPENDS.replace("<|assistant|>", "<|assistant|><think>"))
     assert talk.turn("Hi", [*"hm</think>y"]).message["content"] == "<think>hm</think>y"
     talk.turn("More", ["y"])
@@ -179,7 +179,7 @@ def test_a_call_keeps_its_tokens_though_the_template_spaces_its_json(template):
         ([*"<think>", OPEN, "a", CLOSE, *"</think>y"], True, (0, 0)),
     ],
 )
-def test_calls_that_are_cut_off_broken_or_only_thought_of(reply, finished, counts):
+def test_calls_that_are_cut_off_broken_or_only_in_the_reasoning(reply, finished, counts):
     turn = Talk(APPENDS, [TOOL]).turn("Hi", reply, finished)
     assert (len(turn.message.get("tool_calls", ())), len(turn.bad_calls)) == counts
 

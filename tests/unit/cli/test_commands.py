@@ -140,7 +140,7 @@ def test_check_shows_the_data_the_rewards_and_the_plan(rayrl, rows, tiny_llama, 
     ]:
         assert expected in done.out
     assert done.err.count("warning:") == 1
-    assert "Under blind, 2 of 2 gold answers score no better" in done.err
+    assert "Under blind, 2 of 2 ground truths score no better" in done.err
 
 
 def test_check_shows_what_sft_trains_on(rayrl, rows, tiny_llama):

@@ -157,8 +157,8 @@ def test_ordinary_columns_are_only_passed_on(kind, row, others):
     ],
 )
 def test_rows_marked_as_not_to_be_trained_on_are_left_out_however_many(load, bad):
-    feed = load([bad, bad, bad, {"prompt": "Good", "response": "B", "weight": 1, "train": True}], "sft").train
-    assert [group.completions[0].text for group in feed] == ["B</s>"]
+    loader = load([bad, bad, bad, {"prompt": "Good", "response": "B", "weight": 1, "train": True}], "sft").train
+    assert [group.completions[0].text for group in loader] == ["B</s>"]
 
 
 def test_a_row_that_is_not_to_be_trained_on_is_still_evaluated():

@@ -4,8 +4,7 @@ from collections import Counter
 
 import pytest
 
-from rayrl.data import cursor as cursor_module
-from rayrl.data import json_codec
+from rayrl.data import json_codec, source_state
 from rayrl.data import survey as survey_module
 from rayrl.errors import UserError
 from rayrl.seeds import derive_fraction
@@ -31,8 +30,8 @@ def write(path, count):
     return path
 
 
-def take(feed, count=None):
-    return list(itertools.islice(feed, count))
+def take(loader, count=None):
+    return list(itertools.islice(loader, count))
 
 
 def through_json(value):
@@ -41,13 +40,13 @@ def through_json(value):
 
 @pytest.mark.parametrize("make", [rows, stream])
 def test_each_pass_has_every_row_once_with_its_own_answer(load, make):
-    feed = load(make(6), num_epochs=2, shuffle_buffer=4).train
-    prompts = take(feed)
+    loader = load(make(6), num_epochs=2, shuffle_buffer=4).train
+    prompts = take(loader)
     assert [prompt.epoch for prompt in prompts] == [0] * 6 + [1] * 6
     assert all((prompt.content, prompt.answer) == (f"q{prompt.id}", prompt.id) for prompt in prompts)
     first, second = [prompt.id for prompt in prompts[:6]], [prompt.id for prompt in prompts[6:]]
     assert sorted(first) == sorted(second) == list(range(6)) and first != second
-    assert feed.num_rows == (6 if make is rows else None) and take(feed) == []
+    assert loader.num_rows == (6 if make is rows else None) and take(loader) == []
 
 
 @pytest.mark.parametrize("make", [rows, stream])
@@ -65,7 +64,7 @@ def test_an_endless_stream_is_read_only_one_buffer_ahead(load):
 
 
 def test_an_endless_stream_of_unusable_rows_is_an_error(load, monkeypatch):
-    for module in (survey_module, cursor_module):
+    for module in (survey_module, source_state):
         monkeypatch.setattr(module, "MAX_FRUITLESS_ROWS", 20)
     with pytest.raises(UserError, match="no usable row: skipped 20 rows"):
         load(endless, max_prompt_tokens=1)
@@ -83,10 +82,10 @@ def test_mixed_sources_give_every_row_once_under_its_own_id(load, second):
 
 
 def test_weights_set_the_shares_and_small_sources_repeat(load):
-    feed = load({"a": rows(100, "a"), "b": rows(10, "b")}, weights=[1, 3]).train
-    prompts = take(feed)
+    loader = load({"a": rows(100, "a"), "b": rows(10, "b")}, weights=[1, 3]).train
+    prompts = take(loader)
     counts = Counter(prompt.source for prompt in prompts)
-    assert counts["a"] == 100 and 230 < counts["b"] < 370 and feed.num_rows == 400
+    assert counts["a"] == 100 and 230 < counts["b"] < 370 and loader.num_rows == 400
     assert len({(prompt.id, prompt.epoch) for prompt in prompts}) == len(prompts)
 
 
@@ -146,7 +145,7 @@ SKIPPED = [{"prompt": "", "answer": 0}]
     ],
     ids=["list", "stream", "mixed", "weighted"],
 )
-def test_a_resume_at_any_row_gives_what_an_unbroken_feed_does(load, options):
+def test_a_resume_at_any_row_gives_what_an_unbroken_loader_does(load, options):
     unbroken, states, prompts = load(num_epochs=2, **options).train, [], []
     while len(states) == len(prompts):
         states.append(through_json(unbroken.state_dict()))
@@ -162,31 +161,31 @@ def test_a_resume_at_any_row_gives_what_an_unbroken_feed_does(load, options):
 @pytest.mark.parametrize(("old", "new"), [('"answer": 0', '"answer": 9'), ("q1", "q11")])
 def test_a_changed_file_is_refused_and_a_moved_one_is_not(load, tmp_path, streaming, old, new):
     options = {"streaming": streaming, "shuffle": False}
-    feed = load(path=write(tmp_path / "a.jsonl", 6), **options).train
-    take(feed, 2)
+    loader = load(path=write(tmp_path / "a.jsonl", 6), **options).train
+    take(loader, 2)
     path = write(tmp_path / "b.jsonl", 6)
-    load(path=path, **options).train.load_state_dict(feed.state_dict())
+    load(path=path, **options).train.load_state_dict(loader.state_dict())
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(UserError, match=r"b\.jsonl does not give the rows"):
-        load(path=path, **options).train.load_state_dict(feed.state_dict())
+        load(path=path, **options).train.load_state_dict(loader.state_dict())
 
 
 def test_a_generator_that_gives_other_rows_resumes_only_if_it_is_meant_to(load):
-    take(feed := load(stream(9), shuffle=False).train, 2)
+    take(loader := load(stream(9), shuffle=False).train, 2)
     with pytest.raises(UserError, match=r"Seed it, or set data\.repeatable"):
-        load(stream(9, "other"), shuffle=False).train.load_state_dict(feed.state_dict())
+        load(stream(9, "other"), shuffle=False).train.load_state_dict(loader.state_dict())
     resumed = load(stream(9, "other"), shuffle=False, repeatable=False).train
-    resumed.load_state_dict(feed.state_dict())
+    resumed.load_state_dict(loader.state_dict())
     assert next(resumed).id == 2
 
 
 @pytest.mark.parametrize("as_stream", [False, True])
 def test_objects_that_json_cannot_hold_come_back_from_their_rows(load, as_stream):
     a, b = ([{"prompt": "q", "answer": object(), "more": [object()]} for _ in range(3)] for _ in "ab")
-    feed = load({"a": a, "b": (lambda: iter(b)) if as_stream else b}).train
-    state = {"queue": [(prompt, 0) for prompt in feed]}
+    loader = load({"a": a, "b": (lambda: iter(b)) if as_stream else b}).train
+    state = {"queue": [(prompt, 0) for prompt in loader]}
     saved = json_codec.decode(through_json(json_codec.encode(state)))
-    assert saved != state and feed.restore(saved) == state
+    assert saved != state and loader.restore(saved) == state
 
 
 def test_objects_come_back_in_the_one_pass_that_finds_the_position(load):
@@ -196,10 +195,10 @@ def test_objects_come_back_in_the_one_pass_that_finds_the_position(load):
         passes.append(None)
         return ({"prompt": f"q{i}", "tool": object()} for i in range(50))
 
-    feed, resumed = (load(generate, shuffle_buffer=4).train for _ in range(2))
-    saved = json_codec.decode(json_codec.encode(take(feed, 32)))
+    loader, resumed = (load(generate, shuffle_buffer=4).train for _ in range(2))
+    saved = json_codec.decode(json_codec.encode(take(loader, 32)))
     passes.clear()
-    resumed.load_state_dict(feed.state_dict(), saved)
+    resumed.load_state_dict(loader.state_dict(), saved)
     assert [type(prompt.columns["tool"]) for prompt in resumed.restore(saved)] == [object] * 32 and len(passes) == 1
 
 
@@ -208,21 +207,21 @@ def test_an_edit_in_any_column_of_a_drawn_row_is_refused(load, tmp_path, streami
     path = tmp_path / "a.jsonl"
     path.write_text("".join(json.dumps({"prompt": "q", "tests": [f"t{i}"]}) + "\n" for i in range(6)))
     options = {"path": path, "streaming": streaming, "shuffle": False, "num_epochs": 2}
-    take(feed := load(**options).train, drawn)
+    take(loader := load(**options).train, drawn)
     path.write_text(path.read_text().replace("t1", "x1"))
     with pytest.raises(UserError, match="does not give the rows"):
-        load(**options).train.load_state_dict(feed.state_dict())
+        load(**options).train.load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize("buffer", [1, 4, 100])
 def test_a_stream_may_grow_between_resumes_and_no_row_is_lost(load, tmp_path, caplog, buffer):
     state, seen = None, []
     for size, count in ((8, 6), (12, 4), (16, None)):
-        feed = load(path=write(tmp_path / "a.jsonl", size), streaming=True, shuffle_buffer=buffer).train
+        loader = load(path=write(tmp_path / "a.jsonl", size), streaming=True, shuffle_buffer=buffer).train
         if state:
-            feed.load_state_dict(state)
-        seen += take(feed, count)
-        state = through_json(feed.state_dict())
+            loader.load_state_dict(state)
+        seen += take(loader, count)
+        state = through_json(loader.state_dict())
     assert sorted(prompt.answer for prompt in seen) == list(range(16))
     assert caplog.text.count("has changed in size") == 2
 

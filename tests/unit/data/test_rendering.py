@@ -114,9 +114,9 @@ def test_wrong_templates(load, options, message):
 )
 def test_unusable_rows_are_skipped_counted_and_announced(load, caplog, kind, bad, options, reason):
     good = {"prompt": "Q", "response": "A", "chosen": "A", "rejected": "B"}
-    feed = load([good | bad, good], kind, num_epochs=2, **options).train
-    assert [getattr(record, "prompt", record).id for record in feed] == [1, 1]
-    assert (feed.num_rows, feed.num_skipped) == (1, 1)
+    loader = load([good | bad, good], kind, num_epochs=2, **options).train
+    assert [getattr(record, "prompt", record).id for record in loader] == [1, 1]
+    assert (loader.num_rows, loader.num_skipped) == (1, 1)
     assert any("row 1 is skipped" in message and reason in message for message in caplog.messages)
     with pytest.raises(UserError, match=f"no usable row: skipped 2 rows because .*{reason}"):
         load([good | bad] * 2, kind, **options)

@@ -18,8 +18,8 @@ def rows(count, name="q"):
     return [{"prompt": f"{name}{i}", "answer": i} for i in range(count)]
 
 
-def contents(feed):
-    return sorted(prompt.content for prompt in feed)
+def contents(loader):
+    return sorted(prompt.content for prompt in loader)
 
 
 def through_json(value):
@@ -60,13 +60,13 @@ def test_a_large_table_is_measured_by_its_longest_rows_too(load, monkeypatch):
     assert len(list(data.train)) == data.train.num_rows == 501
 
 
-def test_a_streams_row_beyond_the_room_made_stops_the_feed_which_resumes_under_a_limit(load):
+def test_a_streams_row_beyond_the_room_made_stops_the_loader_which_resumes_under_a_limit(load):
     table = [*rows(2), {"prompt": "x" * 9000, "answer": 1}]
-    feed = load(lambda: iter(table), shuffle=False).train
-    next(feed), next(feed)
-    state = through_json(feed.state_dict())
+    loader = load(lambda: iter(table), shuffle=False).train
+    next(loader), next(loader)
+    state = through_json(loader.state_dict())
     with pytest.raises(UserError, match=r"row 3 has 9,00\d tokens.* Set data\.max_prompt_tokens"):
-        next(feed)
+        next(loader)
     resumed = load(lambda: iter(table), shuffle=False, max_prompt_tokens=9100).train
     resumed.load_state_dict(state)
     assert [prompt.id for prompt in resumed] == [2]
@@ -86,11 +86,11 @@ def test_a_row_beyond_the_models_context_is_skipped_in_training_and_refused_in_e
 
 def test_a_row_that_no_reward_can_score_is_unusable(load_with):
     def problem(prompt):
-        return "it has no gold" if prompt.answer < 2 else None
+        return "it has no answer" if prompt.answer < 2 else None
 
-    with pytest.raises(UserError, match=r"2 of 9 rows.* dataset, row 1, the cause is that it has no gold"):
+    with pytest.raises(UserError, match=r"2 of 9 rows.* dataset, row 1, the cause is that it has no answer"):
         load_with(rows(9), reward_problem=problem)
-    with pytest.raises(UserError, match="row 1 cannot be evaluated, because it has no gold"):
+    with pytest.raises(UserError, match="row 1 cannot be evaluated, because it has no answer"):
         load_with(None, eval_dataset=rows(9), eval_reward_problem=problem)
 
 
@@ -130,10 +130,10 @@ def test_an_endless_stream_that_goes_bad_stops_and_its_count_survives_a_resume(l
     def generate():
         return itertools.chain.from_iterable([row, EMPTY] for row in rows(10_000))
 
-    feed = load(generate, shuffle=False).train
-    assert len(list(itertools.islice(feed, 8))) == 8
+    loader = load(generate, shuffle=False).train
+    assert len(list(itertools.islice(loader, 8))) == 8
     resumed = load(generate, shuffle=False).train
-    resumed.load_state_dict(through_json(feed.state_dict()))
+    resumed.load_state_dict(through_json(loader.state_dict()))
     assert len(list(itertools.islice(resumed, 3))) == 3
     with pytest.raises(UserError, match=r"11 of 22 rows.* The last is dataset, row 22"):
         next(resumed)
@@ -181,8 +181,8 @@ def conversation(*texts):
     ids=["a column in the template", "the system message", "a later turn", "running text"],
 )
 def test_rows_that_only_begin_alike_are_different_questions(load, make, kind, options):
-    feed = load([make(text) for text in "abc"], kind, eval_dataset=[make("c"), make("d")], **options).train
-    assert sorted(getattr(row, "prompt", row).id for row in feed) == [0, 1]
+    loader = load([make(text) for text in "abc"], kind, eval_dataset=[make("c"), make("d")], **options).train
+    assert sorted(getattr(row, "prompt", row).id for row in loader) == [0, 1]
 
 
 def test_a_holdout_keeps_its_prompts_out_of_every_source(load):

@@ -86,7 +86,7 @@ def test_points_and_stacks_land_where_the_axes_say():
     layers = [Series("", "", x, np.array(y), area=True) for y in ([0.5, 0.25], [0.5, 0.75])]
     chart = make_chart("", layers, "share")
     assert (chart.y_ticks[0], chart.y_ticks[-1], chart.x_ticks[-1]) == ((BOTTOM, "0%"), (TOP, "100%"), (RIGHT, "10"))
-    assert chart.shapes[1].points == "52.0,8.0 404.0,8.0 404.0,134.0 52.0,92.0"
+    assert chart.curves[1].points == "52.0,8.0 404.0,8.0 404.0,134.0 52.0,92.0"
 
 
 @given(
@@ -97,5 +97,5 @@ def test_points_and_stacks_land_where_the_axes_say():
 @pytest.mark.parametrize("unit", ["number", "share"])  # an accuracy is a mean score, which may be negative
 def test_any_values_stay_inside_the_plot(unit, values, end, x_unit):
     chart = make_chart("", [Series("", "", np.linspace(0, end, len(values)), np.array(values))], unit, x_unit)
-    assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y, _ in chart.shapes[0].dots)
+    assert all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y, _ in chart.curves[0].dots)
     assert 2 <= len(chart.y_ticks) <= 7 and 2 <= len(chart.x_ticks) <= 7

@@ -50,7 +50,7 @@ def test_verdict(scores, verdict):
     assert summary.failures == ({"outage": 1} if LOST in scores else {})
 
 
-def test_the_overlong_penalty_leaves_a_group_flat():
+def test_the_overlong_penalty_leaves_a_group_zero_variance():
     summary = summarize([0, 0, 0, 0], lengths=[3, 16, 18, 20], buffer=4)
     assert (summary.verdict, summary.scores, summary.rewards) == ("all_wrong", (0, 0, 0, 0), (0, 0, -0.5, -1))
     assert (summary.num_truncated, summary.details["overlong_penalty"]) == (1, -0.375)

@@ -96,7 +96,7 @@ def test_classes_arguments_sources_and_text(tmp_path):
             prepare_rewards(config.model_copy(update=change))
 
 
-def test_the_built_in_rewards_know_that_the_prompt_opened_the_thought():
+def test_the_built_in_rewards_know_that_the_prompt_opened_the_reasoning():
     rollout = group(
         "<think>\nhm</think>4", "<think>\nIt may be \\boxed{4}", lengths=[2, MAX_NEW_TOKENS], text="<a><think>\n"
     )

@@ -26,8 +26,8 @@ def row(**fields):
 
 
 def problem(functions=None, options=None, evaluation=False, needs_scores=True, judge=None, **fields):
-    plan = prepare_rewards(RewardConfig(**options or {}), functions, judge, needs_scores=needs_scores)
-    return row_problem(plan, row(**fields), evaluation)
+    spec = prepare_rewards(RewardConfig(**options or {}), functions, judge, needs_scores=needs_scores)
+    return row_problem(spec, row(**fields), evaluation)
 
 
 @pytest.mark.parametrize("answer", [None, " ", [], float("nan")])
@@ -65,7 +65,7 @@ def test_a_row_needs_no_ground_truth_if_a_reward_does_without(functions):
 @pytest.mark.parametrize("blank", [None, ""])
 def test_a_ground_truth_that_is_taken_by_its_columns_name_must_be_there(blank):
     def same(completions, solution):
-        return [text == gold for text, gold in zip(completions, solution, strict=True)]
+        return [text == truth for text, truth in zip(completions, solution, strict=True)]
 
     assert "no ground truth" in problem(same, answer=None, columns={"solution": blank})
     assert problem(same, answer=None, columns={"solution": "4"}) is None
@@ -145,5 +145,5 @@ def test_a_helper_may_read_trls_environments():
     def without(completions, **kwargs):
         return [0] * len(completions)
 
-    plan = prepare_rewards(RewardConfig(), [through_helper, without], has_environments=True)
-    assert [reward.in_episode for reward in plan.rewards] == [True, False]
+    spec = prepare_rewards(RewardConfig(), [through_helper, without], has_environments=True)
+    assert [reward.in_episode for reward in spec.rewards] == [True, False]

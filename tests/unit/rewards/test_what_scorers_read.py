@@ -119,7 +119,7 @@ def test_a_judge_of_ones_own_gets_the_filled_prompt_in_the_rows_form():
     assert [turn["content"] for turn in for_judge(seen(chat, "a"), len).prompt] == ["Be kind.", "Say: Why?"]
 
 
-def test_the_local_judge_is_read_past_a_thought_that_its_prompt_opens(tmp_path):
+def test_the_local_judge_is_read_past_reasoning_that_its_prompt_opens(tmp_path):
     template = TEMPLATE.replace("<|assistant|>{% endif", "<|assistant|><think>{% endif")
     judge = ModelJudge(RewardConfig(judge_model=with_template(save_tiny_model(tmp_path), template)), "cpu")
     assert tiny_tokenizer().decode(judge._row([{"role": "user", "content": "A?"}])) == "<s><|user|>A?</s><|assistant|>"

@@ -28,8 +28,8 @@ class ScoringRenderer(Renderer):
         return ScoredText(self._chat)
 
     def _with_responses(self, prompt: Content, example: Example) -> tuple[str, list[int], tuple[Completion, ...]]:
-        """The very tokens that `reward.model` and plain transformers read, up to the one that they read the score at.
-        A value is taken just before a trained token, so a stand-in follows as the only one."""
+        """Tokenises each response exactly as `reward.model` and plain transformers do, up to the token that they read
+        the score at. A value is taken just before a trained token, so a dummy token follows as the only one."""
         if not all(example.responses):
             raise Unusable("the response is empty")
         rows = []
@@ -62,7 +62,7 @@ class ScoringRenderer(Renderer):
 
 
 def _as_turns(example: Example) -> Example:
-    """A pair of `Human: ... Assistant:` transcripts as messages; any other pair as it is."""
+    """Converts a pair of `Human: ... Assistant:` transcripts to messages, and leaves any other pair as it is."""
     prompt, texts = example.prompt, [each for each in example.responses if isinstance(each, str)]
     if not isinstance(prompt, str) or len(texts) < len(example.responses):
         return example
@@ -80,7 +80,7 @@ def _as_turns(example: Example) -> Example:
 
 
 def _margin(example: Example) -> float:
-    """0 where the cell is blank, which pandas writes as NaN."""
+    """Returns the row's `margin`; 0 where the cell is blank, which pandas writes as NaN."""
     given = next((value for name, value in example.columns.items() if plain_name(name) == "margin"), None)
     try:
         margin = float("nan" if given is None or not str(given).strip() else given)

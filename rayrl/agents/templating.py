@@ -20,7 +20,8 @@ _TAG = re.compile(r"<\S+>|\[\S+\]")
 
 
 class Writer:
-    """In the text that `render` gives, a token's text that must stay text has a mark in its place."""
+    """Renders and tokenises an episode's messages.
+    In `render`'s text, a mark replaces any special token that a message spells out, so that it stays plain text."""
 
     def __init__(self, chat: Chat, parser: str) -> None:
         self._chat, self._tokenizer, ends = chat, chat.tokenizer, chat.ends
@@ -51,7 +52,7 @@ class Writer:
         self._reasoning_tags = re.compile(f"({chat.markup.any_tag.pattern})")
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> str:
-        """Up to where the assistant goes on. Raises Unusable."""
+        """Renders the messages up to where the assistant goes on. Raises Unusable."""
         first_reply = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
         written: Messages = []
         for i, message in enumerate(messages):
@@ -68,7 +69,7 @@ class Writer:
         return text
 
     def encode(self, text: str, is_first: bool) -> list[int]:
-        """Of a part of `render`'s text."""
+        """Tokenises a part of `render`'s text."""
         head, *rest = self._marks.split(text)
         token_ids = self._encode(head) if is_first else self._encode_within(head)
         encode = functools.cache(self._encode_within)  # a text may repeat a token thousands of times
@@ -84,17 +85,17 @@ class Writer:
         return self._marks.sub(lambda mark: self._tokens[int(mark[1])], text)
 
     def visible(self, text: str) -> str:
-        """Without the tokens that frame turns."""
+        """Removes the tokens that frame turns."""
         return self._framing.sub("", text)
 
     def gist(self, text: str, has_calls: bool) -> str:
-        """Equal for a reply and for what a template makes of it, unless that drops or adds something. Templates
-        trim a reply and its reasoning, and lay out a call's JSON in their own way."""
+        """Normalises a reply, so that it equals what a template makes of it unless that drops or adds something.
+        Templates trim a reply and its reasoning, and lay out a call's JSON in their own way."""
         text = self.visible(self.plain(text))
         return "".join(text.split() if has_calls else map(str.strip, self._reasoning_tags.split(text)))
 
     def cut(self, text: str, limit: int, num_gone: int = 0) -> str:
-        """An observation of at most `limit` tokens. A longer one keeps its two ends, and says what is missing.
+        """Shortens an observation to at most `limit` tokens. A longer one keeps its two ends, and says what is missing.
         `num_gone` characters have been taken from its middle already."""
         text, more = ends_of(text, limit)
         text, keep, length = _encodable(text), len(text), len(text) + num_gone + more
@@ -114,7 +115,8 @@ class Writer:
         return [self._marked(item, tokens) for item in value] if isinstance(value, list | tuple) else value
 
     def _with_plain_tools(self, before: Messages, message: dict[str, Any]) -> Messages:
-        """What the template cannot write of calls and results goes into ordinary turns, in Hermes' form."""
+        """Appends a message.
+        Calls and results that the template cannot write go into ordinary turns, in Hermes' form."""
         if message.get("tool_calls") and not self._writes_calls:
             calls = (
                 {"name": call["function"]["name"], "arguments": call_arguments(call["function"])}
@@ -136,7 +138,7 @@ class Writer:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
 
     def _encode_within(self, text: str, **options: Any) -> list[int]:
-        """SentencePiece would put a space before a text that stands alone."""
+        """Tokenises text that continues other text. SentencePiece would put a space before a text that stands alone."""
         both = self._encode(f"\n{text}", **options)
         return (
             both[len(self._newline) :] if both[: len(self._newline)] == self._newline else self._encode(text, **options)

@@ -30,7 +30,7 @@ class Turn:
 
 @dataclass
 class EpisodeResult:
-    """Filled in as the episode goes."""
+    """What an episode's worker sends back. It is filled in as the episode goes."""
 
     score: Result | None = None  # the environment's or the agent's own
     results: dict[str, Result] = field(default_factory=dict)  # of the rewards that need the live environment
@@ -44,20 +44,23 @@ class EpisodeResult:
     has_leaked: bool = False  # its worker is to take no other episode
 
 
-class Policy(Protocol):
-    """As an episode's code sees it. A model call raises LimitReached once the episode may make no more."""
+class RemoteConversation(Protocol):
+    """The conversation in the rollout actor, as an episode's code sees it.
+    A model call raises LimitReached once the episode may make no more."""
 
     def respond(self, news: Messages, tools: list[Schema]) -> Turn:
-        """The reply once these messages have joined the conversation."""
+        """Adds these messages to the conversation, and returns the policy's reply."""
 
     def complete(self, token_ids: list[int], options: dict[str, Any], images: list[Image]) -> Completion:
-        """For code that keeps its own tokens, one for each image. Some of the sampling `options` are overridden."""
+        """Samples a completion, for code that keeps its own token ids, with one placeholder for each image.
+        Some of the sampling `options` are overridden."""
 
     def cut(self, observation: str) -> str:
-        """To `agent.max_observation_tokens`. `respond` does this by itself, but is sent the whole of it."""
+        """Shortens an observation to `agent.max_observation_tokens`.
+        `respond` does this by itself, but is sent the whole of it."""
 
     def as_text(self) -> str:
-        """The row's prompt, templated."""
+        """Returns the row's prompt, with the chat template applied."""
 
     def as_group(self) -> GroupView:
-        """The episode so far, for a reward function."""
+        """Returns the episode so far, for a reward function."""
