@@ -1,11 +1,10 @@
-"""One rank's part in a training step, for every algorithm and backend."""
+"""One rank's part in a loop's calls, for every algorithm and backend."""
 
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -15,47 +14,41 @@ import torch
 from torch import Tensor
 
 from rayrl import notices
-from rayrl.algorithms import LossInput
-from rayrl.algorithms.auxiliary import ADVANTAGES, OLD, OLD_TRUNCATED, REFERENCE, SAMPLER, AuxiliaryModel
+from rayrl.algorithms import LossFunction, LossInput
+from rayrl.algorithms.auxiliary import OLD, REFERENCE, SAMPLER, TOKEN_ADVANTAGES, AuxiliaryModel
+from rayrl.algorithms.critic import RETURNS
 from rayrl.algorithms.losses import ValueInput
 from rayrl.algorithms.objective import Objective
-from rayrl.algorithms.sharding import Share, Unit, Update
-from rayrl.cluster import progress
+from rayrl.algorithms.sharding import LossUnit, Shard
 from rayrl.config import Config
 from rayrl.config.model import TeacherConfig
 from rayrl.device import Device
-from rayrl.errors import RunError, UserError
+from rayrl.errors import Abandoned, RunError, UserError
+from rayrl.metrics import MetricAccumulator
 from rayrl.models.vision import Vision
+from rayrl.process import progress
 from rayrl.records import Distribution, Key, Metrics, StepSettings, Tokens
 from rayrl.storage import is_url
 
 from . import mesh
 from .backends import Backend, Model, create_backend
-from .forward.images import Towers
+from .batch import RankBatch
+from .forward.images import BatchImages, Towers
 from .forward.micro_batch import MicroBatch
 from .forward.packing import count_micro_batches, cut
 from .forward.passes import ForwardPass, TokenLogprobs
-from .metrics import MetricAccumulator
-from .sample import Sample
-
-# What a rank computes, to no effect, when it has no samples but must keep pace with the others.
-FILLER = Sample.of_tokens([0, 0])
-
-
-class Abandoned(Exception):
-    """The step was given up before its first update, so no weight or moment has changed.
-
-    Its argument is the error of the loss function, if that is why.
-    """
+from .sample import DUMMY, Sample
 
 
 @dataclass
-class _Step:
+class _Call:
+    """What the micro-batches of one call have in common."""
+
+    batch: RankBatch
     settings: StepSettings
-    samples: dict[Key, Sample]
-    updated: bool = False  # the policy has moved on from `old`
+    objective: Objective
     failure: UserError | RunError | None = None  # of the loss function, on this rank
-    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
+    metrics: MetricAccumulator = field(default_factory=MetricAccumulator)
 
 
 @dataclass(frozen=True)
@@ -64,26 +57,31 @@ class _Trained:
 
     name: str  # that its metrics begin with
     backend: Backend
-    loss: Callable[[MicroBatch, _Step], Tensor]
-    lr: float | None = None  # if it is not the step's
+    loss: Callable[[MicroBatch, _Call], Tensor]
+    lr: float | None = None  # if it is not the policy's
 
 
 class Learner:
-    """Every rank makes the same calls, but for `abandon`, each with its own share, and gets the same result."""
+    """Every rank makes the same calls, but for `abandon`, each on its own shard. A batch is named by its number, and
+    a minibatch by its `index`, where None is the whole batch. Until a step's first update, a call may raise Abandoned.
+    """
 
     def __init__(self, config: Config, objective: Objective, device: Device) -> None:
         self._objective = objective
         self._untruncated = Distribution(objective.distribution.temperature)
-        self._abandoning = self._updating = False
+        self._abandoning = False
+        self._batches: dict[int, RankBatch] = {}
+        self._with_gradient: dict[str, _Trained] = {}
 
         self.backend = create_backend(config, device, objective.head)
         self._main = _Trained("train", self.backend, self._loss if objective.head == "tokens" else self._value_loss)
         self.others: list[_Trained] = []
-        self._readers: dict[str, Model] = {}  # by the column that each writes
+        self._auxiliary: dict[AuxiliaryModel, Model] = {}
         self._warmup_steps = 0  # in which only the others are trained
-        for role in sorted(objective.auxiliary - {OLD}, key=attrgetter("column")):
-            self._add(role, config, device)
-        models = [self.backend.policy, *self._readers.values()]
+        for auxiliary in sorted(objective.auxiliary - {OLD}, key=attrgetter("column")):
+            self._add(auxiliary, config, device)
+        self._needed = [each for each in self._auxiliary if each in objective.needed]
+        models = [self.backend.policy, *self._auxiliary.values()]
         asked = mesh.sequence_ranks(config.learner.sequence_parallel, device.kind)
         place, self.vision = self.backend.torch_device, Vision.of(config.model, config.data)
         modules = [model.module for model in models]
@@ -97,43 +95,114 @@ class Learner:
         if self.sequence_ranks != asked:
             self.notices.append(notices.NO_SEQUENCE_PARALLELISM.format())
 
-    def train(self, settings: StepSettings, share: Share, tokens: Tokens) -> Metrics:
-        """Raises Abandoned."""
-        step, first_pass = self._begin(settings, share, tokens), share.passes[0]
-        trained = [self._main] * (settings.version >= self._warmup_steps) + self.others
-        # The first update sees the old policy itself, which is too late only for an estimate of the advantages.
-        early = first_pass if self._objective.estimates_from_old else first_pass[1:] if self._main in trained else []
-        if OLD in self._objective.auxiliary and early:
-            self._write_old([unit for update in early for unit in update.units], step)
-        estimates = self._objective.estimate(list(step.samples.values()), settings.kl_coeff, self.sequence_ranks.total)
-        updates, applied, num_skipped = list(chain(*share.passes)), MetricAccumulator(), 0
-        for update in updates:
-            totals = [self._accumulate(model, update, step) for model in trained]
-            self._updating = True  # before the last look, so that `abandon` never promises too much
-            self._give_up_if_asked(step)
-            for model, total in zip(trained, totals, strict=True):
-                norm, step.updated = model.backend.step(settings.lr if model.lr is None else model.lr), True
-                num_skipped += not math.isfinite(norm)
-                if math.isfinite(norm):
-                    applied.add(f"{model.name}/loss", self.sequence_ranks.total(total))
-                    applied.add(f"{model.name}/grad_norm", norm)
-        self._updating = False
+    def load_batch(self, number: int, in_use: Iterable[int], shard: Shard, tokens: Tokens) -> None:
+        """Takes a batch, and forgets those that are no longer `in_use`. It does not communicate."""
+        self._batches = {other: self._batches[other] for other in in_use if other in self._batches}
+        self._batches[number] = self._hold(shard, tokens)
 
-        tally = step.tally.over_ranks(self.sequence_ranks)
-        return {
-            "train/loss": 0.0,
-            "train/grad_norm": 0.0,
-            **estimates,
-            **applied.means(),
-            **tally.means(),
-            "train/lr": settings.lr,
-            "train/skipped_updates": float(num_skipped),
-            "train/empty_updates": float(not updates),
-            "train/tokens_computed": tally.sums["train/tokens_computed"],
-        }
+    @torch.no_grad()
+    def forward(
+        self, settings: StepSettings, number: int, index: int | None, into: str, model: str
+    ) -> MetricAccumulator:
+        """Writes a model's log-probs, or its values, into a column."""
+        call = self._call(settings, number)
+        if (into, model, index) == (OLD.column, "policy", None):
+            call.batch.reset_old()
+            return call.metrics
+        if into == OLD.column:
+            self._write_old(call, every=True)
+            call.batch.old_columns = set()
+        is_policy, found = model == "policy" and self._objective.head == "tokens", self._model(model)
+        for units in call.batch.parts(index):
+            for batch in self._micro_batches(units, call):
+                values = self._run_policy(batch, call).logprobs if is_policy else self._output(found, batch)
+                batch.write(into, values)
+        return self._gathered(call)
+
+    @torch.no_grad()
+    def fetch(
+        self, settings: StepSettings, number: int, index: int | None, column: str
+    ) -> tuple[dict[Key, Any], MetricAccumulator]:
+        """Returns this rank's part of a column, which it first completes if it is one that the loss would read."""
+        call = self._call(settings, number)
+        if column in call.batch.old_columns:
+            self._write_old(call, every=True)
+        elif column in (TOKEN_ADVANTAGES, RETURNS):
+            self._prepare(call)
+        for auxiliary in self._needed:
+            if auxiliary.column == column:
+                self._write_column(call, auxiliary, call.batch.parts(None))
+        return call.batch.column(column, index), self._gathered(call)
+
+    def forward_backward(
+        self, settings: StepSettings, number: int, index: int | None, loss: LossFunction | None, adds: bool
+    ) -> tuple[Metrics, MetricAccumulator]:
+        """Computes a minibatch's gradient, and `adds` it to that of earlier calls or replaces that. Returns the loss
+        of each trained model, by its name, and the metrics."""
+        call = self._call(settings, number)
+        call.objective = self._objective.with_loss(loss) if loss else self._objective
+        call.batch.skips_zeros = call.objective.skips_zeros
+        if not adds:
+            self._discard_gradients()
+        self._prepare(call)
+        units, denominator = call.batch.minibatch(index)
+        losses = {}
+        for model in [self._main] * (settings.step >= self._warmup_steps) + self.others * call.batch.shard.has_rewards:
+            losses[model.name] = 0.0
+            for batch in self._micro_batches(call.batch.computed(units), call, at_least=1):
+                part = model.loss(batch, call) / denominator
+                self._with_gradient[model.name] = model
+                model.backend.backward(part)
+                losses[model.name] += part.item()
+                del part  # its graph's small nodes lie between the freed activations, and would keep them from reuse
+        self._give_up_if_asked(call)
+        return {name: self.sequence_ranks.total(total) for name, total in losses.items()}, self._gathered(call)
+
+    @torch.no_grad()
+    def before_optim_step(self, settings: StepSettings, in_use: Iterable[int]) -> MetricAccumulator:
+        """Computes what the batches still need of the weights that are about to change."""
+        calls = [self._call(settings, number) for number in sorted(in_use)]
+        for call in calls:
+            if self.others and call.batch.shard.has_rewards:
+                self._prepare(call)
+            if self._main.name in self._with_gradient:
+                self._write_old(call, every=call.batch.wants_every_old)
+        return MetricAccumulator(map(self._gathered, calls))
+
+    def optim_step(self, lr: float) -> Metrics:
+        """Updates the models that have a gradient, and returns its norm for each. One that is not finite is skipped."""
+        trained, self._with_gradient = self._with_gradient, {}
+        if self._main.name in trained:
+            for batch in self._batches.values():
+                batch.is_fresh = False
+        return {name: model.backend.step(lr if model.lr is None else model.lr) for name, model in trained.items()}
+
+    def abandon(self) -> None:
+        """From another thread, on any one rank: makes all ranks give up a step that has had no update."""
+        self._abandoning = True
+
+    @torch.no_grad()
+    def evaluate(self, shard: Shard, tokens: Tokens) -> MetricAccumulator:
+        """Returns an offline algorithm's metrics on a batch."""
+        call = _Call(self._hold(shard, tokens), StepSettings(0, updated=True), self._objective)
+        self._prepare(call)
+        units, denominator = call.batch.minibatch(None)
+        total = sum(float(self._main.loss(batch, call)) for batch in self._micro_batches(units, call))
+        self._give_up_if_asked(call)
+        found, metrics = self._gathered(call), MetricAccumulator()
+        metrics.add("loss", self.sequence_ranks.total(total), denominator)
+        for name, source in (("accuracy", "train/preference_accuracy"), ("reward_margin", "train/reward_margin")):
+            metrics.add(name, found.sums[source], found.counts[source])
+        return metrics
+
+    @torch.no_grad()
+    def token_logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        """Returns the policy's log-probs of `token_ids[1:]`, at temperature 1."""
+        batch = self._forward.prepare([Sample.of_tokens(token_ids)])
+        return self._forward(self.backend.policy, batch, Distribution()).logprobs[0].tolist()
 
     def save(self, folder: Path) -> dict[str, str]:
-        """Returns the SHA-256 of this rank's files, by their paths in the folder."""
+        """Writes the weights and optimizers. Returns the SHA-256 of this rank's files, by their paths in the folder."""
         checksums = self.backend.save(folder)
         for model in self.others:
             if not is_url(folder):
@@ -148,139 +217,160 @@ class Learner:
         for model in self.others:
             model.backend.load(folder / model.name)
 
-    def abandon(self) -> bool:
-        """From another thread, on any one rank: no step is to be begun. False if one has begun its updates."""
-        self._abandoning = True
-        return not self._updating
-
-    @torch.no_grad()
-    def evaluate(self, share: Share, tokens: Tokens) -> tuple[Metrics, Metrics]:
-        """Sums and weights of an offline algorithm's metrics. Add each up over the batches, then divide."""
-        step, updates = self._begin(StepSettings(version=0, lr=0.0), share, tokens), share.passes[0]
-        batches = (batch for update in updates for batch in self._micro_batches(update.units, step))
-        total = sum(float(self._main.loss(batch, step)) for batch in batches)
-        tally = step.tally.over_ranks(self.sequence_ranks)
-        sums = {"loss": self.sequence_ranks.total(total)}
-        weights = {"loss": float(sum(update.denominator for update in updates))}
-        for name, source in (("accuracy", "train/preference_accuracy"), ("reward_margin", "train/reward_margin")):
-            if source in tally.sums:
-                sums[name], weights[name] = tally.sums[source], tally.counts[source]
-        return sums, weights
-
-    @torch.no_grad()
-    def token_logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        """The policy's log-probs of `token_ids[1:]`, at temperature 1."""
-        batch = self._forward.prepare([Sample.of_tokens(token_ids)])
-        return self._forward(self.backend.policy, batch, Distribution()).logprobs[0].tolist()
-
-    def _add(self, role: AuxiliaryModel, config: Config, device: Device) -> None:
-        section, model = getattr(config, role.name, None), config.model_of(role)
-        if role.loss:
+    def _add(self, auxiliary: AuxiliaryModel, config: Config, device: Device) -> None:
+        section, model = getattr(config, auxiliary.name, None), config.model_of(auxiliary)
+        if auxiliary.loss:
             assert section is not None
-            backend = create_backend(config.model_copy(update={"model": model}), device, role.head)
-            self.others.append(
-                _Trained(role.name, backend, partial(self._value_loss, role=role), section.rate(config.optim.lr))
-            )
-            self._readers[role.column], self._warmup_steps = backend.policy, section.warmup_steps
+            backend = create_backend(config.model_copy(update={"model": model}), device, auxiliary.head)
+            loss = partial(self._value_loss, auxiliary=auxiliary)
+            self.others.append(_Trained(auxiliary.name, backend, loss, section.rate(config.optim.lr)))
+            self._auxiliary[auxiliary], self._warmup_steps = backend.policy, section.warmup_steps
         elif not (isinstance(section, TeacherConfig) and section.num_actors):  # else its column comes with the tokens
-            self._readers[role.column] = self.backend.frozen(model if role.option else None)
+            self._auxiliary[auxiliary] = self.backend.frozen(model if auxiliary.option else None)
+
+    def _model(self, name: str) -> Model:
+        """Returns the model of this name. A reference model that the loss does not need is loaded at its first use."""
+        if name == REFERENCE.name and REFERENCE not in self._auxiliary:
+            self._auxiliary[REFERENCE] = self.backend.frozen()
+            self._forward.add_copy(self._auxiliary[REFERENCE], self.backend.policy)
+        models = {"policy": self.backend.policy} | {each.name: model for each, model in self._auxiliary.items()}
+        if name not in models:
+            known = ", ".join(dict.fromkeys([*models, REFERENCE.name]))
+            raise UserError(
+                f"The learners hold no model {name!r}, only: {known}. A teacher needs teacher.name, with "
+                "teacher.num_actors 0, and a critic needs algo ppo."
+            )
+        return models[name]
+
+    def _hold(self, shard: Shard, tokens: Tokens) -> RankBatch:
+        return RankBatch(shard, tokens, self._objective, BatchImages(self.vision) if self.vision else None)
+
+    def _call(self, settings: StepSettings, number: int) -> _Call:
+        return _Call(self._batches[number], settings, self._objective)
+
+    def _gathered(self, call: _Call) -> MetricAccumulator:
+        return MetricAccumulator(self.sequence_ranks.once_each(call.metrics))
 
     @torch.no_grad()
-    def _begin(self, settings: StepSettings, share: Share, tokens: Tokens) -> _Step:
-        """Roles read the policy's own micro-batches, so that equal weights give equal bits."""
-        ids = self._towers.begin_step() if self._towers else None
-        step = _Step(settings, {key: Sample.of(tokens[key], value, ids) for key, value in share.advantages.items()})
-        for column, model in self._readers.items():
-            for update in share.passes[0]:
-                for batch in self._micro_batches(update.units, step):
-                    batch.write(column, self._forward.output(model, batch, self._untruncated))
-        return step
+    def _prepare(self, call: _Call) -> None:
+        """Once for each batch, writes the auxiliary models' columns, and the advantages that follow from them."""
+        held, objective = call.batch, self._objective
+        if held.is_prepared:
+            return
+        for auxiliary in self._needed:  # one that is frozen can read the skipped samples later, if they are fetched
+            self._write_column(call, auxiliary, held.parts(None, with_skipped=auxiliary.loss is not None))
+        if objective.estimates_from_old:
+            self._write_old(call, every=False)
+        if held.shard.has_rewards:
+            samples = [held.samples[key] for unit in held.shard.units for key in unit]
+            for name, value in objective.estimate(samples, call.settings.kl_coeff, self.sequence_ranks.total).items():
+                call.metrics.add(name, value)
+        held.is_prepared = True
 
-    def _accumulate(self, model: _Trained, update: Update, step: _Step) -> float:
-        """Adds up the update's gradient, and returns this rank's part of its loss."""
-        total = 0.0
-        for batch in self._micro_batches(update.units, step):
-            loss = model.loss(batch, step) / update.denominator
-            model.backend.backward(loss)
-            total += loss.item()
-            del loss  # its graph's small nodes lie between the freed activations, and would keep them from reuse
-        return total
+    def _write_column(self, call: _Call, auxiliary: AuxiliaryModel, parts: list[list[LossUnit]]) -> None:
+        for units in parts:
+            for batch in self._micro_batches(call.batch.lacking({auxiliary.column}, units), call):
+                batch.write(auxiliary.column, self._output(self._auxiliary[auxiliary], batch))
 
     @torch.no_grad()
-    def _write_old(self, units: Sequence[Unit], step: _Step) -> None:
-        for batch in self._micro_batches(units, step):
-            self._run_policy(batch, step)
+    def _write_old(self, call: _Call, every: bool) -> None:
+        """Writes the old log-probs that are still missing, of the samples that the loss computes or of `every` one."""
+        held = call.batch
+        if held.is_fresh and held.old_columns:
+            for units in [held.computed(held.shard.units), *([held.skipped()] if every else [])]:
+                for batch in self._micro_batches(held.lacking(held.old_columns, units), call):
+                    self._run_policy(batch, call)
 
-    def _micro_batches(self, units: Sequence[Unit], step: _Step) -> Iterator[MicroBatch]:
-        """As many as the busiest rank needs, filled evenly; at least a filler."""
-        samples, packed = [tuple(step.samples[key] for key in unit) for unit in units], self._forward.packed
-        num_rounds = max(1, *mesh.from_all_ranks(count_micro_batches(samples, self._budget, packed)))
-        own = cut(samples, self._budget, packed, num_rounds) or [[FILLER]]
+    def _discard_gradients(self) -> None:
+        """Drops what a failed call left. Every backend clears a gradient that is not finite, and applies none of it."""
+        trained, self._with_gradient = self._with_gradient, {}
+        for model in trained.values():
+            model.backend.backward(self._output(model.backend.policy, self._forward.prepare([DUMMY])).sum() * math.nan)
+            model.backend.step(0.0)
+
+    def _micro_batches(self, units: Sequence[LossUnit], call: _Call, at_least: int = 0) -> Iterator[MicroBatch]:
+        """Yields as many micro-batches as the busiest rank needs, filled evenly."""
+        samples, packed = [tuple(call.batch.samples[key] for key in unit) for unit in units], self._forward.packed
+        num_rounds = max(at_least, *mesh.from_all_ranks(count_micro_batches(samples, self._budget, packed)))
+        own = cut(samples, self._budget, packed, num_rounds) or [[DUMMY]]
+        if self._towers and call.batch.images:
+            self._towers.images = call.batch.images
         for number in range(num_rounds):
-            self._give_up_if_asked(step)
+            if not call.settings.updated:
+                self._give_up_if_asked(call)
             if number < len(own) or self.backend.lockstep:
-                yield self._forward.prepare(own[number] if number < len(own) else [FILLER])
+                yield self._forward.prepare(own[number] if number < len(own) else [DUMMY])
             progress.advance()
 
-    def _give_up_if_asked(self, step: _Step) -> None:
-        if not step.updated and (causes := list(filter(None, mesh.from_all_ranks(step.failure or self._abandoning)))):
-            self._updating = False
-            raise Abandoned(next((cause for cause in causes if isinstance(cause, Exception)), None))
+    def _give_up_if_asked(self, call: _Call) -> None:
+        """Raises on all ranks if the loss failed on any, so that they stay usable and the run can be saved."""
+        cause = call.failure or (Abandoned() if self._abandoning and not call.settings.updated else None)
+        for found in filter(None, mesh.from_all_ranks(cause)):
+            raise found
 
-    def _run_policy(self, batch: MicroBatch, step: _Step) -> TokenLogprobs:
-        """Until its first update the policy is the old one, and is compared with the sampler."""
-        distribution = self._untruncated if step.updated else self._objective.distribution
+    def _output(self, model: Model, batch: MicroBatch) -> Tensor:
+        return self._forward.output(model, batch, self._untruncated)
+
+    def _run_policy(self, batch: MicroBatch, call: _Call) -> TokenLogprobs:
+        """Runs the policy. While that is the old one, it also writes the old log-probs and the gap to the sampler."""
+        held = call.batch
+        distribution = self._objective.distribution if held.is_fresh else self._untruncated
         found = self._forward(self.backend.policy, batch, distribution)
-        if batch.samples[0] is FILLER:
+        if batch.samples[0] is DUMMY:
             return found
-        step.tally.add("train/tokens_computed", batch.num_tokens)
-        if not step.updated and OLD in self._objective.auxiliary:
-            batch.write(OLD.column, found.logprobs)
-            batch.write(OLD_TRUNCATED, found.truncated_logprobs)
-        if not step.updated and SAMPLER in batch.samples[0].columns:
+        call.metrics.add("train/tokens_computed", batch.num_tokens)
+        if not held.is_fresh:
+            return found
+        for column in held.old_columns:
+            batch.write(column, found.logprobs if column == OLD.column else found.truncated_logprobs)
+        if SAMPLER in batch.samples[0].columns:
             for sample, values in zip(batch.samples, batch.rows_of(found.truncated_logprobs), strict=True):
-                name = "policy/logprob_gap" if sample.version == step.settings.version else "policy/stale_logprob_gap"
-                step.tally.add(name, float(np.abs(values - sample.columns[SAMPLER]).sum()), len(values))
+                name = "policy/logprob_gap" if sample.version == call.settings.version else "policy/stale_logprob_gap"
+                call.metrics.add(name, float(np.abs(values - sample.columns[SAMPLER]).sum()), len(values))
         return found
 
-    def _loss(self, batch: MicroBatch, step: _Step) -> Tensor:
-        found = self._run_policy(batch, step)
-        if batch.samples[0] is FILLER:
+    def _loss(self, batch: MicroBatch, call: _Call) -> Tensor:
+        found = self._run_policy(batch, call)
+        if batch.samples[0] is DUMMY:
             return found.logprobs.sum() * 0
-        columns = {OLD.column: found.logprobs.detach(), "entropy": found.entropy} | batch.columns()
-        advantages = columns.get(ADVANTAGES, found.logprobs.new_tensor([[each.advantage] for each in batch.samples]))
-        old, ref = columns[OLD.column], columns.get(REFERENCE.column)
-        rows, metrics = [sample.row or {} for sample in batch.samples], {"policy/entropy": found.entropy}
-        inputs = LossInput(
-            found.logprobs, old, ref, advantages, batch.mask, metrics, columns, rows, step.settings.version
-        )
-        return self._guarded(
-            partial(self._objective.total, kl_coeff=step.settings.kl_coeff), inputs, found.logprobs, step
-        )
+        columns = batch.columns()
+        if call.batch.old_columns - columns.keys():
+            call.failure = UserError(
+                "This loss needs the old log-probs of completions whose advantage is 0, which an earlier loss "
+                'skipped. Call run.forward(batch, into="old_logprobs") before the first optim_step.'
+            )
+        columns = {OLD.column: found.logprobs.detach(), "entropy": found.entropy} | columns
+        advantages: Any = columns.get(TOKEN_ADVANTAGES)
+        if advantages is None and call.batch.shard.has_advantages:
+            advantages = found.logprobs.new_tensor([[sample.advantage] for sample in batch.samples])
+        old, ref, step = columns[OLD.column], columns.get(REFERENCE.column), call.settings.step
+        rows, metrics = [sample.row for sample in batch.samples], {"policy/entropy": found.entropy}
+        inputs = LossInput(found.logprobs, old, ref, advantages, batch.mask, metrics, columns, rows, step)
+        return _guarded(partial(call.objective.total, kl_coeff=call.settings.kl_coeff), inputs, found.logprobs, call)
 
-    def _value_loss(self, batch: MicroBatch, step: _Step, role: AuxiliaryModel | None = None) -> Tensor:
-        """Of a role, or else of the main model."""
-        values = self._forward.output(
-            self._readers[role.column] if role else self.backend.policy, batch, Distribution()
-        )
-        if batch.samples[0] is FILLER:
+    def _value_loss(self, batch: MicroBatch, call: _Call, auxiliary: AuxiliaryModel | None = None) -> Tensor:
+        """Returns the loss of an auxiliary model's value head, or else of the main model's."""
+        values = self._output(self._auxiliary[auxiliary] if auxiliary else self.backend.policy, batch)
+        if batch.samples[0] is DUMMY:
             return values.sum() * 0
-        inputs = ValueInput(values, batch.mask, {}, batch.columns(), [sample.row or {} for sample in batch.samples])
-        if role:
-            return self._guarded(partial(self._objective.total_of, role), inputs, values, step)
-        step.tally.add("train/tokens_computed", batch.num_tokens)
-        return self._guarded(partial(self._objective.total, kl_coeff=0.0), inputs, values, step)
+        inputs = ValueInput(values, batch.mask, {}, batch.columns(), [sample.row for sample in batch.samples])
+        if auxiliary:
+            return _guarded(partial(call.objective.total_of, auxiliary), inputs, values, call)
+        call.metrics.add("train/tokens_computed", batch.num_tokens)
+        return _guarded(partial(call.objective.total, kl_coeff=0.0), inputs, values, call)
 
-    def _guarded(self, total_of: Callable[[Any], Tensor], inputs: Any, output: Tensor, step: _Step) -> Tensor:
-        try:
-            total = total_of(inputs)
-        except Exception as error:
-            if step.updated or not torch.is_grad_enabled():
-                raise
-            # The ranks give the step up together, so that the run can still be saved.
-            detail = f"The loss function failed:\n{traceback.format_exc().rstrip()}"
-            step.failure = error if isinstance(error, UserError) else RunError(detail)
-            return output.sum() * 0
+
+def _guarded(total_of: Callable[[Any], Tensor], inputs: Any, output: Tensor, call: _Call) -> Tensor:
+    """Returns the loss, or notes its error and returns 0: this rank must keep pace until all give up together."""
+    try:
+        total = total_of(inputs)
         for name, values in inputs.metrics.items():
-            step.tally.add_values(name, values[inputs.mask] if values.shape == inputs.mask.shape else values)
-        return total
+            own = values[inputs.mask] if values.shape == inputs.mask.shape else values
+            call.metrics.add(name, float(own.detach().sum()), own.numel())
+        if torch.is_grad_enabled() and not total.requires_grad:
+            raise UserError("The loss has no gradient. Compute it from `batch.logprobs`, without detaching that.")
+    except Exception as error:
+        detail = f"The loss function failed:\n{traceback.format_exc().rstrip()}"
+        call.failure = call.failure or (error if isinstance(error, UserError) else RunError(detail))
+        return output.sum() * 0
+    return total

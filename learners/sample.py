@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rayrl.algorithms.auxiliary import SAMPLER, TEACHER
 from rayrl.models.vision import ImageIds
-from rayrl.records import Dealt, TokenSequence
+from rayrl.records import Completion, Prompt, TokenSequence
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,33 +21,44 @@ class Sample:
     advantage: float = 0.0
     version: int = 0  # of its oldest token
     columns: dict[str, NDArray[np.float32]] = field(default_factory=dict)  # each [T], over the sequences in turn
-    row: Mapping[str, Any] | None = None  # of the data, if the loss reads it
+    row: Mapping[str, Any] = field(default_factory=dict)  # of the data, if the loss may read it
     turn_rewards: tuple[tuple[int, float], ...] = ()  # each with the place in the columns of its turn's last token
 
     @classmethod
-    def of(cls, dealt: Dealt, advantage: float, image_ids: ImageIds | None = None) -> "Sample":
-        """With `image_ids`, each picture's slots hold its own id."""
-        prompt_ids, completion, row, images = dealt
-        if images or completion.images:
+    def of(
+        cls,
+        prompt: Prompt,
+        completion: Completion,
+        advantage: float,
+        given: Mapping[str, Any] | None = None,
+        image_ids: ImageIds | None = None,
+    ) -> "Sample":
+        """Builds a sample with the `given` columns: numbers, or arrays over all its tokens or its trained ones.
+        With `image_ids`, each image's slots hold its own id."""
+        prompt_ids, mask = np.array(prompt.token_ids, np.int32), completion.mask
+        if prompt.images or completion.images:
             assert image_ids is not None
-            prompt_ids = image_ids.written(prompt_ids, images)
+            prompt_ids = image_ids.written(prompt_ids, prompt.images)
             completion = replace(completion, token_ids=image_ids.written(completion.token_ids, completion.images))
-        columns = {SAMPLER: completion.logprobs[completion.mask]} if len(completion.logprobs) else {}
+        columns = {SAMPLER: completion.logprobs[mask]} if len(completion.logprobs) else {}
         if completion.teacher_logprobs:
             columns[TEACHER.column] = np.frombuffer(completion.teacher_logprobs, np.float32)
+        for name, values in (given or {}).items():
+            columns[name] = np.full(mask.sum(), values[mask] if values.shape == mask.shape else values, np.float32)
         episode, sequences = completion.episode, tuple(completion.sequences(prompt_ids))
-        earned = (
-            zip((end - 1 for end in accumulate(episode.turn_lengths)), episode.turn_rewards, strict=False)
-            if episode
-            else ()
-        )
-        return cls(sequences, advantage, completion.first_version, columns, row, tuple(earned))
+        ends = (end - 1 for end in accumulate(episode.turn_lengths if episode else ()))
+        earned = tuple(zip(ends, episode.turn_rewards if episode else (), strict=False))
+        return cls(sequences, advantage, completion.first_version, columns, prompt.columns, earned)
 
     @classmethod
     def of_tokens(cls, token_ids: Sequence[int]) -> "Sample":
-        """Every token but the first is trained."""
+        """Builds a sample in which every token but the first is trained."""
         return cls((TokenSequence(np.array(token_ids, np.int32), np.arange(1, len(token_ids))),))
 
     @property
     def num_trained(self) -> int:
         return sum(len(sequence.trained) for sequence in self.sequences)
+
+
+# What a rank computes, to no effect, when it has no samples but must keep pace with the others.
+DUMMY = Sample.of_tokens([0, 0])

@@ -1,18 +1,22 @@
-"""`rayrl.train` and `rayrl.evaluate`. Whatever can be checked is checked before an actor starts."""
+"""`rayrl.train`, `rayrl.session` and `rayrl.evaluate`. Whatever can be checked is checked before an actor starts."""
 
+import inspect
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rayrl import notices
 from rayrl.cluster.connect import connect
+from rayrl.cluster.placement import Placement
 from rayrl.config import Config
 from rayrl.errors import RunError, UserError
 from rayrl.imports import frozen_heap, keep_heap_small
+from rayrl.loops.offline import train_offline
+from rayrl.loops.online import train_online
 from rayrl.monitoring.console import console_logging
 from rayrl.monitoring.monitor import Callback, check_callbacks
 from rayrl.monitoring.report import write_report
@@ -25,8 +29,8 @@ from rayrl.redaction import masking_secrets
 from rayrl.runs import RunFolder, hub
 from rayrl.runs.mirror import Mirror
 from rayrl.runs.resuming import as_begun
-from rayrl.sessions.controller import Training, evaluate_model
-from rayrl.sessions.stop import StopRequest
+from rayrl.sessions import Session
+from rayrl.sessions.lifecycle import evaluate_model, run_loop, session_by_hand
 from rayrl.storage import is_url, make_folder, path_of
 
 Function = Callable[..., Any]
@@ -50,14 +54,15 @@ class TrainResult:
 def train(
     config: Config,
     *,
+    loop: Callable[[Session], object] | str | None = None,
     rewards: Rewards | None = None,
     dataset: Any = None,
     eval_dataset: Any = None,
     judge: Function | None = None,
-    advantage: Function | None = None,
-    loss: Function | None = None,
+    advantage: Function | str | None = None,
+    loss: Function | str | None = None,
     callbacks: Sequence[Callback] = (),
-    filter: Function | None = None,
+    filter: Function | str | None = None,
     tools: Sequence[Function | str] | None = None,
     environment: Any = None,
     agent: Function | str | None = None,
@@ -65,31 +70,53 @@ def train(
     """Trains `config.model.name`, or resumes the run in `config.output_dir`.
 
     `rewards`, `dataset`, `eval_dataset`, `judge`, `tools`, `environment` and `agent` take the place of the config's;
-    `advantage` and `loss` take the place of the algorithm's, and `filter` that of the test for flat groups. Each
-    callback gets every step's number and metrics, and may return True to end the run.
+    `advantage` and `loss` take the place of the algorithm's, and `filter` that of the test for zero-variance groups.
+    `loop` takes the place of the built-in one: it gets a Session, and is called again after a rollback or a resume.
+    Each callback gets every step's number and metrics, and may return True to end the run.
     """
-    started = time.monotonic()
-    functions: dict[str, Any] = {"advantage": advantage, "loss": loss, "filter": filter}
-    with console_logging(), masking_secrets(config.model_dump(mode="json")):
-        config = as_begun(resolve_paths(config))
-        check_callbacks(callbacks)
-        given = {"rewards": rewards, "judge": judge, "tools": tools, "environment": environment, "agent": agent}
-        ready = prepare(config, dataset=dataset, eval_dataset=eval_dataset, **given | functions)
-        config = ready.config
-        if ready.data.train is None:
+    started, sample = time.monotonic(), None
+    given = {"rewards": rewards, "judge": judge, "tools": tools, "environment": environment, "agent": agent}
+    given |= {"loop": loop, "advantage": advantage, "loss": loss, "filter": filter}
+    with _prepared(config, callbacks, dataset=dataset, eval_dataset=eval_dataset, **given) as ready:
+        if ready.data.train is None and ready.loop is None:
             hint = ", or max_steps if the environment or agent makes up its own tasks" if ready.agent else ""
             raise UserError(f"There is nothing to train on: set data.path{hint}.")
-        repo = hub.create_repo(config.hub) if config.hub.repo else None
-
-        with RunFolder(path_of(config.output_dir), ready.recorded, inputs_of(ready, functions)) as folder:
+        repo = hub.create_repo(ready.config.hub) if ready.config.hub.repo else None
+        with _folder_of(ready) as folder:
             if folder.finished:
                 notices.ALREADY_FINISHED(folder=folder.home)
-                result = _result(folder, None)
             else:
-                result = _result(folder, _train(ready, folder, callbacks, started))
+                built_in = train_online if ready.objective.algorithm.online else train_offline
+                with _connected(ready, folder) as placed:
+                    sample = run_loop(ready.loop or built_in, *placed, folder, callbacks, started)
+            result = _result(folder, sample)
         if repo and not result.stopped:
             hub.push(result.final_dir, repo)
         return result
+
+
+@contextmanager
+def session(config: Config, *, callbacks: Sequence[Callback] = (), **arguments: Any) -> Iterator[Session]:
+    """Starts a run's actors and yields its Session, for a loop that is driven by hand, as in a notebook.
+
+    It takes the arguments of `train` but for `loop`, and needs no data or reward. It resumes the run in
+    `config.output_dir`, and saves that as the block ends.
+    """
+    started = time.monotonic()
+    inspect.signature(train).bind(config, **arguments)
+    with _prepared(config, callbacks, by_hand=True, **arguments) as ready:
+        if ready.config.hub.repo:
+            raise UserError(
+                "rayrl.session never finishes a run, so it pushes none. Unset hub.repo, or use rayrl.train."
+            )
+        with _folder_of(ready) as folder:
+            if folder.finished:
+                raise UserError(
+                    f"The run in {folder.home} has finished. To work on its model, set model.name to "
+                    f"{folder.final_dir}, with another output_dir."
+                )
+            with _connected(ready, folder) as placed, session_by_hand(*placed, folder, callbacks, started) as run:
+                yield run
 
 
 def evaluate(
@@ -118,23 +145,34 @@ def evaluate(
         folder = stack.enter_context(Mirror(home)).local if is_url(home) else home
         make_folder(logs_dir := folder / "logs" if is_url(home) else folder)
         with connect(config.cluster.dashboard):
-            metrics = StopRequest().run(evaluate_model(*place(ready, train=False), folder, logs_dir))
+            metrics = evaluate_model(*place(ready, train=False), folder, logs_dir)
         notices.ANSWERS_WRITTEN(folder=home / "eval")
         return metrics
 
 
-def _train(ready: Prepared, folder: RunFolder, callbacks: Sequence[Callback], started: float) -> tuple[str, str] | None:
+@contextmanager
+def _prepared(config: Config, callbacks: Sequence[Callback], **given: Any) -> Iterator[Prepared]:
+    with console_logging(), masking_secrets(config.model_dump(mode="json")):
+        config = as_begun(resolve_paths(config))
+        check_callbacks(callbacks)
+        yield prepare(config, **given)
+
+
+def _folder_of(ready: Prepared) -> RunFolder:
+    return RunFolder(path_of(ready.config.output_dir), ready.recorded, inputs_of(ready))
+
+
+@contextmanager
+def _connected(ready: Prepared, folder: RunFolder) -> Iterator[tuple[Prepared, Placement]]:
+    """Joins or starts Ray and places the run on it. Afterwards it writes the run's report."""
     _try_rewards(ready)
     keep_heap_small()
     with connect(ready.config.cluster.dashboard), frozen_heap():
-        stop = StopRequest()
-        training = Training(*place(ready, train=True), folder, callbacks, stop, started)
         try:
-            sample = stop.run(training.run())
+            yield place(ready, train=True)
         except OSError as error:
             raise RunError(f"{error}. Once that is mended, run the same command again to resume.") from error
     write_report([folder.local_files()])
-    return sample
 
 
 def _try_rewards(ready: Prepared) -> None:

@@ -88,11 +88,12 @@ class Completion:
     images: tuple[Image, ...] = ()  # those of later turns, which `token_ids` has places for
     opening: str = ""  # the start of `text` that the prompt wrote: the tag that opens the reasoning
     content: str | None = None  # `text` without its reasoning, by the model's own markup; None if no model read it
+    num_removed: int = 0  # tokens, by `without_tokens`
 
     @property
     def length(self) -> int:
-        """Without an episode's observations."""
-        return sum(self.episode.turn_lengths) if self.episode else len(self.token_ids)
+        """The number of sampled tokens, so without an episode's observations."""
+        return sum(self.episode.turn_lengths) if self.episode else len(self.token_ids) + self.num_removed
 
     def sequences(self, prompt_ids: NDArray[np.int32]) -> Iterator["TokenSequence"]:
         held = prompt_ids
@@ -104,6 +105,10 @@ class Completion:
 
     def without_text(self) -> "Completion":
         return replace(self, text="", content=None, episode=self.episode and replace(self.episode, messages=[]))
+
+    def without_tokens(self) -> "Completion":
+        arrays = {name: getattr(self, name)[:0] for name in ("token_ids", "logprobs", "mask")}
+        return replace(self, **arrays, teacher_logprobs=b"", branches=(), num_removed=len(self.token_ids))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As bytes: Ray would give each small array a buffer of its own, which costs far more than the copy."""
@@ -158,7 +163,7 @@ class RolloutGroup:
 
 @dataclass(frozen=True)
 class GroupMetadata:
-    """All that planning a step needs of a scored group. Each tuple has one entry per completion."""
+    """All that sharding a batch needs of a group. Each tuple has one entry per completion."""
 
     prompt_id: int
     prompt_length: int
@@ -166,7 +171,18 @@ class GroupMetadata:
     lengths: tuple[int, ...]
     num_trained: tuple[int, ...]
     truncated: tuple[bool, ...]
-    advantages: Mapping[int, float] | None = None  # by place, from a function that needs the whole group
+
+    @classmethod
+    def of(cls, group: "RolloutGroup | ScoredGroup") -> "GroupMetadata":
+        rows = [(len(each.mask), int(each.mask.sum()), each.finish_reason == "length") for each in group.completions]
+        rewards = group.rewards if isinstance(group, ScoredGroup) else (None,) * len(rows)
+        lengths, num_trained, truncated = zip(*rows, strict=True)
+        return cls(group.prompt.id, len(group.prompt.token_ids), rewards, lengths, num_trained, truncated)
+
+    @property
+    def scored(self) -> dict[int, float]:
+        """The rewards that exist, by place."""
+        return {place: reward for place, reward in enumerate(self.rewards) if reward is not None}
 
 
 @dataclass(frozen=True)
@@ -184,7 +200,7 @@ class ScoredGroup:
     notes: tuple[Mapping[str, str], ...] = ()  # the text that rewards returned, by name
 
     def only_scored(self) -> "ScoredGroup":
-        """The group as a user's filter or advantage gets it."""
+        """Returns the group as a user's filter or advantage gets it."""
 
         def some(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(value for value, score in zip(values, self.scores, strict=False) if score is not None)
@@ -193,16 +209,18 @@ class ScoredGroup:
         completions, scores, rewards, notes = map(some, (self.completions, self.scores, self.rewards, self.notes))
         return ScoredGroup(self.prompt, completions, scores, rewards, details, notes)
 
+    def without_tokens(self) -> "ScoredGroup":
+        """Returns the group as the logs need it."""
+        return replace(self, completions=tuple(completion.without_tokens() for completion in self.completions))
+
     @property
     def metadata(self) -> GroupMetadata:
-        rows = [(len(each.mask), int(each.mask.sum()), each.finish_reason == "length") for each in self.completions]
-        lengths, num_trained, truncated = zip(*rows, strict=True)
-        return GroupMetadata(self.prompt.id, len(self.prompt.token_ids), self.rewards, lengths, num_trained, truncated)
+        return GroupMetadata.of(self)
 
 
 @dataclass(frozen=True)
 class GroupSummary:
-    """What the sampling policy and the logs see of a scored group."""
+    """What the rollout scheduler and the logs see of a scored group."""
 
     verdict: Verdict
     scores: tuple[float | None, ...]
@@ -223,23 +241,19 @@ class GroupSummary:
 
 @dataclass(frozen=True)
 class StepSettings:
-    """The values that the schedules give one step."""
+    """What the learners are told of the step under way."""
 
-    version: int  # the number of steps before this one
-    lr: float
+    step: int  # the number of steps before this one
     kl_coeff: float = 0.0
+    updated: bool = False  # an optimizer step has been taken in it
+
+    @property
+    def version(self) -> int:
+        """The version of the learners' weights: the number of steps whose updates they hold."""
+        return self.step + self.updated
 
 
-class Dealt(NamedTuple):
-    """A completion, without its text, as a rank is sent it. A group's share their prompt, so it travels once."""
-
-    prompt_ids: NDArray[np.int32]
-    completion: Completion
-    row: Mapping[str, Any] | None
-    images: tuple[Image, ...] = ()  # the prompt's
-
-
-Tokens = dict[Key, Dealt]
+Tokens = dict[Key, tuple[Prompt, Completion]]  # as a rank is sent them: without their text
 
 
 def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
@@ -269,12 +283,17 @@ def episode_metrics(completions: Iterable[Completion]) -> Metrics:
     return {name: fmean(row[name] for row in rows) for name in rows[0]} if rows else {}
 
 
-def deal(groups: Mapping[int, ScoredGroup], wanted: Iterable[Iterable[Key]], with_rows: bool = False) -> list[Tokens]:
-    """For each rank, those of its keys that lie in these groups."""
-    prompts = {number: np.array(group.prompt.token_ids, np.int32) for number, group in groups.items()}
-    rows = {number: group.prompt.columns for number, group in groups.items() if with_rows}
+def split_tokens(
+    groups: Mapping[int, RolloutGroup | ScoredGroup], wanted: Iterable[Iterable[Key]], with_rows: bool = False
+) -> list[Tokens]:
+    """Returns, for each rank, those of its keys that lie in these groups. A group's prompt travels once."""
 
-    def dealt(g: int, i: int) -> Dealt:
-        return Dealt(prompts[g], groups[g].completions[i].without_text(), rows.get(g), groups[g].prompt.images)
+    def bare(prompt: Prompt) -> Prompt:
+        columns = prompt.columns if with_rows else {}
+        return Prompt(prompt.id, prompt.epoch, prompt.token_ids, "", "", columns=columns, images=prompt.images)
 
-    return [{(g, i): dealt(g, i) for g, i in keys if g in groups} for keys in wanted]
+    prompts = {number: bare(group.prompt) for number, group in groups.items()}
+    return [
+        {(g, i): (prompts[g], groups[g].completions[i].without_text()) for g, i in keys if g in groups}
+        for keys in wanted
+    ]

@@ -1,13 +1,15 @@
 """The reward actor: a `Scorer` as Ray runs it. It also cuts scored groups into the learners' shards."""
 
 import asyncio
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rayrl.cluster.rewards import read_those_left
+from rayrl.cluster.supervision import Ref
 from rayrl.process.actor_process import ActorProcess, Heartbeat
 from rayrl.records import GroupMetadata, GroupSummary, Key, RolloutGroup, ScoredGroup, Tokens, split_tokens
-from rayrl.runs.jsonl import Row
-from rayrl.runs.samples import sample_row
 
 from .scorer import Scorer
 
@@ -31,7 +33,7 @@ class RewardActor(ActorProcess):
         self, evaluation: bool, *parts: RolloutGroup
     ) -> tuple[tuple[GroupSummary, GroupMetadata], ScoredGroup]:
         summary, group = await self._scorer.score(*parts, evaluation=evaluation)
-        return (summary, group.metadata), group
+        return (summary, group.metadata), group.without_tokens() if evaluation else group
 
     async def describe(self, group: RolloutGroup) -> tuple[GroupMetadata, None]:
         return GroupMetadata.of(group), None
@@ -41,5 +43,10 @@ class RewardActor(ActorProcess):
     ) -> tuple[Tokens | None, ...]:
         return None, *split_tokens(dict(enumerate(groups, first)), wanted, with_rows)
 
-    async def sample_row(self, step: int, group: ScoredGroup) -> tuple[Row, None]:
-        return await asyncio.to_thread(sample_row, step, group), None
+    async def without_tokens(self, group: ScoredGroup) -> tuple[ScoredGroup, None]:
+        return group.without_tokens(), None
+
+    async def save_groups(self, path: Path, groups: Mapping[int, Ref], timeout: float) -> tuple[str, None]:
+        from rayrl.runs.group_file import write_groups
+
+        return await asyncio.to_thread(write_groups, path, partial(read_those_left, groups, timeout)), None

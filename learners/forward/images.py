@@ -1,4 +1,4 @@
-"""What a micro-batch's pictures add to a model's inputs: the tower's features and, for Qwen, rotary positions."""
+"""What a micro-batch's images add to a model's inputs: the tower's features and, for Qwen, rotary positions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,25 +19,33 @@ from rayrl.records import Image
 from .packing import Indices
 from .sequence_parallel import Slice
 
-# What a rank encodes, to no effect, when it has no picture but must keep pace with the others.
+# What a rank encodes, to no effect, when it has no image but must keep pace with the others.
 DUMMY_IMAGE = read_image(PIL.Image.new("RGB", (64, 64), "white"))
 
 
+class BatchImages:
+    """The images of one batch: their ids, and what each frozen tower has made of them."""
+
+    def __init__(self, vision: Vision) -> None:
+        self.ids = ImageIds(vision)
+        self.encoded: dict[PreTrainedModel, dict[Image, tower.Encoded]] = defaultdict(dict)
+
+
 class Towers:
-    """Those of a learner's models. One that is frozen encodes each picture once in a step."""
+    """The vision towers of a learner's models. One that is frozen encodes each image of a batch once."""
 
     def __init__(self, vision: Vision, models: Sequence[PreTrainedModel], device: torch.device, lockstep: bool) -> None:
         self._vision, self._device, self._lockstep = vision, device, lockstep
         self._trained = {model for model in models if any(p.requires_grad for p in tower_parameters(model).values())}
-        self.begin_step()
+        self.images = BatchImages(vision)  # of the batch that is being computed
 
-    def begin_step(self) -> ImageIds:
-        self.ids = ImageIds(self._vision)
-        self._kept: dict[PreTrainedModel, dict[Image, tower.Encoded]] = defaultdict(dict)
-        return self.ids
+    @property
+    def ids(self) -> ImageIds:
+        return self.images.ids
 
     def inputs(self, model: PreTrainedModel, token_ids: Indices, paths: list[Indices], own: Slice) -> dict[str, Tensor]:
-        """`token_ids` are [rows, nodes], with the pictures' ids. `paths` are sequences that cover them."""
+        """Returns the features and positions. `token_ids` are [rows, nodes], with the images' ids.
+        `paths` are sequences that cover them."""
         flat = token_ids.flatten()
         ids = np.unique(flat[flat < 0]).tolist()
         encoded, dummy = self._encode(model, [self.ids[id] for id in ids])
@@ -48,7 +56,7 @@ class Towers:
         for path in paths:
             for id, start, size in zip(ids, np.cumsum([0, *sizes]), sizes, strict=False):
                 slots = path[flat[path] == id]
-                rows[slots] = start + np.arange(len(slots)) % size  # a sequence may hold a picture twice
+                rows[slots] = start + np.arange(len(slots)) % size  # a sequence may hold an image twice
         rows = rows[own.start : own.stop]
         features = torch.cat([each.features.to(self._device) for each in encoded + dummy])
         inputs = tower.as_argument(model, features.index_select(0, torch.as_tensor(rows[rows >= 0]).to(self._device)))
@@ -59,9 +67,9 @@ class Towers:
         return inputs
 
     def _encode(self, model: PreTrainedModel, images: list[Image]) -> tuple[list[tower.Encoded], list[tower.Encoded]]:
-        """And the dummy, if it took the place of any. Ranks in lockstep thus each call the tower once."""
+        """Encodes the images, and the dummy if none is new. Ranks in lockstep thus each call the tower once."""
         is_trained, dummy = model in self._trained, []
-        known = {} if is_trained else self._kept[model]
+        known = {} if is_trained else self.images.encoded[model]
         with torch.set_grad_enabled(is_trained and torch.is_grad_enabled()):
             if new := [image for image in images if image not in known]:
                 for image, found in zip(new, tower.encode(model, self._vision, new, self._device), strict=True):

@@ -65,15 +65,14 @@ class MicroBatch:
         self._unsort = torch.as_tensor(np.argsort(order), device=device)
 
     def inputs(self, model: PreTrainedModel) -> dict[str, Any]:
-        """It may run the model's vision tower."""
+        """Returns the arguments of the model's forward pass. It may run the model's vision tower."""
         seen = self._towers.inputs(model, self._token_ids, self._paths, self._slice) if self._towers else {}
         return self._inputs | self.layers | seen | {"use_cache": False}
 
     def columns(self) -> dict[str, Tensor]:
-        """The samples' columns and their `token_ids`, as [B, T]."""
-        joined = {
-            name: np.concatenate([each.columns[name] for each in self.samples]) for name in self.samples[0].columns
-        }
+        """Returns the columns that all its samples have, and their `token_ids`, as [B, T]."""
+        names = [name for name in self.samples[0].columns if all(name in each.columns for each in self.samples)]
+        joined = {name: np.concatenate([each.columns[name] for each in self.samples]) for name in names}
         tensors = {name: torch.as_tensor(values, device=self.mask.device) for name, values in joined.items()}
         return {name: self._spread(each) for name, each in ({"token_ids": self._all_targets} | tensors).items()}
 

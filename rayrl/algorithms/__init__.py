@@ -1,7 +1,36 @@
 """The maths of each algorithm. Nothing here imports torch."""
 
-from .advantages import AdvantageFunction
-from .losses import LossFunction, LossInput
+from .advantages import ADVANTAGES, AdvantageFunction, centered, leave_one_out, standardized
+from .losses import (
+    LOSSES,
+    LossFunction,
+    LossInput,
+    bradley_terry_loss,
+    cispo_loss,
+    dpo_loss,
+    dppo_loss,
+    gspo_loss,
+    ppo_loss,
+    sft_loss,
+)
 from .table import ALGORITHMS, Algorithm
 
-__all__ = ["ALGORITHMS", "AdvantageFunction", "Algorithm", "LossFunction", "LossInput"]
+__all__ = [
+    "ADVANTAGES",
+    "ALGORITHMS",
+    "LOSSES",
+    "AdvantageFunction",
+    "Algorithm",
+    "LossFunction",
+    "LossInput",
+    "bradley_terry_loss",
+    "centered",
+    "cispo_loss",
+    "dpo_loss",
+    "dppo_loss",
+    "gspo_loss",
+    "leave_one_out",
+    "ppo_loss",
+    "sft_loss",
+    "standardized",
+]

@@ -12,7 +12,7 @@ import numpy as np
 from rayrl.records import Metrics
 
 from .advantages import EPSILON, Values
-from .auxiliary import ADVANTAGES, OLD, REFERENCE, AuxiliaryModel
+from .auxiliary import OLD, REFERENCE, TOKEN_ADVANTAGES, AuxiliaryModel
 from .losses import ValueInput
 from .options import LossConfig
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 VALUES, RETURNS = "values", "returns"
 
-# Writes each sample's ADVANTAGES, and returns metrics. It gets a rank's samples, and a way to sum over all ranks.
+# Writes each sample's TOKEN_ADVANTAGES, and returns metrics. It gets a rank's samples, and a way to sum over all ranks.
 Estimator = Callable[[Sequence[Any], LossConfig, Callable[[Values], Values]], Metrics]
 
 
@@ -46,6 +46,7 @@ def gae(rewards: Values, values: Values, gamma: float, lam: float) -> Values:
 
 
 def from_values(samples: Sequence[Any], config: LossConfig, over_ranks: Callable[[Values], Values]) -> Metrics:
+    """Writes each sample's returns, and its GAE advantages, whitened over the batch."""
     found = [(np.zeros(0),) * 3, *(_estimate(sample, config) for sample in samples)]
     advantages, returns, values = map(np.concatenate, zip(*found, strict=True))
     columns = np.stack([advantages, returns, returns - values, values])
@@ -55,19 +56,21 @@ def from_values(samples: Sequence[Any], config: LossConfig, over_ranks: Callable
     means = over_ranks(columns.sum(axis=1)) / count
     variances = over_ranks(np.square(columns - means[:, None]).sum(axis=1)) / count
     for sample, (own, targets, _) in zip(samples, found[1:], strict=True):
-        sample.columns[ADVANTAGES] = ((own - means[0]) / (np.sqrt(variances[0]) + EPSILON)).astype(np.float32)
+        white = (own - means[0]) / (np.sqrt(variances[0]) + EPSILON)
+        sample.columns.setdefault(TOKEN_ADVANTAGES, white.astype(np.float32))  # a loop may have given its own
         sample.columns[RETURNS] = targets.astype(np.float32)
     explained = {"critic/explained_variance": float(1 - variances[2] / variances[1])} if variances[1] > 1e-12 else {}
     return {"critic/mean_return": float(means[1]), "critic/mean_value": float(means[3]), **explained}
 
 
 def ignoring_turns(estimator: Estimator, samples: Sequence[Any], *rest: Any) -> Metrics:
-    """For a user's advantage function, which replaces all the rewards. The copies share their columns."""
+    """Runs the estimator without the turns' rewards, which a user's advantage function replaces.
+    The copies share their columns."""
     return estimator([replace(sample, turn_rewards=()) for sample in samples], *rest)
 
 
 def _estimate(sample: Any, config: LossConfig) -> tuple[Values, Values, Values]:
-    """Advantages, the critic's targets and its values. What no turn earned of the reward goes on the last token."""
+    """Returns advantages, the critic's targets and its values. Reward that no turn earned goes on the last token."""
     values = sample.columns[VALUES].astype(np.float64)
     rewards = np.zeros(len(values))
     for place, reward in sample.turn_rewards:

@@ -25,12 +25,12 @@ class LossInput:
     """
 
     logprobs: Tensor  # [B, T], the policy's, with a gradient
-    old_logprobs: Tensor  # [B, T], the policy's before this step's updates
+    old_logprobs: Tensor  # [B, T], the policy's when the batch was loaded
     ref_logprobs: Tensor | None  # [B, T], the starting model's, if the run keeps it
-    advantages: Tensor  # [B, 1], or [B, T] with a critic or a teacher
+    advantages: Tensor  # [B, 1], or [B, T] if each token has its own; None if a loop gave neither these nor rewards
     mask: Tensor  # [B, T], false on the padding
     metrics: dict[str, Tensor] = field(default_factory=dict)  # add a [B, T] or [pairs] tensor to log its mean
-    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [B, T] each, by name: the roles' and those below
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [B, T] each, by name
     rows: Sequence[Mapping[str, Any]] = ()  # each completion's row of data, for a user's loss
     step: int = 0  # the number of steps before this one
 
@@ -134,6 +134,11 @@ def bradley_terry_loss(batch: ValueInput, config: LossConfig) -> Tensor:
     margin = config.reward_margin + chosen.new_tensor([row.get("margin", 0.0) for row in batch.rows[0::2]])
     ranking = (rejected + margin - chosen).logaddexp(chosen.new_zeros(()))
     return ranking + config.centering_coeff * (chosen + rejected).square()
+
+
+POLICY_LOSSES = (ppo_loss, gspo_loss, cispo_loss, dppo_loss)  # each is 0 where the advantage is
+PAIR_LOSSES = (dpo_loss, bradley_terry_loss)
+LOSSES = {each.__name__: each for each in (*POLICY_LOSSES, sft_loss, *PAIR_LOSSES)}
 
 
 def kl_penalty(batch: LossInput, config: LossConfig) -> Tensor:

@@ -1,4 +1,4 @@
-"""An algorithm with a run's options: all that the plan and the learner know of it."""
+"""An algorithm with a run's options: all that the sharding and the learner know of it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from rayrl.errors import UserError
 from rayrl.records import Distribution, Metrics
 
 from .auxiliary import REFERENCE, TEACHER, AuxiliaryModel, Head
-from .losses import LossInput, ValueInput
+from .losses import LOSSES, PAIR_LOSSES, POLICY_LOSSES, LossFunction, LossInput, ValueInput, dppo_loss, sft_loss
 from .options import LossConfig
 from .table import Algorithm
-from .terms import add_kl
+from .terms import add_kl, correct_for_the_sampler
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,21 @@ class Objective:
     config: LossConfig
     max_length: int  # of a completion
     distribution: Distribution  # that the samples came from
+    on_request: frozenset[AuxiliaryModel] = frozenset()  # loaded for a loop's `forward`, and no part of the loss
+
+    def with_loss(self, loss: LossFunction) -> Objective:
+        """Returns the objective with another loss. The normaliser and the KL, entropy and importance terms stay."""
+        algorithm, is_built_in = self.algorithm, loss in LOSSES.values()
+        if is_built_in and loss is not algorithm.loss and (algorithm.pairwise or loss in PAIR_LOSSES):
+            raise UserError(
+                f"{loss.__name__} cannot take the place of {algorithm.loss.__name__}: `algo` decides whether a batch "
+                "holds pairs, and which head the model has. Choose an algo whose loss is of the same kind."
+            )
+        # A tie is no pair, whatever the loss.
+        scales = algorithm.pairwise or (loss in POLICY_LOSSES and algorithm.estimator is None)
+        terms = tuple(term for term in algorithm.terms if not (term is correct_for_the_sampler and loss is dppo_loss))
+        changes = {"scales_with_advantage": scales, "reads_rows": algorithm.reads_rows or not is_built_in}
+        return replace(self, algorithm=replace(algorithm, loss=loss, terms=terms, **changes))  # type: ignore[arg-type]
 
     @property
     def is_regularised(self) -> bool:
@@ -36,21 +51,25 @@ class Objective:
         return self.algorithm.head
 
     @property
-    def auxiliary(self) -> set[AuxiliaryModel]:
+    def needed(self) -> set[AuxiliaryModel]:
+        """The auxiliary models whose columns the loss reads."""
         weights = {REFERENCE: self.config.kl_coeff, TEACHER: self.config.distill_coeff}
-        return {
-            *self.algorithm.auxiliary,
-            *(role for role, weight in weights.items() if weight and self.is_regularised),
-        }
+        return {*self.algorithm.auxiliary, *(one for one, weight in weights.items() if weight and self.is_regularised)}
+
+    @property
+    def auxiliary(self) -> set[AuxiliaryModel]:
+        """The auxiliary models that the run loads at its start."""
+        return self.needed | self.on_request
 
     @property
     def skips_zeros(self) -> bool:
+        """Whether a completion whose advantage is 0 has no gradient, and so need not be computed."""
         others = self.config.kl_coeff or self.config.entropy_coeff or self.config.distill_coeff
         return self.algorithm.scales_with_advantage and not (self.is_regularised and others)
 
     @property
     def estimates_from_old(self) -> bool:
-        return self.config.kl_in_reward and REFERENCE in self.auxiliary
+        return self.config.kl_in_reward and REFERENCE in self.needed
 
     def estimate(self, samples: Sequence[Any], kl_coeff: float, over_ranks: Callable[[Any], Any]) -> Metrics:
         """Writes each token's advantage, if the algorithm has such. Every rank calls it."""
@@ -58,14 +77,14 @@ class Objective:
         return estimator(samples, self._with(kl_coeff), over_ranks) if estimator else {}
 
     def denominator(self, num_units: int, num_tokens: int) -> int:
-        """Of an update with so many units and trained tokens: on all ranks, and with those that are skipped."""
+        """Returns what divides a minibatch's loss. The counts are over all ranks, with those that are skipped."""
         if self.algorithm.pairwise or self.config.normalizer == "sequences":
             return num_units
         return num_units * self.max_length if self.config.normalizer == "max_length" else num_tokens
 
     def total(self, batch: Any, kl_coeff: float) -> Tensor:
-        """What a micro-batch adds to its update's loss, before the denominator. `kl_coeff` is this step's."""
-        if TEACHER in self.auxiliary:
+        """Returns what a micro-batch adds to its minibatch's loss, before the denominator."""
+        if TEACHER in self.needed and self.algorithm.loss is not sft_loss:
             batch = _taught(batch, self.config.distill_coeff)
         loss, pairwise = self.algorithm.loss(batch, self.config), self.algorithm.pairwise
         shape = (len(batch.mask) // 2,) if pairwise else tuple(batch.mask.shape)
@@ -76,10 +95,10 @@ class Objective:
             loss = term(loss, batch, self._with(kl_coeff))
         return loss.sum() if pairwise else self._summed(loss, batch.mask)
 
-    def total_of(self, role: AuxiliaryModel, batch: ValueInput) -> Tensor:
-        """The same for a role that is trained."""
-        assert role.loss is not None
-        return self._summed(role.loss(batch, self.config), batch.mask)
+    def total_of(self, model: AuxiliaryModel, batch: ValueInput) -> Tensor:
+        """Returns the same for an auxiliary model that is trained."""
+        assert model.loss is not None
+        return self._summed(model.loss(batch, self.config), batch.mask)
 
     def _summed(self, loss: Tensor, mask: Tensor) -> Tensor:
         loss = loss.where(mask, 0)
@@ -91,6 +110,8 @@ class Objective:
 
 def _taught(batch: LossInput, coeff: float) -> LossInput:
     """A + c (log q - log old). The mean of -(log q - log old) estimates KL(old || q)."""
+    if TEACHER.column not in batch.columns:
+        raise UserError("A teacher on engines of its own scores only what was sampled. Set teacher.num_actors to 0.")
     lead = batch.columns[TEACHER.column] - batch.old_logprobs
     batch.metrics["policy/teacher_kl"] = -lead
     return replace(batch, advantages=batch.advantages + coeff * lead)

@@ -1,116 +1,123 @@
-"""A step's plan, from rewards and lengths alone: which completion joins which update, and on which rank."""
+"""Splits a batch into minibatches and over the ranks, from its completions' advantages and lengths alone."""
 
 import heapq
-import inspect
-import math
-import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from numbers import Real
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rayrl.errors import RunError, UserError
-from rayrl.records import GroupMetadata, Key, ScoredGroup
+from rayrl.records import GroupMetadata, Key
 from rayrl.seeds import derive_seed
 
-from .advantages import AdvantageFunction, whitened
+from .advantages import group_advantages, whitened
 from .objective import Objective
 
-# What is never split across updates, ranks or micro-batches: one completion, or a chosen and a rejected one.
+# What is never split across minibatches, ranks or micro-batches: one completion, or a chosen and a rejected one.
 # Each has its advantage: in a pair 1 and -1, or 0 for both in a tie.
-Unit = dict[Key, float]
+LossUnit = dict[Key, float]
 
 CHUNKS_PER_RANK = 4  # more would balance the ranks better, and compute a prompt on more of them
 
 
-class Update(NamedTuple):
-    units: list[Unit]  # those that one rank computes
-    denominator: int  # of the whole update
+class Minibatch(NamedTuple):
+    units: list[LossUnit]  # those that one rank holds
+    denominator: int  # of the loss, over all ranks
 
 
-class Share(NamedTuple):
-    """One rank's part in a step. A completion stays on its rank in every pass, so its columns never travel."""
+@dataclass
+class Shard:
+    """One rank's part of a batch. A completion stays on its rank in every epoch, so its columns never travel."""
 
-    passes: list[list[Update]]
+    epochs: list[list[Minibatch]]
+    untrained: list[LossUnit] = field(default_factory=list)  # in no minibatch, as for want of a reward
+    columns: dict[Key, dict[str, Any]] = field(default_factory=dict)  # the loop's own, each a number or an array
+    column_names: frozenset[str] = frozenset()  # of those, also on a rank that has no completion
+    has_rewards: bool = True
+    has_advantages: bool = True
+
+    @property
+    def minibatches(self) -> list[Minibatch]:
+        return [minibatch for epoch in self.epochs for minibatch in epoch]
+
+    @property
+    def units(self) -> list[LossUnit]:
+        """Those that are trained on."""
+        return [unit for minibatch in self.epochs[0] for unit in minibatch.units]
 
     @property
     def advantages(self) -> dict[Key, float]:
-        """Of every completion that the rank needs."""
-        return {key: value for update in self.passes[0] for unit in update.units for key, value in unit.items()}
+        """The advantage of every completion that the rank holds."""
+        return {key: value for unit in self.units + self.untrained for key, value in unit.items()}
 
 
-def plan_step(
+def shard_batch(
     groups: Sequence[GroupMetadata],
     objective: Objective,
     num_ranks: int,
     *,
-    num_updates: int = 1,
-    num_passes: int = 1,
+    advantages: Sequence[Mapping[int, float]] | None = None,
+    minibatches: int = 1,
+    epochs: int = 1,
     shuffle: tuple[int, int] | None = None,
-) -> list[Share]:
-    """`shuffle` is the run's seed and the policy's version. No update is empty: a small batch gives fewer."""
-    units, skips_zeros = make_units(groups, objective), objective.skips_zeros
+) -> list[Shard]:
+    """Returns each rank's shard. `shuffle` is the run's seed and the step. A small batch gives fewer minibatches,
+    and none that is empty."""
+    units, skips_zeros = make_units(groups, objective, advantages), objective.skips_zeros
     rank_of: dict[int, int] = {}
-    shares = [Share([[] for _ in range(num_passes)]) for _ in range(num_ranks)]
-    for number in range(num_passes if units else 0):
+    shards = [Shard([[] for _ in range(epochs)]) for _ in range(num_ranks)]
+    for epoch in range(epochs if units else 0):
         order = np.arange(len(units))
         if shuffle:
-            np.random.default_rng(derive_seed(shuffle[0], "updates", shuffle[1], number)).shuffle(order)
-        for part in np.array_split(order, min(num_updates, len(units))):
-            needed = {i: units[i] for i in part.tolist() if any(units[i].values()) or not skips_zeros}
-            if number == 0:
-                rank_of.update(_balance(needed, groups, num_ranks))
+            np.random.default_rng(derive_seed(shuffle[0], "updates", shuffle[1], epoch)).shuffle(order)
+        for part in map(np.ndarray.tolist, np.array_split(order, min(minibatches, len(units)))):
+            if epoch == 0:  # those that the loss will skip must not count in the balance of the others
+                skipped = {i: units[i] for i in part if skips_zeros and not any(units[i].values())}
+                rank_of.update(_balance({i: units[i] for i in part if i not in skipped}, groups, num_ranks))
+                rank_of.update(_balance(skipped, groups, num_ranks))
             num_tokens = sum(groups[group].num_trained[place] for i in part for group, place in units[i])
-            for share in shares:
-                share.passes[number].append(Update([], objective.denominator(len(part), num_tokens)))
-            for i, unit in needed.items():
-                shares[rank_of[i]].passes[number][-1].units.append(unit)
-    return shares
+            for shard in shards:
+                shard.epochs[epoch].append(Minibatch([], objective.denominator(len(part), num_tokens)))
+            for i in part:
+                shards[rank_of[i]].epochs[epoch][-1].units.append(units[i])
+    trained = {key for unit in units for key in unit}
+    keys = ((g, i) for g, group in enumerate(groups) for i, count in enumerate(group.num_trained) if count)
+    others = dict(enumerate({key: 0.0} for key in keys if key not in trained))
+    for i, rank in _balance(others, groups, num_ranks):
+        shards[rank].untrained.append(others[i])
+    return shards
 
 
-def make_units(groups: Sequence[GroupMetadata], objective: Objective) -> list[Unit]:
-    """Everything that counts in the step's denominators: the completions with a reward and a token to train on."""
+def make_units(
+    groups: Sequence[GroupMetadata], objective: Objective, advantages: Sequence[Mapping[int, float]] | None = None
+) -> list[LossUnit]:
+    """Returns all that counts in the loss's denominators: the completions with an advantage and a token to train on.
+    `advantages`, by group and place, replace the algorithm's."""
     algorithm, units = objective.algorithm, []
     masks_truncated = objective.config.mask_truncated and algorithm.online
     for number, group in enumerate(groups):
-        rewards = {i: reward for i, reward in enumerate(group.rewards) if reward is not None}
-        usable = [i for i in rewards if group.num_trained[i] and not (masks_truncated and group.truncated[i])]
+        if advantages:
+            values = advantages[number]
+        else:
+            values = group.scored if algorithm.pairwise else group_advantages(algorithm.advantage, group)
+        usable = [i for i in values if group.num_trained[i] and not (masks_truncated and group.truncated[i])]
         if not algorithm.pairwise:
-            advantages = group.advantages or _advantages(algorithm.advantage, rewards, group.prompt_id)
-            units += [{(number, i): advantages[i]} for i in usable]
+            units += [{(number, i): values[i]} for i in usable]
         elif len(usable) >= 2:
-            best = max(usable, key=rewards.__getitem__)
-            worst = min((i for i in usable if i != best), key=rewards.__getitem__)
-            sign = float(rewards[best] > rewards[worst])
+            best = max(usable, key=values.__getitem__)
+            worst = min((i for i in usable if i != best), key=values.__getitem__)
+            sign = float(values[best] > values[worst])
             units.append({(number, best): sign, (number, worst): -sign})
-    if algorithm.whiten and units:
-        keys, values = zip(*(item for unit in units for item in unit.items()), strict=True)
-        white = whitened(np.array(values), np.array([groups[group].num_trained[place] for group, place in keys]))
+    if algorithm.whiten and units and not advantages:
+        keys, raw = zip(*(item for unit in units for item in unit.items()), strict=True)
+        white = whitened(np.array(raw), np.array([groups[group].num_trained[place] for group, place in keys]))
         units = [{key: value} for key, value in zip(keys, white.tolist(), strict=True)]
     return units
 
 
-def asks_for_group(function: AdvantageFunction | None) -> bool:
-    try:
-        _, *others = inspect.signature(function).parameters.values() if function else [None]
-    except ValueError:  # a NumPy function may have no signature
-        return False
-    return any(p and p.name == "group" and (p.default is p.empty or p.default is None) for p in others)
-
-
-def with_advantages(group: ScoredGroup, function: AdvantageFunction) -> GroupMetadata:
-    """For a function that asks for the group."""
-    rewards = {i: reward for i, reward in enumerate(group.rewards) if reward is not None}
-    values = _advantages(partial(function, group=group.only_scored()), rewards, group.prompt.id)
-    return replace(group.metadata, advantages=values)
-
-
-def _balance(units: dict[int, Unit], groups: Sequence[GroupMetadata], num_ranks: int) -> Iterator[tuple[int, int]]:
-    """A rank for each unit. A group's units go together in chunks, the largest first, to the rank with least."""
+def _balance(units: dict[int, LossUnit], groups: Sequence[GroupMetadata], num_ranks: int) -> Iterator[tuple[int, int]]:
+    """Yields a rank for each unit. A group's units go together in chunks, the largest first, to the rank with least."""
     sizes = {i: sum(groups[group].lengths[place] for group, place in unit) for i, unit in units.items()}
     by_group = defaultdict(list)
     for i, unit in units.items():
@@ -130,22 +137,3 @@ def _balance(units: dict[int, Unit], groups: Sequence[GroupMetadata], num_ranks:
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + tokens, rank))
         yield from ((i, rank) for i in chunk)
-
-
-def _advantages(function: AdvantageFunction | None, rewards: dict[int, float], row: int) -> dict[int, float]:
-    if function is None or not rewards:
-        return dict.fromkeys(rewards, 1.0)
-    try:
-        result = function(np.array(list(rewards.values()), np.float64))
-    except UserError:
-        raise
-    except Exception as error:
-        raise RunError(f"The advantage function failed on row {row}:\n{traceback.format_exc()}") from error
-    values: Any = result.tolist() if hasattr(result, "tolist") else result
-    fits = isinstance(values, list | tuple) and len(values) == len(rewards)
-    if not fits or not all(isinstance(value, Real) and math.isfinite(value) for value in values):
-        raise UserError(
-            f"The advantage function must return {len(rewards)} finite numbers for the rewards "
-            f"{list(rewards.values())} of row {row}, but it returned {result!r}."
-        )
-    return dict(zip(rewards, map(float, values), strict=True))

@@ -31,8 +31,8 @@ class Algorithm:
     terms: tuple[Term, ...] = ()  # applied to the loss, in order
     scales_with_advantage: bool = True  # so a zero advantage, or a tie, need not be computed
     reads_rows: bool = False  # its loss gets each completion's row of data
-    head: Head = "tokens"  # of the model that it trains; a loss on a number gets a ValueInput
-    estimator: Estimator | None = None  # gives each token an advantage, once the roles have written their columns
+    head: Head = "tokens"  # of the model that it trains; the loss of a value head gets a ValueInput
+    estimator: Estimator | None = None  # gives each token an advantage, from the auxiliary models' columns
     # A group's scores are compared with each other; or each has a value by itself; or they are only logged.
     scores: Literal["compared", "valued", "logged"] = "compared"
     lr: float = 1e-6  # the default of `optim.lr` when all weights are trained

@@ -32,7 +32,8 @@ def add_entropy(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
 
 
 def correct_for_the_sampler(loss: Tensor, batch: LossInput, config: LossConfig) -> Tensor:
-    if not (config.importance_cap or config.importance_band):
+    """Weights each token by old / sampler. Tokens that no engine sampled have no such weight."""
+    if not (config.importance_cap or config.importance_band) or SAMPLER not in batch.columns:
         return loss
     return loss * importance_weight(batch, batch.columns[OLD_TRUNCATED] - batch.columns[SAMPLER], config)
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import ray
 
-from rayrl.algorithms.sharding import Share
-from rayrl.errors import LearnersLost, RunError
-from rayrl.records import Metrics, StepSettings
+from rayrl.algorithms.sharding import Shard
+from rayrl.errors import Abandoned, LearnersLost, RunError
+from rayrl.metrics import MetricAccumulator
+from rayrl.records import Key, Metrics
 
 from .supervision import PING_SECONDS, ActorLost, ActorRaised, Handle, Ref, Supervisor, answer
 
 
 class LearnerWorkerGroup:
-    """Every call may raise LearnersLost."""
+    """Makes each of a Learner's calls on all ranks. Every call may raise LearnersLost."""
 
     def __init__(self, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
         self._create, self.size, self._supervisor, self._config = create, size, supervisor, supervisor.config
@@ -24,18 +25,18 @@ class LearnerWorkerGroup:
         self._watchers: list[asyncio.Task[None]] = []
         self._advanced = 0.0  # when a rank was last seen to
         self.gpus: list[str] = []  # by rank
-        self._sequence_parallel = 1  # neighbouring ranks that get the same share
-        self.in_mid_step = False  # the weights may then be those of no step
+        self._sequence_parallel = 1  # neighbouring ranks that get the same shard
+        self.may_be_broken = False  # a call raised on some rank, and others may still wait for it in a collective
 
     @property
-    def num_shares(self) -> int:
+    def num_shards(self) -> int:
         return self.size // self._sequence_parallel
 
     async def start(self) -> None:
         self._ranks = [self._create(f"learner-{rank}", rank) for rank in range(self.size)]
         self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._engines: list[Handle] = []
-        self.in_mid_step = False
+        self.may_be_broken = False
         self.gpus = [gpu for gpus in await self._call("locate") for gpu in gpus]
         (rendezvous,) = await self._call("open_rendezvous", ranks=self._ranks[:1])
         self._sequence_parallel, *_ = await self._call("start", rendezvous)
@@ -47,30 +48,32 @@ class LearnerWorkerGroup:
         for handle in self._ranks:
             ray.kill(handle)
 
-    async def train(self, settings: StepSettings, shares: list[Share], parts: list[list[Any]]) -> Metrics | None:
-        """`parts` has each share's tokens, or references to them. None if the step was abandoned. Raises ActorLost,
-        with the weights untouched, if the tokens are gone."""
-        own = self._by_rank(shares, parts)
-        if self.size > 1 and isinstance(parts[0][0], ray.ObjectRef):
-            await self._call("fetch", own=[tokens for _, *tokens in own])  # no rank begins unless all can
-        self.in_mid_step = True
-        try:
-            result = (await self._call("train", settings, own=own))[0]
-        except ActorLost as error:
-            if self.size > 1:  # the others wait in a collective
-                raise LearnersLost(str(error)) from None
-            result = error
-        self.in_mid_step = False
-        if isinstance(result, Exception):
-            raise result
-        return result
+    async def load_batch(self, number: int, in_use: list[int], shards: list[Shard], parts: list[list[Any]]) -> None:
+        """Sends each rank its shard, with its tokens or references to them. Raises ActorLost if those are gone."""
+        await self._call("load_batch", number, in_use, own=self._by_rank(shards, parts))
 
-    async def abandon(self) -> bool:
-        """No further step is to be begun. False if the present one has begun its updates, and so goes on."""
-        return (await self._call("abandon", ranks=self._ranks[:1]))[0]
+    async def forward(self, *arguments: Any) -> MetricAccumulator:
+        return (await self._call("forward", *arguments))[0]
 
-    async def evaluate(self, shares: list[Share], parts: list[list[Any]]) -> tuple[Metrics, Metrics]:
-        return (await self._call("evaluate", own=self._by_rank(shares, parts)))[0]
+    async def fetch(self, *arguments: Any) -> tuple[dict[Key, Any], MetricAccumulator]:
+        results = await self._call("fetch", *arguments)
+        return {key: values for own, _ in results for key, values in own.items()}, results[0][1]
+
+    async def forward_backward(self, *arguments: Any) -> tuple[Metrics, MetricAccumulator]:
+        return (await self._call("forward_backward", *arguments))[0]
+
+    async def before_optim_step(self, *arguments: Any) -> MetricAccumulator:
+        return (await self._call("before_optim_step", *arguments))[0]
+
+    async def optim_step(self, *arguments: Any) -> Metrics:
+        return (await self._call("optim_step", *arguments))[0]
+
+    async def abandon(self) -> None:
+        """Has the ranks give up a step that has had no update. Their call then raises Abandoned."""
+        await self._call("abandon", ranks=self._ranks[:1])
+
+    async def evaluate(self, shards: list[Shard], parts: list[list[Any]]) -> MetricAccumulator:
+        return (await self._call("evaluate", own=self._by_rank(shards, parts)))[0]
 
     async def checksums(self) -> dict[str, int]:
         return (await self._call("checksums"))[0]
@@ -91,7 +94,7 @@ class LearnerWorkerGroup:
             self._supervisor.tell(news)
 
     async def send_weights(self, engines: list[Handle]) -> None:
-        """Raises ActorLost if the engines failed and the learners are still usable."""
+        """Sends the weights. Raises ActorLost if the engines failed and the learners are still usable."""
         if engines != self._engines:
             await self._call("connect", engines)
         self._engines = []
@@ -100,14 +103,14 @@ class LearnerWorkerGroup:
         await self._gather([rank.send_weights.remote() for rank in self._ranks], timeout)
         self._engines = engines
 
-    def _by_rank(self, shares: list[Share], parts: list[list[Any]]) -> list[tuple]:
-        pairs = zip(shares, parts, strict=True)
-        return [(share, *tokens) for share, tokens in pairs for _ in range(self._sequence_parallel)]
+    def _by_rank(self, shards: list[Shard], parts: list[list[Any]]) -> list[tuple]:
+        pairs = zip(shards, parts, strict=True)
+        return [(shard, *tokens) for shard, tokens in pairs for _ in range(self._sequence_parallel)]
 
     async def _call(
         self, method: str, *args: Any, own: Sequence[Sequence] = (), ranks: Sequence[Handle] = ()
     ) -> list[Any]:
-        """`own` has each rank's further arguments. Tasks keep their method's name: Ray never forgets a name."""
+        """Calls a method on the ranks. `own` has each one's further arguments."""
         calls = []
         for number, rank in enumerate(ranks or self._ranks):
             calls.append(getattr(rank, method).remote(*args, *(own[number] if own else ())))
@@ -117,13 +120,16 @@ class LearnerWorkerGroup:
         except ActorRaised as error:
             if isinstance(error.cause, OSError) and method in ("save", "export"):
                 raise error.cause from None
-            if isinstance(error.cause, ray.exceptions.RayError) and method in ("fetch", "train"):
+            if isinstance(error.cause, ray.exceptions.RayError) and method == "load_batch":
                 raise ActorLost(f"the learners' batch was lost ({error})") from None
+            if isinstance(error.cause, Abandoned):
+                raise error.cause from None
+            self.may_be_broken = True
             raise RunError(f"The learners failed in `{method}`:\n{error.traceback}") from None
 
     async def _gather(self, calls: list[Ref], timeout: float) -> list[Any]:
-        """`timeout` runs from the last progress of any rank. An exception counts as a rank's own only if all ranks
-        return: the death of one raises in the others."""
+        """Waits for all ranks. `timeout` runs from the last progress of any. An exception counts as a rank's own only
+        if all return: the death of one raises in the others."""
         tasks, self._advanced = [asyncio.ensure_future(answer(call, None)) for call in calls], time.monotonic()
         try:
             while pending := [task for task in tasks if not task.done()]:

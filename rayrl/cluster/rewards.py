@@ -1,57 +1,82 @@
-"""The reward actors as one fleet, and the scored groups that they leave in Ray's store."""
+"""The reward actors as one worker group. They also do the controller's work on the groups in Ray's store, so that it
+need not read their tokens."""
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
 import ray
 
+from rayrl.errors import ActorLost
 from rayrl.records import GroupMetadata, GroupSummary, Key, ScoredGroup
 
-from .supervision import ActorLost, Ref, answer
+from .supervision import Ref
 from .worker_group import WorkerGroup
 
-GROUPS_PER_DEAL = 32  # a reward actor holds that many at a time
-
-
-class StoredGroup(NamedTuple):
-    outline: GroupMetadata
-    ref: Ref  # of the ScoredGroup
-
-    @classmethod
-    def of(cls, group: ScoredGroup) -> "StoredGroup":
-        return cls(group.metadata, ray.put(group))
+GROUPS_PER_SPLIT = 32  # a reward actor holds that many at a time
 
 
 class RewardWorkerGroup(WorkerGroup):
-    async def score(self, parts: Sequence[Ref], evaluation: bool = False) -> tuple[GroupSummary, StoredGroup]:
-        (summary, outline), (ref,) = await self.call("score", evaluation, *parts)
-        return summary, StoredGroup(outline, ref)
+    """A call raises ActorLost if a group that it is given has been lost, unless it says otherwise."""
 
-    async def deal(self, groups: Sequence[StoredGroup], wanted: list[list[Key]], with_rows: bool) -> list[list[Ref]]:
-        """For each rank, the objects that hold its keys and no others. Ray can only move an object whole."""
+    async def score(self, parts: Sequence[Ref], evaluation: bool = False) -> tuple[GroupSummary, GroupMetadata, Ref]:
+        """Scores the completions of one prompt. An evaluation's ScoredGroup comes without its tokens."""
+        (summary, metadata), (ref,) = await self.call("score", evaluation, *parts)
+        return summary, metadata, ref
+
+    async def describe(self, group: Ref) -> GroupMetadata:
+        return (await self.call("describe", group))[0]
+
+    async def split_tokens(self, groups: Sequence[Ref], wanted: list[list[Key]], with_rows: bool) -> list[list[Ref]]:
+        """Returns, for each rank, objects that hold its keys and no others. Ray can only move an object whole."""
         calls = []
-        for first in range(0, len(groups), GROUPS_PER_DEAL):
-            some = [[key for key in keys if first <= key[0] < first + GROUPS_PER_DEAL] for keys in wanted]
-            refs = [group.ref for group in groups[first : first + GROUPS_PER_DEAL]]
-            calls.append(asyncio.ensure_future(self.call("deal", first, some, with_rows, *refs, num_refs=len(wanted))))
+        for first in range(0, len(groups), GROUPS_PER_SPLIT):
+            end = first + GROUPS_PER_SPLIT
+            some = [[key for key in keys if first <= key[0] < end] for keys in wanted]
+            call = self.call("split_tokens", first, some, with_rows, *groups[first:end], num_refs=len(wanted))
+            calls.append(asyncio.ensure_future(call))
             await asyncio.sleep(0)
         return [list(parts) for parts in zip(*(refs for _, refs in await asyncio.gather(*calls)), strict=True)]
 
-    async def fetch(self, groups: Sequence[StoredGroup]) -> list[ScoredGroup]:
-        """Brings the tokens to the controller, to be written down. Raises ActorLost if any are gone."""
-        return await asyncio.gather(*(answer(group.ref, self._supervisor.config.timeout) for group in groups))
-
-    def read(self, group: StoredGroup) -> ScoredGroup:
-        """The same for one group. It blocks, so it is for a thread."""
-        try:
-            return ray.get(group.ref, timeout=self._supervisor.config.timeout)
-        except ray.exceptions.RayError as error:
-            raise ActorLost(f"a scored group was lost with its node ({type(error).__name__})") from None
-
-    def read_those_left(self, groups: Mapping[int, StoredGroup]) -> Iterator[tuple[int, ScoredGroup]]:
-        """One at a time, each with its key, and without those that are lost."""
-        for key, group in groups.items():
+    async def texts(self, groups: Sequence[Ref]) -> list[ScoredGroup]:
+        """Returns the groups without their tokens, for the logs. It leaves out those that are lost."""
+        found = []
+        for group in groups:
             with suppress(ActorLost):
-                yield key, self.read(group)
+                found.append(await self._try("without_tokens", group) or await asyncio.to_thread(self.read, group))
+        return found
+
+    async def save(self, path: Path, groups: Mapping[int, Ref]) -> str | None:
+        """Has an actor write those that are not lost to a checkpoint's file. Returns its checksum, or None if no actor
+        could."""
+        return await self._try("save_groups", path, groups, self._supervisor.config.timeout) if groups else None
+
+    def read(self, group: Ref) -> Any:
+        """Brings a whole group to the controller. It blocks, so it is for a thread."""
+        return read_group(group, self._supervisor.config.timeout)
+
+    def read_those_left(self, groups: Mapping[int, Ref]) -> Iterator[tuple[int, ScoredGroup]]:
+        return read_those_left(groups, self._supervisor.config.timeout)
+
+    async def _try(self, method: str, *args: Any) -> Any:
+        """Returns an actor's answer, or None. Logging and saving must not wait for a restart."""
+        for actor in self._actors:
+            with suppress(ActorLost):
+                return (await actor.call(method, *args))[0]
+        return None
+
+
+def read_group(group: Ref, timeout: float) -> Any:
+    try:
+        return ray.get(group, timeout=timeout)
+    except ray.exceptions.RayError as error:
+        raise ActorLost(f"a group was lost with its node ({type(error).__name__})") from None
+
+
+def read_those_left(groups: Mapping[int, Ref], timeout: float) -> Iterator[tuple[int, ScoredGroup]]:
+    """Yields the groups that are not lost, one at a time, each with its key."""
+    for key, group in groups.items():
+        with suppress(ActorLost):
+            yield key, read_group(group, timeout)

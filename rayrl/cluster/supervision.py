@@ -86,16 +86,21 @@ class Supervisor:
         task.add_done_callback(self._task_done)
         return task
 
-    async def run(self, main: Coroutine[Any, Any, T]) -> T:
-        task = self.spawn(main)
+    async def watch(self, work: Coroutine[Any, Any, T]) -> T:
+        """Returns the result of `work`, unless a task that was spawned fails first."""
+        task = asyncio.create_task(work)
         try:
             await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
-            return self._failure.result() if self._failure.done() else task.result()
+            return task.result() if task.done() else self._failure.result()
         finally:
-            for other in self._tasks:
-                other.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            await asyncio.to_thread(self._log_writer.shutdown)
+            if task.cancel():
+                await asyncio.wait([task])
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.to_thread(self._log_writer.shutdown)
 
     async def ping(self, handle: Handle) -> int:
         """Pings an actor, passes on its messages, and returns its progress."""

@@ -18,6 +18,7 @@ class WorkerGroup:
 
     def __init__(self, kind: str, create: Callable[[str, int], Handle], size: int, supervisor: Supervisor) -> None:
         self._supervisor, self._changed = supervisor, asyncio.Event()
+        self.size = size
         self._loads: Counter[Replaceable] = Counter()
         self._actors = [
             Replaceable(

@@ -13,6 +13,7 @@ from rayrl.models.vision import Vision
 from rayrl.records import Prompt
 from rayrl.seeds import derive_seed
 
+from .given_prompts import GivenPrompts
 from .loader import DataLoader
 from .overlap import EvalPrompts
 from .rendering import Renderer
@@ -33,11 +34,12 @@ HEADROOM = 8192  # tokens, for rows that were not seen before the start
 @dataclass(frozen=True)
 class Data:
     train: DataLoader | None
-    eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the feed
+    eval_sets: dict[str, list[Any]]  # of Prompt or ScoredGroup, as the loader
     chat: Chat
     surveys: list[Survey]  # of the training sources
     eval_surveys: list[Survey]
     max_row_tokens: int  # no row of the run has more: a prompt's, with its response if the data has responses
+    prompts: GivenPrompts  # reads those that a loop makes up
 
     @property
     def longest_found(self) -> int:
@@ -61,17 +63,20 @@ def open_data(
     reward_problem: RewardProblem | None = None,
     eval_reward_problem: RewardProblem | None = None,
     num_stream_rows: int | None = None,
+    open_ended: bool = False,
 ) -> Data:
-    """`dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever.
-    The chat keeps `vision` only if there are pictures, or may be. `num_stream_rows` are surveyed of each stream."""
+    """Reads the evaluation sets and surveys the training data. With `open_ended`, a loop may bring other prompts.
+
+    `dataset` and `eval_dataset` take the place of the config's paths. `num_epochs` None is for ever.
+    The chat keeps `vision` only if there are images, or may be. `num_stream_rows` are surveyed of each stream."""
     sources = find_sources(config.path, dataset, config, kind, "train", bool(vision))
     if config.weights and len(config.weights) != len(sources):
         raise UserError(f"data.weights has {len(config.weights)} values for {len(sources)} training sources.")
-    cursors = [SourceState(source, config, derive_seed(seed, "data", index)) for index, source in enumerate(sources)]
-    tables = [cursor for cursor in cursors if not cursor.source.is_stream]
+    states = [SourceState(source, config, derive_seed(seed, "data", index)) for index, source in enumerate(sources)]
+    tables = [state for state in states if not state.source.is_stream]
     eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test", bool(vision))
-    if vision and not _has_pictures(tables, eval_sources, max_eval_prompts):
-        may_come = vision.is_asked_for or use == "episodes" or len(tables) < len(cursors)
+    if vision and not _has_images(tables, eval_sources, max_eval_prompts):
+        may_come = vision.is_asked_for or use == "episodes" or len(tables) < len(states)
         if not (may_come and use != "scoring" and vision.is_usable):
             vision = None
             for source in (*sources, *eval_sources):
@@ -87,7 +92,7 @@ def open_data(
     eval_prompts = EvalPrompts(config.prompt_template, whole_rows=kind == "task")
     eval_sets: dict[str, list[Any]] = {}
     eval_surveys = []
-    for name, source, examples, is_held_out in _eval_sources(eval_sources, cursors if config.holdout else []):
+    for name, source, examples, is_held_out in _eval_sources(eval_sources, states if config.holdout else []):
         if name in eval_sets:
             raise UserError(f"Two evaluation sets are named {name!r}. Name their sources with NAME=PATH.")
         if source.may_be_endless and max_eval_prompts is None:
@@ -95,23 +100,31 @@ def open_data(
         found, rows = read_eval_set(source, examples, eval_screen, max_eval_prompts, is_held_out)
         eval_sets[name] = [record for _, record in rows]
         eval_surveys.append(found)
-        if config.train_on_eval or not cursors:
+        if config.train_on_eval or not (states or open_ended):
             continue
         own = EvalPrompts(config.prompt_template, whole_rows=kind == "task")
         own.add(name, rows)
-        if not is_held_out and all(_is_within(cursor, source, replace(screen, eval_prompts=own)) for cursor in cursors):
+        is_within = (_is_within(state, source, replace(screen, eval_prompts=own)) for state in states)
+        if states and not is_held_out and all(is_within):
             notices.EVAL_IS_TRAINING_DATA(name=name)
         else:
             eval_prompts.add(name, rows)
 
     screen = replace(screen, eval_prompts=eval_prompts)
     num_stream_rows = num_stream_rows or (min(FIRST_STREAM_ROWS, config.shuffle_buffer) if config.shuffle else 1)
-    surveys = [survey_training(cursor, screen, num_stream_rows, config.max_skipped_share) for cursor in cursors]
+    surveys = [survey_training(state, screen, num_stream_rows, config.max_skipped_share) for state in states]
     limit = config.max_prompt_tokens if kind in ("prompt", "task") else config.max_tokens
     bounds = [_longest_possible(found, limit, room) for found in surveys] + [found.longest for found in eval_surveys]
+    if open_ended:
+        longest = max((found.longest for found in (*surveys, *eval_surveys)), default=0)
+        bounds.append(limit or min(with_headroom(longest), room.for_unseen))
     max_row_tokens = int(min(max(bounds, default=1), room.num_tokens))
-    feed = DataLoader(cursors, surveys, screen, config, seed, num_epochs, max_row_tokens) if cursors else None
-    return Data(feed, eval_sets, chat, surveys, eval_surveys, max_row_tokens)
+    loader = DataLoader(states, surveys, screen, config, seed, num_epochs, max_row_tokens) if states else None
+    for_prompts = screen if kind in ("prompt", "task") else Screen(Renderer(config, chat, vocab_size), room)
+    prompts = GivenPrompts(
+        config, "task" if kind == "task" else "prompt", chat, for_prompts, vocab_size or len(tokenizer)
+    )
+    return Data(loader, eval_sets, chat, surveys, eval_surveys, max_row_tokens, prompts)
 
 
 def with_headroom(longest: int) -> int:
@@ -132,20 +145,20 @@ def _eval_sources(
     """Each set's name, source and rows, and whether those are held out of the training data."""
     for source in sources:
         yield source.name, source, source.examples(), False
-    for cursor in split:
-        name = "holdout" if len(split) == 1 else f"holdout_{cursor.source.name}"
-        yield name, cursor.source, cursor.examples(held_out=True), True
+    for state in split:
+        name = "holdout" if len(split) == 1 else f"holdout_{state.source.name}"
+        yield name, state.source, state.examples(held_out=True), True
 
 
-def _is_within(cursor: SourceState, eval_source: Source, screen: Screen) -> bool:
+def _is_within(state: SourceState, eval_source: Source, screen: Screen) -> bool:
     """Whether a training source is this evaluation set, or has no row beside those that `screen` leaves out for it."""
 
-    if cursor.source.label == eval_source.label:
+    if state.source.label == eval_source.label:
         return True
     is_any_left_out = False
-    for example in () if cursor.source.is_stream else cursor.examples():
+    for example in () if state.source.is_stream else state.examples():
         try:
-            screen.render(example, example.number, 0, cursor.source.name)
+            screen.render(example, example.number, 0, state.source.name)
         except Unusable as reason:
             is_any_left_out |= isinstance(reason, Excluded)
         else:
@@ -153,7 +166,7 @@ def _is_within(cursor: SourceState, eval_source: Source, screen: Screen) -> bool
     return is_any_left_out
 
 
-def _has_pictures(tables: list[SourceState], eval_sources: list[Source], limit: int | None) -> bool:
-    training = (cursor.source.examples() for cursor in tables)
+def _has_images(tables: list[SourceState], eval_sources: list[Source], limit: int | None) -> bool:
+    training = (state.source.examples() for state in tables)
     evaluation = (islice(source.examples(), limit) for source in eval_sources if limit or not source.may_be_endless)
     return any(example.images for example in chain(*training, *evaluation))

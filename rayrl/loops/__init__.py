@@ -1,1 +1,1 @@
-"""The training loops. They know actors only as the fleets of `rayrl.cluster`."""
+"""The built-in loops. They use only the public names of `rayrl.Session`."""

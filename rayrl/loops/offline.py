@@ -1,22 +1,12 @@
-"""The offline loop: SFT, DPO and reward models."""
+"""The offline loop: SFT, DPO and reward models. To change it, copy it."""
 
-from rayrl.sessions.read_ahead import ReadAhead
-from rayrl.sessions.run import Run
-from rayrl.sessions.step_metrics import StepTimer
+from rayrl.sessions import Session
 
 
-async def train_offline(run: Run, rows: ReadAhead, rows_per_step: int) -> None:
-    await run.begin()
-    while run.continues():
-        position, timer, metrics = rows.position, StepTimer(), None
-        try:
-            batch = await run.stop.unless_requested(rows.take(rows_per_step))
-            with timer("train"):
-                metrics = await run.train(batch) if batch else None
-        finally:
-            if metrics is None:
-                rows.position = position  # a resumed run reads these rows again
-        if not batch or metrics is None:
-            break
-        await run.end_step(metrics | timer.metrics(), num_rows=len(batch))
-    await run.end()
+def train_offline(run: Session) -> None:
+    options = run.config.learner
+    for rows in run.rollouts():  # here each group is a row of the data, with its one or two responses
+        for minibatch in run.load(rows, minibatches=options.updates_per_step, epochs=options.passes_per_step):
+            run.forward_backward(minibatch)
+            run.optim_step()
+        run.end_step()

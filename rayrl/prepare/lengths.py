@@ -31,13 +31,13 @@ class Lengths:
         context, reader = self._context
         if not self.generates:
             cause = f"it has more than the {context:,} tokens that {reader} reads (see data.max_tokens)"
-            return Room(context, cause, self._shared_context)
+            return Room(context, cause, self.shared_context)
         count, option = self._completion
         if count >= context:
             raise UserError(f"{option} is {count:,}, but {reader} reads at most {context:,} tokens, prompt included.")
         kept, what = (1, "a reply") if self.has_episodes else (count, f"{option} ({count:,})")
         cause = f"its prompt leaves no room for {what} in the {context:,} tokens that {reader} reads"
-        return Room(context - kept, cause, self._shared_context - kept)
+        return Room(context - kept, cause, self.shared_context - kept)
 
     def settings(self, data: Data) -> Settings:
         """Sets each limit on length to the longest that can occur, for the engines' context and the learners."""
@@ -53,14 +53,12 @@ class Lengths:
         most = limits.max_turns * (config.sampling.max_new_tokens + limits.max_observation_tokens)
         episode = limits.max_tokens or int(min(most, context - (prompt if given else min(prompt, context / 2))))
         if not given:
-            prompt = int(
-                max(data.longest_found, min(with_headroom(data.longest_found), self._shared_context - episode))
-            )
+            prompt = int(max(data.longest_found, min(with_headroom(data.longest_found), self.shared_context - episode)))
         prompt = int(min(prompt, context - episode))
         return {"data.max_prompt_tokens": prompt, "agent.max_tokens": episode}
 
     @cached_property
-    def _shared_context(self) -> float:
+    def shared_context(self) -> float:
         """The most tokens that the teacher and the critic can read too, and that leave every model's RoPE as it is."""
         model_configs = [self.model_config]
         for auxiliary in self.auxiliary_models:

@@ -5,6 +5,7 @@ which validates the result.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from rayrl import notices, redaction
 from rayrl.agents import stand_ins
 from rayrl.agents.spec import AgentSpec, prepare_agent
 from rayrl.algorithms import ALGORITHMS
+from rayrl.algorithms.auxiliary import TEACHER
 from rayrl.algorithms.objective import Objective
 from rayrl.config import Config, Settings, with_options
 from rayrl.config.data import DataConfig
@@ -59,6 +61,7 @@ class Prepared:
     given_data: DataConfig = field(default_factory=DataConfig)
     models: dict[str, str] = field(default_factory=dict)  # the fingerprint of each, by the option that names it
     functions: UserFunctions = field(default_factory=UserFunctions)
+    context: float = math.inf  # the most tokens that all of the learners' models read
 
     @property
     def loop(self) -> Callable[..., Any] | None:
@@ -115,6 +118,8 @@ def prepare(
         raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
     config = with_options(config, settings | episode_settings(config, agent))
     objective = objective_of(config, functions.advantage, functions.loss)
+    if open_ended and config.teacher.name and objective.head == "tokens":
+        objective = replace(objective, on_request=frozenset({TEACHER}))
     scores = objective.algorithm.scores if trains else "compared"
     rewards = None
     if generates:
@@ -179,7 +184,9 @@ def prepare(
     if agent and rewards:
         rewards = replace(rewards, prelude=f"{stand_ins.__name__}:install")
         agent = ready_to_run(agent, config, rewards, data.chat)
-    return Prepared(config, agent, objective, rewards, data, read, given_data, models, functions)
+    return Prepared(
+        config, agent, objective, rewards, data, read, given_data, models, functions, lengths.shared_context
+    )
 
 
 def _model_options(config: Config, objective: Objective | None, rewards: RewardSpec | None) -> list[str]:

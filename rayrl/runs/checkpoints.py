@@ -15,7 +15,7 @@ from rayrl.errors import RunError, UserError
 from rayrl.records import ScoredGroup
 
 from .atomic import remove_folder, writing_folder
-from .group_file import packed_groups, read_groups
+from .group_file import read_groups, write_groups
 
 FORMAT_VERSION = 3
 GROUPS, MANIFEST = "groups.msgpack", "manifest.json"
@@ -32,11 +32,13 @@ class Checkpoint:
     log_sizes: dict[str, int]  # bytes in each log at that moment, by path in the run's folder
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draft:
     learner_dir: Path
     checksums: dict[str, str]  # add those of the files there that their writers have read back
     folder: Path  # the checkpoint's, once it is whole
+    groups_file: Path
+    groups_checksum: str | None = None  # set it if another process has written that file
 
 
 class CheckpointStore:
@@ -57,13 +59,13 @@ class CheckpointStore:
         """`state` and `groups` are read as the block ends. Older checkpoints go once this one is read back."""
         self.require_owner()
         with self._writing(step) as (folder, final):
-            yield (draft := Draft(folder / "learner", {}, final))
+            yield (draft := Draft(folder / "learner", {}, final, folder / GROUPS))
             known = {f"learner/{name}": checksum for name, checksum in draft.checksums.items()}
             found = storage.files_in(folder)
             if missing := sorted(known.keys() - found.keys()):
                 raise OSError(f"{folder} lacks {missing[0]}, which a learner wrote. Do all nodes share that folder?")
-            known |= _checksums(folder, found.keys() - known.keys())
-            known[GROUPS] = storage.write(folder / GROUPS, lambda: packed_groups(groups()))
+            known |= _checksums(folder, found.keys() - known.keys() - {GROUPS})
+            known[GROUPS] = (GROUPS in found and draft.groups_checksum) or write_groups(folder / GROUPS, groups)
             for name, content in {"state.json": json_codec.encode(state), "logs.json": log_sizes}.items():
                 known[name] = storage.write(folder / name, json.dumps(content).encode())
             self.require_owner()

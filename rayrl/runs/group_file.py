@@ -1,7 +1,7 @@
 """A checkpoint's finished groups, written and read one at a time: together they may be gigabytes."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,12 @@ from rayrl.records import Completion, Image, ScoredGroup
 ARRAYS = {"token_ids": "<i4", "logprobs": "<f4", "mask": "?"}
 
 
-def packed_groups(groups: Iterable[tuple[int, ScoredGroup]]) -> Iterator[bytes]:
+def write_groups(path: Path, groups: Callable[[], Iterable[tuple[int, ScoredGroup]]]) -> str:
+    """Writes the file, and returns its checksum. `groups` is called again for each attempt."""
+    return storage.write(path, lambda: _packed(groups()))
+
+
+def _packed(groups: Iterable[tuple[int, ScoredGroup]]) -> Iterator[bytes]:
     for key, group in groups:
         rest = json.dumps(json_codec.encode(replace(group, completions=())))
         yield msgpack.packb([key, rest, list(map(_fields, group.completions))], unicode_errors="surrogatepass")

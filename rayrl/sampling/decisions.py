@@ -1,4 +1,4 @@
-"""What the sampling policy tells the controller."""
+"""What the rollout scheduler tells the controller."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -6,13 +6,13 @@
                  ├──── flat, retried ──┘          │
                  └──────────── expired ───────────┘
 
-Steps count from 0, and step n trains version n of the weights. A group begun under version v is due at step
-v + max_staleness.
+Steps count from 0. Version v of the weights holds the updates of v steps; the engines' may lag, if a loop does not
+sync in every step. A group begun under version v is due at step v + max_staleness.
 """
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,12 +38,12 @@ class _Group:
     version: int = 0  # no token is older
     size: int = 0
     engine: int = 0
-    probed: bool = False  # its probe was mixed
+    probed: bool = False  # its probe had variance
     num_lost: int = 0  # of its launches
 
 
 class RolloutScheduler:
-    """Call `launches` after every event. A step is `take_batch`, training, then `weights_updated`.
+    """Call `launches` after every event. A step is `take_batch`, training, then `end_step`.
 
     `prompts` may give None, for a prompt that is not ready yet. Its arrival is then an event.
     """
@@ -69,12 +69,14 @@ class RolloutScheduler:
 
         self._step = 0  # of the next batch; one ahead of the version while the learners train
         self._version = 0  # the engines'
+        self._has_batch = False  # `_step` has moved on past the step under way
+        self._repeats_expired = True
         self._next_key = 0
         self._num_rounds = 0  # of `resample`, in this step
         self._rounds_of_batch = 0
         self._held_up = False  # this step had enough groups, but had to wait for one that was due
         self._once = notices.Once()
-        self._flat_passes: dict[int, int] = {}  # in a row, by prompt id
+        self._zero_variance_epochs: dict[int, int] = {}  # in a row, by prompt id
 
         self._queue: deque[tuple[Prompt, int]] = deque()  # prompts and their attempts, served before new data
         self._unplaced: deque[_Group] = deque()
@@ -85,7 +87,7 @@ class RolloutScheduler:
         self._held: dict[int, _Group] = {}  # finished, until the round ends
         self._waiting: dict[int, _Group] = {}
         self._batch: dict[int, _Group] = {}
-        self._outcomes: list[Outcome] = []
+        self.outcomes: list[Outcome] = []  # since they were last drained
 
     @property
     def group_size(self) -> int:
@@ -112,7 +114,7 @@ class RolloutScheduler:
         return key in self._running
 
     def launches(self) -> list[Launch]:
-        """What to start now."""
+        """Returns what to start now."""
         if self._num_open_steps() <= 0 or not self.available:
             return []
         self._admit(self._num_wanted())
@@ -138,7 +140,7 @@ class RolloutScheduler:
         return launches
 
     def finished(self, key: int, summary: GroupSummary) -> None:
-        """A launch has been scored. Raises RunError, leaving a state that can be saved, if almost nothing is kept."""
+        """Takes a launch's scores. Raises RunError, leaving a state that can be saved, if almost nothing is kept."""
         group = self._running[key]
         assert summary.oldest_version >= group.version, "an engine generated with weights it should have replaced"
         if self._config.probe_size and not group.probed and summary.is_worth_training:
@@ -160,11 +162,11 @@ class RolloutScheduler:
             raise RunError(f"{diagnosis} To go on regardless, lower sampling.min_keep_rate.")
 
     def refused(self, key: int) -> None:
-        """An engine would not take a launch. The group counts as one that got no score."""
+        """Notes that an engine would not take a launch. The group counts as one that got no score."""
         self.finished(key, GroupSummary("failed", (), (), (), oldest_version=self._running[key].version))
 
     def lost(self, key: int) -> None:
-        """A running or waiting group's tokens are gone. It starts again under a new key, with the same seed;
+        """Notes that a group's tokens are gone. It starts again under a new key, with the same seed;
         or, once `MAX_LAUNCHES` have been lost, it has failed. Raises RunError as `finished` does."""
         if key in self._running:
             group = self._running[key]
@@ -180,9 +182,14 @@ class RolloutScheduler:
         again = _Group(self._new_key(), group.order, group.prompt, group.attempt, num_lost=group.num_lost)
         self._unplaced.appendleft(again)
 
+    def begin_batch(self, version: int, repeats_expired: bool = True) -> None:
+        """Readies `take_batch`, also for a second batch in one step. The engines hold this version."""
+        self._version, self._repeats_expired = version, repeats_expired
+        self._step, self._has_batch = self._step - self._has_batch, False
+
     def take_batch(self) -> list[int] | None:
-        """The keys of the next step's groups, oldest first; None if not yet, [] if the run is over."""
-        assert not self._batch, "the last batch has not been followed by weights_updated"
+        """Returns the keys of the next step's groups, oldest first; None if not yet, [] if the run is over."""
+        assert not self._has_batch, "the last batch has been followed by neither end_step nor begin_batch"
         if self._num_open_steps() <= 0:
             return []
         size = self._config.prompts_per_step
@@ -198,65 +205,69 @@ class RolloutScheduler:
             if self._out_of_rounds():
                 self._once(notices.SMALLER_BATCH, rounds=self._config.max_rounds, count=len(self._waiting), size=size)
         oldest = sorted(self._waiting.values(), key=lambda group: (group.version, group.order))[:size]
-        self._batch = {group.key: self._waiting.pop(group.key) for group in oldest}
-        if self._batch:
-            self._step += 1
+        self._batch |= {group.key: self._waiting.pop(group.key) for group in oldest}
+        if oldest:
+            self._step, self._has_batch = self._step + 1, True
             self._rounds_of_batch, self._num_rounds = self._num_rounds, 0
             self._expire()
-        return list(self._batch)
+        return [group.key for group in oldest]
 
     def return_batch(self) -> None:
-        """The last batch was not trained on after all. Saved now, a run resumes with that batch."""
+        """Takes back this step's groups, which were not trained on after all."""
         self._waiting, self._batch = self._batch | self._waiting, {}
-        self._step, self._num_rounds = self._step - 1, self._rounds_of_batch
+        if self._has_batch:
+            self._step, self._num_rounds, self._has_batch = self._step - 1, self._rounds_of_batch, False
 
-    def weights_updated(self, version: int) -> None:
-        """The last batch is trained, and every engine holds this version."""
-        assert version == self._step, "the version is the number of batches taken"
-        for group in self._batch.values():
-            self._report(group, "trained", staleness=version - 1 - group.version)
-        self._batch, self._version, self._held_up = {}, version, False
+    def end_step(self, version: int, unused: Container[int] = ()) -> None:
+        """Ends a step, which has trained on its groups but for those of the `unused` keys. Every engine holds this
+        version."""
+        self._step += not self._has_batch
+        assert version <= self._step, "the weights hold the updates of a step that has not been taken"
+        for key, group in self._batch.items():
+            staleness = None if key in unused else self._step - 1 - group.version
+            self._report(group, "unused" if key in unused else "trained", staleness)
+        self._batch, self._version, self._held_up, self._has_batch = {}, version, False, False
+        self._expire()
 
     def drain_outcomes(self) -> list[Outcome]:
-        """The outcomes since the last call. The policy never names their keys again."""
-        outcomes, self._outcomes = self._outcomes, []
+        """Returns the outcomes since the last call. The scheduler never names their keys again."""
+        outcomes, self.outcomes = self.outcomes, []
         return outcomes
 
     def close(self) -> None:
-        """End the run: every prompt that was read and has no final fate is unused."""
+        """Ends the run: every prompt that was read and has no final fate is unused."""
         for group in [*self._batch.values(), *self._waiting.values(), *self._held.values(), *self._unfinished()]:
             self._report(group, "unused")
-        self._outcomes += [Outcome(self._new_key(), prompt, "unused", None, None) for prompt, _ in self._queue]
+        self.outcomes += [Outcome(self._new_key(), prompt, "unused", None, None) for prompt, _ in self._queue]
         for place in (self._batch, self._waiting, self._held, self._running, self._unplaced, self._queue):
             place.clear()
         self._max_steps = self._step
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs, except the position of `prompts` and the tokens of the `kept` groups."""
-        assert not self._batch, "save between weights_updated and the next take_batch"
-        rate = self._keep_rate
+        """Returns all that a resume needs, except the position of `prompts` and the tokens of the `kept` groups."""
+        rate, waiting = self._keep_rate, self._batch | self._waiting
         return {
-            "step": self._step,
+            "step": self._step - self._has_batch,
             "next_key": self._next_key,
-            "num_rounds": self._num_rounds,
+            "num_rounds": self._rounds_of_batch if self._has_batch else self._num_rounds,
             "keep_rate": (rate.kept, rate.seen, rate.num_kept, dict(rate.dropped)),
-            "flat_passes": list(self._flat_passes.items()),
+            "flat_passes": list(self._zero_variance_epochs.items()),
             "queue": list(self._queue),
             "unsettled": [(g.key, g.order, g.prompt, g.attempt) for g in self._unfinished()],
             "num_lost": [(g.key, g.num_lost) for g in self._unfinished() if g.num_lost],
             "held": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in self._held.values()],
-            "waiting": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in self._waiting.values()],
-            "outcomes": [(o.key, o.prompt, o.fate, o.summary, o.staleness) for o in self._outcomes],
+            "waiting": [(g.key, g.order, g.prompt, g.attempt, g.summary, g.version) for g in waiting.values()],
+            "outcomes": [(o.key, o.prompt, o.fate, o.summary, o.staleness) for o in self.outcomes],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume, on a new policy. Groups that were in flight start again, with their keys and seeds."""
+        """Resumes, on a new scheduler. Groups that were in flight start again, with their keys and seeds."""
         self._step = self._version = state["step"]
         self._next_key, self._num_rounds = state["next_key"], state["num_rounds"]
         rate = self._keep_rate
         rate.kept, rate.seen, rate.num_kept, dropped = state["keep_rate"]
         rate.dropped = Counter(dropped)
-        self._flat_passes = dict(state["flat_passes"])
+        self._zero_variance_epochs = dict(state["flat_passes"])
         self._queue = deque(state["queue"])
         self._unplaced = deque(_Group(*fields) for fields in state["unsettled"])
         num_lost = dict(state.get("num_lost", ()))  # older checkpoints have none
@@ -264,7 +275,7 @@ class RolloutScheduler:
             group.num_lost = num_lost.get(group.key, 0)
         self._waiting = {fields[0]: _Group(*fields) for fields in state["waiting"]}
         self._held = {fields[0]: _Group(*fields) for fields in state["held"]}
-        self._outcomes = [Outcome(*fields) for fields in state["outcomes"]]
+        self.outcomes = [Outcome(*fields) for fields in state["outcomes"]]
         self._expire()  # max_staleness may be lower now
 
     def _num_open_steps(self) -> int:
@@ -281,7 +292,7 @@ class RolloutScheduler:
             return 0
         # Long answers set the pace, so a group begun this late would hold up its step too. Begun after the sync, it
         # is due one step later.
-        if self._held_up and self._batch:
+        if self._held_up and self._has_batch:
             return 0
         if config.mode == "resample":
             return config.prompts_per_round or config.prompts_per_step
@@ -319,10 +330,10 @@ class RolloutScheduler:
             if prompt is None:
                 break
             if (
-                0 < config.skip_after <= self._flat_passes.get(prompt.id, 0)
+                0 < config.skip_after <= self._zero_variance_epochs.get(prompt.id, 0)
                 and derive_fraction(self._seed, "return", prompt.epoch, prompt.id) >= config.skip_return_chance
             ):
-                self._outcomes.append(Outcome(self._new_key(), prompt, "skipped", None, None))
+                self.outcomes.append(Outcome(self._new_key(), prompt, "skipped", None, None))
             else:
                 self._queue.append((prompt, 0))
         return True
@@ -354,8 +365,10 @@ class RolloutScheduler:
         kept = self._keeps(group)
         self._keep_rate.record("filtered" if group.summary.keep is False else verdict, kept)
         if kept:
-            self._flat_passes.pop(prompt.id, None)
+            self._zero_variance_epochs.pop(prompt.id, None)
             self._waiting[group.key] = group
+            if self._step - group.version > self._max_staleness:  # steps have ended without taking a batch
+                self._expire()
         elif verdict == "failed":
             self._report(group, "failed")
         elif group.attempt + 1 < self._config.max_attempts:
@@ -364,20 +377,21 @@ class RolloutScheduler:
         else:
             self._report(group, "flat")
             if self._config.skip_after:
-                self._flat_passes[prompt.id] = self._flat_passes.get(prompt.id, 0) + 1
+                self._zero_variance_epochs[prompt.id] = self._zero_variance_epochs.get(prompt.id, 0) + 1
 
     def _expire(self) -> None:
         for group in sorted(self._waiting.values(), key=lambda group: group.order):
             if self._step - group.version > self._max_staleness:
                 del self._waiting[group.key]
                 self._report(group, "expired", staleness=self._step - group.version)
-                self._queue.append((group.prompt, group.attempt))
+                if self._repeats_expired:
+                    self._queue.append((group.prompt, group.attempt))
 
     def _unfinished(self) -> list[_Group]:
         return sorted([*self._running.values(), *self._unplaced], key=lambda group: group.order)
 
     def _report(self, group: _Group, fate: Fate, staleness: int | None = None) -> None:
-        self._outcomes.append(Outcome(group.key, group.prompt, fate, group.summary, staleness))
+        self.outcomes.append(Outcome(group.key, group.prompt, fate, group.summary, staleness))
 
     def _new_key(self) -> int:
         self._next_key += 1

@@ -1,7 +1,5 @@
 """Evaluation on named sets: by generating and scoring, or for SFT and DPO by the learners' loss."""
 
-import asyncio
-import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,18 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from rayrl import notices
-from rayrl.cluster.supervision import ActorLost
+from rayrl.cluster.supervision import answer
 from rayrl.errors import Refused
+from rayrl.metrics import MetricAccumulator
 from rayrl.prepare.preflight import Prepared
 from rayrl.records import Completion, Metrics, Prompt, ScoredGroup
 from rayrl.rewards.judge_inputs import as_text
 from rayrl.runs.logs import RunLogs
-from rayrl.sampling import MAX_LAUNCHES
 from rayrl.seeds import derive_seed
 from rayrl.storage import off_loop
 
+from .batches import shards_and_tokens
+from .handles import Group
+from .sampler import on_engines
 from .scores import answer_metrics, failures_in, limit_reached, without_scores
-from .trainer import Trainer
 from .wiring import Cluster
 
 ROWS_PER_CALL = 256
@@ -34,7 +34,7 @@ class AnswerEvaluator:
         self._config, self._sampling = ready.config.eval, ready.config.sampling
         self._engines, self._rewards = cluster.engines, cluster.rewards
         self._functions = {reward.name: reward.is_scoring for reward in ready.rewards.in_use(evaluation=True)}
-        self._agent = ready.config.agent
+        self._agent, self._timeout = ready.config.agent, ready.config.cluster.timeout
         self.sample: tuple[str, str] | None = None  # a prompt and its answer, from the last evaluation
 
     async def __call__(self, step: int) -> Metrics:
@@ -50,7 +50,7 @@ class AnswerEvaluator:
         return _named(results)
 
     def _why_no_accuracy(self, groups: Sequence[ScoredGroup]) -> str | None:
-        """The cause, if the scores say less about the model than about how it was evaluated."""
+        """Returns the cause, if the scores say less about the model than about how it was evaluated."""
         completions = [completion for group in groups for completion in group.completions]
         if (num_lost := sum(map(self._num_lost, groups))) > max(1, MAX_LOST_SHARE * len(completions)):
             return f"{num_lost:,} of {len(completions):,} answers were lost to an outage, or refused by an engine"
@@ -66,7 +66,7 @@ class AnswerEvaluator:
 
     @property
     def _unchosen_limits(self) -> dict[str, str]:
-        """Those that are at their defaults, each with its value and its option."""
+        """The limits on length that are at their defaults, each with its value and its option."""
         limits: dict[str, str] = {}
         if not (self._config.max_new_tokens or "max_new_tokens" in self._sampling.model_fields_set):
             count = self._sampling.max_new_tokens
@@ -76,9 +76,9 @@ class AnswerEvaluator:
         return limits
 
     def _num_lost(self, group: ScoredGroup) -> int:
-        """The answers that have no score through no fault of the model."""
+        """Counts the answers that have no score through no fault of the model."""
         if not group.notes:
-            return sum(not len(completion.token_ids) for completion in group.completions)
+            return sum(not completion.length for completion in group.completions)
         return sum("outage" in failures_in(notes, self._functions).values() for notes in group.notes)
 
     def _is_covered(self, group: ScoredGroup) -> bool:
@@ -87,18 +87,10 @@ class AnswerEvaluator:
         return has_failed or any(score is not None for score in group.scores)
 
     async def _answer_all(self, prompts: Sequence[Prompt]) -> list[ScoredGroup]:
-        groups: dict[int, ScoredGroup] = {}
-        for _ in range(MAX_LAUNCHES):
-            if not (missing := [row for row in range(len(prompts)) if row not in groups]):
-                break
-            await self._engines.recover()
-            engines = itertools.cycle(sorted(self._engines.available))
-            answers = await asyncio.gather(*(self._answer(prompts[row], next(engines)) for row in missing))
-            groups |= {row: answer for row, answer in zip(missing, answers, strict=True) if answer}
-        return [groups.get(row) or self._unanswered(prompt) for row, prompt in enumerate(prompts)]
+        groups = await on_engines(self._engines, self._answer, prompts)
+        return [group or self._unanswered(prompt) for prompt, group in zip(prompts, groups, strict=True)]
 
-    async def _answer(self, prompt: Prompt, engine: int) -> ScoredGroup | None:
-        """None if it is to be tried again."""
+    async def _answer(self, prompt: Prompt, engine: int) -> ScoredGroup:
         config, sampling = self._config, self._sampling
         default = sampling.temperature if config.samples > 1 else 0.0
         request = replace(
@@ -109,12 +101,10 @@ class AnswerEvaluator:
             urgent=True,
         )
         try:
-            _, group = await self._rewards.score([await self._engines.generate(engine, request)], evaluation=True)
-            return (await self._rewards.fetch([group]))[0]
+            *_, group = await self._rewards.score([await self._engines.generate(engine, request)], evaluation=True)
         except Refused:
             return self._unanswered(prompt)
-        except ActorLost:
-            return None
+        return await answer(group, self._timeout)
 
     def _unanswered(self, prompt: Prompt) -> ScoredGroup:
         nothing = Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
@@ -125,19 +115,18 @@ class AnswerEvaluator:
 class LossEvaluator:
     sample = None
 
-    def __init__(self, sets: Mapping[str, Sequence[ScoredGroup]], trainer: Trainer) -> None:
-        self._sets, self._trainer = sets, trainer
+    def __init__(self, ready: Prepared, cluster: Cluster) -> None:
+        self._sets, self._objective, self._cluster = ready.data.eval_sets, ready.objective, cluster
 
     async def __call__(self, step: int) -> Metrics:
-        results = {}
+        results, learners = {}, self._cluster.learners
         for name, rows in self._sets.items():
-            sums: Counter[str] = Counter()
-            weights: Counter[str] = Counter()
+            metrics = MetricAccumulator()
             for start in range(0, len(rows), ROWS_PER_CALL):
-                more_sums, more_weights = await self._trainer.evaluate(rows[start : start + ROWS_PER_CALL])
-                sums.update(more_sums)
-                weights.update(more_weights)
-            results[name] = {key: sums[key] / weight for key, weight in weights.items() if weight}
+                groups = list(map(Group.of_row, rows[start : start + ROWS_PER_CALL]))
+                placed = await shards_and_tokens(groups, self._objective, learners.num_shards, self._cluster.rewards)
+                metrics.merge(await learners.evaluate(*placed))
+            results[name] = metrics.means()
         return _named(results)
 
 
@@ -149,7 +138,7 @@ def _sample(group: ScoredGroup) -> tuple[str, str]:
 
 
 def _named(results: Mapping[str, Metrics]) -> Metrics:
-    """The first set's metrics go under `eval/`; with several sets, each one's also go under `eval/NAME/`."""
+    """Puts the first set's metrics under `eval/`, and with several sets, each one's also under `eval/NAME/`."""
     metrics = {f"eval/{key}": value for key, value in next(iter(results.values()), {}).items()}
     if len(results) > 1:
         metrics |= {f"eval/{name}/{key}": value for name, values in results.items() for key, value in values.items()}

@@ -13,19 +13,19 @@ from rayrl.errors import RunError
 
 
 class ReadAhead:
-    """The feed's records, or None when the next is not ready. An error is raised in the place where the feed met it."""
+    """Gives the loader's records, or None when the next is not ready. An error is raised where the loader met it."""
 
-    def __init__(self, feed: DataLoader, depth: int) -> None:
-        self.feed = feed
-        self.position = feed.state_dict()  # after the last record that was taken
+    def __init__(self, loader: DataLoader, depth: int) -> None:
+        self.loader = loader
+        self.position = loader.state_dict()  # after the last record that was taken
         self.on_ready: Callable[[], None] = lambda: None  # called when a None would no longer be one
         self._ready: queue.Queue[tuple[Any, dict[str, Any]]] = queue.Queue(depth)
         self._end: Exception | None = None
         self._closed = False
 
     async def start(self, position: dict[str, Any] | None, saved: Any = None) -> None:
-        """The thread also finds the position, since a user's generator may be bound to the thread that began it.
-        `saved` is what the feed will be asked to restore."""
+        """Starts the thread, which also finds the position, since a user's generator may be bound to the
+        thread that began it. `saved` is what the loader will be asked to restore."""
         found: Future[None] = Future()
         arguments = (asyncio.get_running_loop(), position, saved, found)
         threading.Thread(target=self._read, args=arguments, name="rayrl-data", daemon=True).start()
@@ -50,7 +50,7 @@ class ReadAhead:
         raise self._end
 
     async def take(self, count: int) -> list[Any]:
-        """Fewer only where the data ends."""
+        """Waits for so many records. There are fewer only where the data ends."""
         records, ready = [], asyncio.Event()
         self.on_ready = ready.set
         for record in self:
@@ -68,15 +68,15 @@ class ReadAhead:
     ) -> None:
         try:
             if position:
-                self.feed.load_state_dict(position, saved)
+                self.loader.load_state_dict(position, saved)
         except Exception as error:
             return found.set_exception(error)
-        self.position = position = self.feed.state_dict()
+        self.position = position = self.loader.state_dict()
         found.set_result(None)
         record = None
         while not (self._closed or isinstance(record, Exception)):
             try:
-                record, position = next(self.feed, StopIteration()), self.feed.state_dict()
+                record, position = next(self.loader, StopIteration()), self.loader.state_dict()
             except Exception as error:
                 record = error
             except SystemExit as error:

@@ -109,7 +109,7 @@ def _values_of(name: str, group: ScoredGroup) -> list[float | None]:
     for index, completion in enumerate(group.completions):
         value = group.details[name][index] if name in group.details else None
         failed = group.notes and f"{name}/failure" in group.notes[index]
-        values += [value] if value is not None or failed or not len(completion.token_ids) else []
+        values += [value] if value is not None or failed or not completion.length else []
     return values
 
 

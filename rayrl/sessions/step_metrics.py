@@ -1,5 +1,6 @@
-"""Turns a step's timings and outcomes into metrics and log rows."""
+"""Gathers what a step's calls report, and turns it and the groups' outcomes into metrics and log rows."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,23 +8,78 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from rayrl.config.run import LogConfig
+from rayrl.metrics import MetricAccumulator
 from rayrl.records import Metrics
 from rayrl.sampling import Outcome
 
+from .handles import Group
 
-class StepTimer:
+
+class StepRecord:
+    """What has happened in the step under way."""
+
     def __init__(self) -> None:
+        self.metrics = MetricAccumulator()  # whose means are logged
+        self.more: Metrics = defaultdict(float)  # logged as they are
+        self.num_groups = 0  # that `rollouts` gave
+        self.samples: list[Any] = []  # references to the groups whose text is logged
+        self._scored: list[Group] = []  # by `score`
         self._start = time.monotonic()
-        self._phases: Metrics = {}
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the loop has been given anything to work on."""
+        return bool(self.num_groups or self._scored or "train/lr" in self.more)
 
     @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
+    def timing(self, phase: str | None) -> Iterator[None]:
         start = time.monotonic()
         yield
-        self._phases[f"time/{phase}"] = time.monotonic() - start
+        if phase:
+            self.more[f"time/{phase}"] += time.monotonic() - start
 
-    def metrics(self) -> Metrics:
-        return {"time/step": time.monotonic() - self._start, **self._phases}
+    def add_taken(self, groups: Sequence[Group], log: LogConfig) -> None:
+        self.num_groups += len(groups)
+        self._add_samples(groups, log)
+
+    def add_scored(self, groups: Sequence[Group], log: LogConfig) -> None:
+        self._scored += groups
+        self._add_samples(groups, log)
+
+    def add_batch(self, is_empty: bool) -> None:
+        for name in ("train/lr", "train/skipped_updates", "train/empty_updates"):
+            self.more[name] += 0.0
+        self.more["train/empty_updates"] += is_empty
+
+    def add_update(self, lr: float, losses: Metrics, norms: Metrics) -> None:
+        """Notes an optimizer step. `losses` and the gradients' `norms` are by model."""
+        self.add_batch(is_empty=False)
+        self.more["train/lr"] = lr
+        for name, norm in norms.items():
+            self.more["train/skipped_updates"] += not math.isfinite(norm)
+            if math.isfinite(norm):
+                self.metrics.add(f"{name}/loss", losses[name])
+                self.metrics.add(f"{name}/grad_norm", norm)
+
+    def summary(self) -> Metrics:
+        metrics = self.metrics.means() | self.more | {"time/step": time.monotonic() - self._start}
+        if "train/lr" in metrics:
+            computed = self.metrics.sums["train/tokens_computed"]
+            metrics = {"train/loss": 0.0, "train/grad_norm": 0.0} | metrics | {"train/tokens_computed": computed}
+        return metrics
+
+    def outcomes(self, step: int) -> list[Outcome]:
+        """Returns what became of the groups that the loop scored itself."""
+        return [
+            Outcome(-1, group.prompt, "trained", group._summary, max(0, step - group._summary.oldest_version))
+            if group._was_loaded and group._summary
+            else Outcome(-1, group.prompt, "unused", group._summary, None)
+            for group in self._scored
+        ]
+
+    def _add_samples(self, groups: Sequence[Group], log: LogConfig) -> None:
+        self.samples += [group._ref for group in groups[: log.groups_per_step - len(self.samples)]]
 
 
 def outcome_rows(step: int, outcomes: Sequence[Outcome]) -> Iterator[dict[str, Any]]:
@@ -42,7 +98,7 @@ def outcome_rows(step: int, outcomes: Sequence[Outcome]) -> Iterator[dict[str, A
 
 
 def outcome_metrics(outcomes: Sequence[Outcome], seconds: float) -> Metrics:
-    """Over the groups that met their fate in this step, so rewards are those before the filter."""
+    """Returns metrics over the groups that met their fate in this step, so rewards are those before the filter."""
     generated = [(outcome, outcome.summary) for outcome in outcomes if outcome.summary]
     means: dict[str, list[float]] = defaultdict(list)
     for outcome, summary in generated:
@@ -61,6 +117,8 @@ def outcome_metrics(outcomes: Sequence[Outcome], seconds: float) -> Metrics:
     fates = Counter(outcome.fate for outcome in outcomes)
     verdicts = Counter(summary.verdict for _, summary in generated)
     lengths = [length for _, summary in generated for length in summary.lengths]
+    if not lengths:
+        return {}
     return {
         **{name: fmean(values) for name, values in means.items()},
         "reward/failures": sum(sum(summary.failures.values()) for _, summary in generated),

@@ -3,9 +3,8 @@
 import asyncio
 import signal
 import threading
-import time
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from rayrl import notices
@@ -15,44 +14,33 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequest:
-    """The first signal sets `requested`. A second, or one before there is anything to save, ends the run at once."""
+    """The first signal sets `is_requested`. A second, or one before there is anything to save, ends the run at once."""
 
-    def __init__(self) -> None:
-        self.requested = asyncio.Event()
-        self.can_save = False
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.can_save = self.is_requested = self.is_forced = False
+        self._loop, self._requested = loop, asyncio.Event()
 
-    def run(self, main: Coroutine[Any, Any, T]) -> T:
-        """Runs `main` on a thread of its own, since in a notebook this one already runs an event loop."""
-        loop = asyncio.new_event_loop()
-        task = loop.create_task(main)
+    def request(self) -> None:
+        """Asks for a stop, from any thread."""
+        self.is_requested = True
+        self._loop.call_soon_threadsafe(self._requested.set)
 
-        def drive() -> T:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                return runner.get_loop().run_until_complete(task)
-
-        def on_signal(number: int, _: object) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(self._stop, task, number)
-
+    @contextmanager
+    def listening(self, signals: Sequence[signal.Signals] = SIGNALS) -> Iterator[None]:
+        """Handles these signals within the block, if this is the main thread."""
         on_main_thread = threading.current_thread() is threading.main_thread()
         under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-        wanted = [number for number in SIGNALS if on_main_thread and not (number == signal.SIGHUP and under_nohup)]
-        before = {number: signal.signal(number, on_signal) for number in wanted}
+        wanted = [number for number in signals if on_main_thread and not (number == signal.SIGHUP and under_nohup)]
+        before = {number: signal.signal(number, self._on_signal) for number in wanted}
         try:
-            with ThreadPoolExecutor(1, "controller") as thread:
-                result = thread.submit(drive)
-                while not result.done():  # a signal that lands on another thread does not end an endless wait
-                    time.sleep(0.05)
-                return result.result()
-        except asyncio.CancelledError:
-            raise KeyboardInterrupt from None
+            yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     async def unless_requested(self, work: Coroutine[Any, Any, T]) -> T | None:
-        """The result of `work`, or None as soon as a stop is requested."""
-        task, request = asyncio.create_task(work), asyncio.create_task(self.requested.wait())
+        """Returns the result of `work`, or None as soon as a stop is requested."""
+        task, request = asyncio.create_task(work), asyncio.create_task(self._requested.wait())
         try:
             await asyncio.wait([task, request], return_when=asyncio.FIRST_COMPLETED)
             return task.result() if task.done() else None
@@ -60,9 +48,10 @@ class StopRequest:
             task.cancel()
             request.cancel()
 
-    def _stop(self, task: asyncio.Task[Any], number: int) -> None:
-        if self.can_save and not self.requested.is_set():
-            notices.STOPPING()
-            self.requested.set()
-        elif number != signal.SIGHUP or not self.requested.is_set():  # a closing terminal and its shell each send one
-            task.cancel()
+    def _on_signal(self, number: int, _: object) -> None:
+        if self.can_save and not self.is_requested:
+            self._loop.call_soon_threadsafe(notices.STOPPING)  # the signal may have come in the middle of a write
+            self.request()
+        elif number != signal.SIGHUP or not self.is_requested:  # a closing terminal and its shell each send one
+            self.is_forced = True
+            raise KeyboardInterrupt

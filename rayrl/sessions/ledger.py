@@ -1,0 +1,430 @@
+"""A run's count of steps, and what happens between two of them: logs, evaluation, checkpoints and the run's end."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rayrl import notices
+from rayrl.algorithms.critic import CRITIC
+from rayrl.cluster.supervision import Ref
+from rayrl.data import json_codec
+from rayrl.errors import RunError, UserError
+from rayrl.imports import release_freed_memory
+from rayrl.monitoring import Monitor
+from rayrl.monitoring.monitor import Callback
+from rayrl.prepare.preflight import Prepared
+from rayrl.records import Metrics, Prompt
+from rayrl.runs import RunFolder
+from rayrl.runs.exporting import exporting
+from rayrl.storage import off_loop, off_loop_context
+
+from .buffer import RolloutBuffer
+from .controller import Controller
+from .engine_weights import EngineWeights
+from .evaluation import AnswerEvaluator, LossEvaluator
+from .handles import Group, Rollouts
+from .read_ahead import ReadAhead
+from .schedules import adapt_kl_coeff, learning_rate
+from .step_metrics import StepRecord, outcome_metrics, outcome_rows
+from .wiring import Cluster
+
+T = TypeVar("T")
+
+MAX_FAILED_SAVES = 3  # in a row
+MAX_NON_FINITE_STEPS = 3  # likewise
+RELEASE_MEMORY_EVERY = 10  # steps
+SAVE_AGAIN_SECONDS = 600  # after a save has failed, unless one is due sooner
+
+
+@dataclass
+class RunState:
+    """A checkpoint holds these fields by name."""
+
+    kl_coeff: float
+    step: int = 0
+    num_rows: int = 0  # that have met their final fate
+    best: float | None = None  # in earlier versions' checkpoints, the score of best/
+    evaluated_step: int = -1
+    elapsed: float = 0.0
+    ended_early: bool = False  # by a callback
+    given_kl_coeff: float | None = None  # the option, from which `kl_coeff` has been adapted
+    num_non_finite: int = 0  # the last steps, none of whose gradients was finite
+
+
+class Ledger:
+    """Use it within `restored()` and its `monitor`. `started` is by `time.monotonic`."""
+
+    def __init__(
+        self,
+        ready: Prepared,
+        cluster: Cluster,
+        folder: RunFolder,
+        callbacks: Sequence[Callback],
+        controller: Controller,
+        started: float,
+    ) -> None:
+        config = self.config = ready.config
+        self.folder, self.monitor = folder, Monitor(config, folder, callbacks)
+        self.stop, self._supervisor, self._started = controller.stop, controller.supervisor, started
+        self._objective, self._learners, self._rewards = ready.objective, cluster.learners, cluster.rewards
+        depth = max(config.sampling.prompts_per_round or 0, 4 * config.sampling.prompts_per_step)
+        self._rows = ReadAhead(ready.data.train, depth) if ready.data.train else None
+        online = ready.objective.algorithm.online
+        self.buffer = RolloutBuffer(config, self._rows, cluster) if online else None
+        self.weights = EngineWeights(cluster.engines, colocated=online and bool(config.cluster.colocate))
+        self.evaluator = AnswerEvaluator(ready, cluster, folder.logs) if online else LossEvaluator(ready, cluster)
+        self._has_eval_sets = bool(ready.data.eval_sets)
+        self.mid_step = False  # from an optimizer step until its step has ended, the weights are those of no step
+        self._state = RunState(config.loss.kl_coeff, given_kl_coeff=config.loss.kl_coeff)
+        self._loop_state = self._saved_loop_state = json_codec.encode({})
+        self._position: Any = None  # in the data at the last step's end, for a run without a buffer
+        self.saved_step, self._saved_at, self._checkpoint = 0, time.monotonic(), folder.home
+        self._resumed = self._has_ended = self._data_has_ended = False
+        # Always the same thread, since callbacks may keep what belongs to one, such as a database's connection.
+        self._monitors_thread = ThreadPoolExecutor(1, "monitor")
+        self._save_errors: list[OSError] = []  # since the last save that worked
+
+    @property
+    def step(self) -> int:
+        return self._state.step
+
+    @property
+    def kl_coeff(self) -> float:
+        return self._state.kl_coeff
+
+    @property
+    def has_reached_end(self) -> bool:
+        return self._state.ended_early or self.step >= (self.config.max_steps or float("inf"))
+
+    def loop_state(self) -> dict[str, Any]:
+        """Returns a copy of the loop's state as it was last kept."""
+        return json_codec.decode(self._loop_state)
+
+    def keep_state(self, state: dict[str, Any]) -> None:
+        """Copies the loop's state for the next checkpoint."""
+        try:
+            self._loop_state = json_codec.encode(state)
+        except (TypeError, RecursionError) as error:
+            raise UserError(
+                f"run.state cannot go into a checkpoint: {error}. It takes JSON's types, tuples, sets and arrays."
+            ) from None
+
+    @asynccontextmanager
+    async def restored(self) -> AsyncIterator[None]:
+        """Goes back to the newest checkpoint, if there is one. Reading and generating end with the block."""
+        try:
+            await self._restore()
+            yield
+        finally:
+            if self.buffer:
+                self.buffer.abort()
+            if self._rows:
+                self._rows.close()
+
+    async def _restore(self) -> None:
+        checkpoint = await off_loop(self.folder.restore)
+        state = checkpoint.state if checkpoint else {}
+        if self._rows:
+            await self._rows.start(state.get("data"), state.get("policy"))
+            self._position = self._rows.position
+        if checkpoint:
+            self._state = RunState(**state["run"])
+            self.keep_state(state.get("loop", {}))
+            if self.buffer:
+                await self.buffer.load_state_dict(state["policy"], checkpoint.groups)
+            self._restore_kl_coeff()
+            await self._learners.load(checkpoint.learner_dir)
+            self.saved_step, self._saved_loop_state, self._resumed = self.step, self._loop_state, True
+            notices.RESUMING(step=self.step)
+        if self.config.eval.keep_best:
+            await off_loop(self.folder.best.begin, self.step, self._unrecorded_best())
+            self._state.best = None
+        self._clock_zero = self._started - self._state.elapsed
+
+    def _restore_kl_coeff(self) -> None:
+        """Keeps the adapted KL weight, unless the option that it began from has changed."""
+        state, loss = self._state, self.config.loss
+        is_changed = state.given_kl_coeff != loss.kl_coeff
+        if state.given_kl_coeff is None:  # an earlier version's checkpoint
+            is_changed = "loss.kl_coeff" in self.folder.changed_options
+        if is_changed or loss.kl_target is None:
+            state.kl_coeff = loss.kl_coeff
+        state.given_kl_coeff = loss.kl_coeff
+
+    def _unrecorded_best(self) -> float | None:
+        """Returns the best score of a run of format 1 or 2, which kept that only in its checkpoints."""
+        changed = self.folder.changed_options - {"eval.every", "eval.before"}
+        return None if any(name.startswith(("eval.", "data.eval_path")) for name in changed) else self._state.best
+
+    async def begin(self) -> None:
+        """Gives the engines their weights and, in a new run, evaluates the starting model."""
+        if self.buffer:
+            await self.weights.sync(self.step)
+        if not self._resumed:
+            await self._record(await self._evaluate() if self.config.eval.before else {})
+        self.stop.can_save = True
+
+    async def require_engines(self, max_staleness: int = 0) -> None:
+        """Syncs, unless the engines can generate as they are."""
+        if self.buffer and self.weights.need_sync(self.step + self.mid_step, max_staleness):
+            await self.weights.sync(self.step + self.mid_step)
+
+    async def next_batch(self, choose: Callable[[int], Prompt | None] | None) -> Rollouts:
+        """Waits for a step's groups or rows; none means that there are no more."""
+        if self.buffer:
+            await self.require_engines(self.config.sampling.staleness_limit)
+            try:
+                groups = await self.buffer.next_batch(self.weights.version, choose)
+            except RunError:  # as when every episode fails
+                await self._write_samples(self.step + 1)
+                raise
+        else:
+            assert self._rows
+            groups = Rollouts(map(Group.of_row, await self._rows.take(self.config.sampling.prompts_per_step)))
+        self._data_has_ended = not groups
+        return groups
+
+    def learning_rate(self, num_rows: int) -> float:
+        """Returns the schedule's rate for this step, which takes so many rows."""
+        state, optim = self._state, self.config.optim
+        start, end = (
+            self._progress(state.step, state.num_rows),
+            self._progress(state.step + 1, state.num_rows + num_rows),
+        )
+        if optim.schedule != "constant" or optim.warmup_ratio:
+            if start is None or end is None or (start == end == 0):
+                raise UserError(
+                    "This run's length is unknown, so optim.schedule and optim.warmup_ratio need max_steps."
+                )
+            if start == 1 and self.has_reached_end and optim.schedule != "constant":
+                raise UserError("The learning rate's schedule has ended. Raise max_steps, or give optim_step an `lr`.")
+        return optim.lr if start is None or end is None else learning_rate(optim, start, end)
+
+    async def evaluate_now(self) -> Metrics:
+        """Evaluates for a loop that asks. Between steps, the metrics join the last step's."""
+        if self.mid_step:
+            await self.require_engines()
+            return await self.evaluator(self.step + 1)
+        metrics = await self._evaluate()
+        await self._in_monitors_thread(self.monitor.amend, self.step, metrics)
+        return metrics
+
+    async def save_now(self) -> Path:
+        """Saves for a loop that asks, and returns the checkpoint's folder."""
+        if not await self._save(always=True):
+            raise RunError(f"Step {self.step} could not be saved ({self._save_errors[-1]}).")
+        return self._checkpoint
+
+    async def export(self, folder: str | os.PathLike[str]) -> Path:
+        try:
+            async with off_loop_context(exporting(folder, self.config.model.name)) as (draft, target):
+                await self._learners.export(draft)
+        except OSError as error:
+            raise RunError(f"{folder} could not be written ({error}).") from None
+        return target
+
+    async def save_after_error(self) -> None:
+        """Saves the last whole step, or says what is lost."""
+        if self.buffer:
+            self.buffer.abort()
+        if not self.stop.can_save or self._has_ended:
+            return
+        if self.mid_step or self._learners.may_be_broken:
+            notices.NOT_SAVED_AFTER_ERROR(step=self.step + 1, loss=self.describe_loss())
+        elif await self._save(with_groups=True) and self.step:
+            notices.SAVED_AFTER_ERROR(step=self.step)
+
+    async def end_step(self, record: StepRecord, own: Metrics, failure: Exception | None) -> None:
+        """Counts and logs the step, and evaluates and saves if that is due. `failure` is raised once it is logged."""
+        config, state, self.mid_step = self.config, self._state, True
+        metrics, num_rows = record.summary(), record.num_groups
+        if self.buffer:
+            outcomes = self.buffer.end_step(self.weights.version)
+            num_rows, outcomes = sum(outcome.final for outcome in outcomes), outcomes + record.outcomes(state.step)
+            await self._write_samples(state.step + 1, record.samples)
+            await off_loop(self.folder.logs.write_groups, outcome_rows(state.step + 1, outcomes))
+            metrics |= outcome_metrics(outcomes, metrics["time/step"])
+            metrics |= {"time/engines_idle": self.buffer.idle_seconds} if record.num_groups else {}
+        metrics |= own
+        self._position, self.mid_step = self._rows and self._rows.position, False
+        state.step += 1
+        state.num_rows += num_rows
+        if "policy/kl" in metrics:
+            metrics["policy/kl_coeff"] = state.kl_coeff
+            state.kl_coeff = adapt_kl_coeff(config.loss, state.kl_coeff, metrics["policy/kl"])
+        if metrics.get("train/skipped_updates"):
+            notices.NOT_FINITE(step=state.step)
+        if metrics.get("train/empty_updates"):
+            notices.ALL_MASKED(step=state.step)
+        else:
+            is_lost = metrics.get("train/skipped_updates") and not metrics["train/grad_norm"]
+            state.num_non_finite = state.num_non_finite + 1 if is_lost else 0
+            failure = failure or (self._not_finite() if state.num_non_finite >= MAX_NON_FINITE_STEPS else None)
+        try:
+            if failure:
+                raise failure
+            if self._is_due(config.eval.every) or self.has_reached_end:
+                metrics |= await self.stop.unless_requested(self._evaluate()) or {}
+        finally:
+            await self._record(metrics)
+        if self._is_due(config.checkpoint.snapshot_every):
+            await self._publish(f"snapshots/step-{state.step}")
+        if self._save_is_due() and not await self._save() and len(self._save_errors) >= MAX_FAILED_SAVES:
+            self._has_ended = True
+            raise RunError(
+                f"The last {MAX_FAILED_SAVES} saves failed ({self._save_errors[-1]}). {self.describe_loss()}"
+            )
+        if self._is_due(RELEASE_MEMORY_EVERY):
+            release_freed_memory()
+
+    def _save_is_due(self) -> bool:
+        config, seconds = self.config.checkpoint, time.monotonic() - self._saved_at
+        is_late = 0 < config.every_minutes * 60 <= seconds or (self._save_errors and seconds >= SAVE_AGAIN_SECONDS)
+        # `end` saves the last step.
+        return not (self.stop.is_requested or self.has_reached_end) and bool(self._is_due(config.every) or is_late)
+
+    def _not_finite(self) -> RunError:
+        return RunError(
+            f"No gradient of the last {self._state.num_non_finite} steps was finite, so they changed no weight. Look "
+            "for NaN or infinity in the loss, the rewards and the model, or lower optim.lr."
+        )
+
+    async def end(self, stays_open: bool) -> None:
+        """Evaluates, saves, and unless a signal came writes final/. A run that `stays_open` is not marked as finished,
+        and is only saved if it has steps or data left."""
+        if self.buffer:
+            self.buffer.abort()
+            self.buffer.return_batch()
+            await self._write_samples(self.step)
+        is_paused = stays_open and not (self.has_reached_end or self._data_has_ended)
+        if not (is_paused or self.stop.is_requested):
+            self._require_trained()
+            if self._state.evaluated_step != self.step and (
+                metrics := await self.stop.unless_requested(self._evaluate())
+            ):
+                # The last step did not know that it was the last.
+                await self._in_monitors_thread(self.monitor.amend, self.step, metrics)
+        self._has_ended, is_paused = True, is_paused or self.stop.is_requested
+        if not await self._save(with_groups=is_paused) and (is_paused or self.stop.is_requested):
+            cause, loss = self._save_errors[-1], self.describe_loss()
+            raise RunError(f"The run has stopped, but step {self.step} could not be saved ({cause}). {loss}")
+        if is_paused or self.stop.is_requested:
+            return
+        if error := await self._publish("final"):
+            raise RunError(f"final/ could not be written ({error}). Once that is mended, run the same command again.")
+        if not stays_open:
+            if self.buffer:
+                await off_loop(self.folder.logs.write_groups, outcome_rows(self.step, self.buffer.close()))
+            await off_loop(self.folder.finish)
+
+    def _require_trained(self) -> None:
+        warmup = self.config.critic.warmup_steps
+        if CRITIC in self._objective.auxiliary and 0 < self.step <= warmup and not self._state.ended_early:
+            raise RunError(
+                f"The run ended at step {self.step}, within critic.warmup_steps ({warmup}), so the policy was never "
+                "trained. Lower that, or raise max_epochs, and run the command again."
+            )
+        if 0 < self.step == self._state.num_non_finite:
+            raise self._not_finite()
+
+    def describe_loss(self) -> str:
+        """Says which steps no checkpoint holds."""
+        saved, last = self.saved_step, self.step
+        lost = {0: "No step is", 1: f"Step {last} is"}.get(last - saved, f"Steps {saved + 1} to {last} are")
+        then = f"resumes from step {saved}" if saved else "starts again"
+        return f"{lost} lost; the same command {then}."
+
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and self.step % every == 0
+
+    def _progress(self, step: int, num_rows: int) -> float | None:
+        """Returns the share of the run that is done, by the nearer limit; None for a stream with no `max_steps`."""
+        shares = [step / self.config.max_steps] if self.config.max_steps else []
+        if self.config.num_epochs and self._rows and self._rows.loader.num_rows:
+            shares.append(num_rows / (self.config.num_epochs * self._rows.loader.num_rows))
+        return min(1.0, max(shares)) if shares else None
+
+    async def _record(self, metrics: Metrics) -> None:
+        state = self._state
+        state.elapsed = time.monotonic() - self._clock_zero
+        metrics |= {"time/elapsed": state.elapsed, "cluster/restarts": self._supervisor.num_restarts}
+        if (progress := self._progress(state.step, state.num_rows)) is not None:
+            metrics["train/progress"] = progress
+        try:
+            state.ended_early = await self._in_monitors_thread(self.monitor.step, state.step, metrics)
+        except OSError:
+            if state.step and self.folder.logs.last_step != state.step:  # a step that the logs lack is not saved
+                state.step, self.mid_step = state.step - 1, True
+            raise
+
+    async def _evaluate(self) -> Metrics:
+        state, start = self._state, time.monotonic()
+        if self._has_eval_sets:
+            await self.require_engines()
+        metrics = await self.evaluator(state.step)
+        state.evaluated_step = state.step
+        if not metrics:
+            return {}
+        merit = metrics.get("eval/accuracy", -metrics.get("eval/loss", float("inf")))
+        has_scores = merit > -float("inf") and metrics.get("eval/unscored_share") != 1
+        if self.config.eval.keep_best and has_scores:
+            await self._publish("best", merit)
+        return metrics | {"time/eval": time.monotonic() - start}
+
+    async def _publish(self, name: str, score: float | None = None) -> OSError | None:
+        """Writes the model into the run's folder, or returns why it could not. With a `score`, only the best."""
+        try:
+            async with AsyncExitStack() as stack:
+                if score is not None:
+                    if not await off_loop(self.folder.best.is_beaten_by, score):
+                        return None
+                    await stack.enter_async_context(off_loop_context(self.folder.best.replacing(self.step, score)))
+                await self._learners.export(
+                    await stack.enter_async_context(off_loop_context(self.folder.publishing(name)))
+                )
+        except OSError as error:
+            notices.EXPORT_FAILED(name=name, error=error)
+            return error
+        return None
+
+    async def _write_samples(self, step: int, groups: Sequence[Ref] = ()) -> None:
+        """Logs these groups' text, and that of those which had the first fault of some kind."""
+        assert self.buffer
+        groups, self.buffer.faulty = list(dict.fromkeys([*groups, *self.buffer.faulty])), []
+        if groups and self.config.log.groups_per_step:
+            await off_loop(self.folder.logs.write_samples, step, await self._rewards.texts(groups))
+
+    async def _save(self, with_groups: bool = False, always: bool = False) -> bool:
+        """Returns whether this step is now saved. `with_groups` saves it again if groups have finished since."""
+        groups, loop_state = self.buffer.kept if self.buffer else {}, self._loop_state
+        is_saved = self.step == self.saved_step and loop_state == self._saved_loop_state and not always
+        if is_saved and not (with_groups and groups):
+            return True
+        # Both positions are read before anything else can run: a prompt is in the one or the other.
+        state = {"run": asdict(self._state), "data": self._position, "loop": self.loop_state()}
+        if self.buffer:
+            state |= {"data": self._rows and self._rows.position, "policy": self.buffer.state_dict()}
+        left = partial(self._rewards.read_those_left, groups)  # a resume generates the others again
+        try:
+            async with off_loop_context(self.folder.saving(self.step, state, left)) as draft:  # groups go on flowing
+                draft.checksums.update(await self._learners.save(draft.learner_dir))
+                draft.groups_checksum = await self._rewards.save(draft.groups_file, groups)
+        except OSError as error:
+            notices.SAVE_FAILED(step=self.step, error=error)
+            self._save_errors, self._saved_at = [*self._save_errors, error], time.monotonic()
+            return is_saved
+        self.saved_step, self._saved_at, self._save_errors = self.step, time.monotonic(), []
+        self._saved_loop_state, self._checkpoint = loop_state, draft.folder
+        self._supervisor.progress_saved()
+        await self._in_monitors_thread(self.monitor.saved, self.step, draft.folder)
+        return True
+
+    async def _in_monitors_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._monitors_thread, function, *arguments)

@@ -1,0 +1,130 @@
+"""Starts a run's actors, opens sessions on them, and calls a loop again after a fault."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from signal import Signals
+
+from rayrl.cluster.placement import Placement
+from rayrl.errors import LearnersLost, RunError, UserError
+from rayrl.monitoring.monitor import Callback
+from rayrl.prepare.preflight import Prepared
+from rayrl.records import Metrics
+from rayrl.runs import RunFolder
+from rayrl.runs.logs import RunLogs
+
+from .controller import Controller
+from .evaluation import AnswerEvaluator
+from .ledger import Ledger
+from .session import LeaveLoop, Session
+from .stop import SIGNALS
+from .wiring import Cluster, start_cluster
+
+INTERRUPTED = 130  # the exit code
+
+
+def run_loop(
+    loop: Callable[[Session], object],
+    ready: Prepared,
+    placement: Placement,
+    folder: RunFolder,
+    callbacks: Sequence[Callback],
+    started: float,
+) -> tuple[str, str] | None:
+    """Runs a loop to its end or to a signal. Returns a prompt of the last evaluation, with its answer."""
+    with _started(ready, placement, folder.logs_dir) as (controller, cluster):
+        restart = False
+        while True:
+            try:
+                if restart:
+                    controller.call(cluster.engines.sleep())
+                    controller.call(cluster.learners.start())
+                ledger = Ledger(ready, cluster, folder, callbacks, controller, started)
+                with _opened(ready, cluster, ledger, controller, by_hand=False) as session:
+                    call_until_done(loop, session)
+                return ledger.evaluator.sample
+            except LearnersLost as error:
+                controller.stop.can_save = False
+                controller.call(_stop_learners(cluster))
+                if controller.stop.is_requested:
+                    raise RunError(f"The run stopped before it could save: {error}.") from None
+                controller.supervisor.count_restart("the learners", error)
+                ready, started, restart = replace(ready, data=ready.reopen_data()), time.monotonic(), True
+
+
+def call_until_done(loop: Callable[[Session], object], session: Session) -> None:
+    """Calls the loop, and again whenever groups were lost, and then ends the run. Raises LearnersLost."""
+    closes = False
+    while True:
+        try:
+            if closes:
+                return session._call(session._close())
+            if inspect.isawaitable(result := loop(session)) or inspect.isgenerator(result):
+                raise UserError(
+                    "A loop is a plain function, and so are its calls: it can be neither async nor a generator."
+                )
+            closes = True
+        except LeaveLoop as leaving:
+            if isinstance(leaving.fault, LearnersLost):
+                raise leaving.fault from None
+            closes = leaving.fault is None
+
+
+@contextmanager
+def session_by_hand(
+    ready: Prepared, placement: Placement, folder: RunFolder, callbacks: Sequence[Callback], started: float
+) -> Iterator[Session]:
+    """Yields a session whose loop is the caller. Ctrl-C interrupts only that; the other signals save and exit."""
+    with _started(ready, placement, folder.logs_dir, SIGNALS[1:]) as (controller, cluster):
+        try:
+            ledger = Ledger(ready, cluster, folder, callbacks, controller, started)
+            with _opened(ready, cluster, ledger, controller, by_hand=True) as session:
+                with suppress(LeaveLoop):
+                    yield session
+                session._call(session._close(), cancellable=False)
+        except LearnersLost as error:
+            raise RunError(f"The session could not open: {error}.") from None
+    if controller.stop.is_requested:
+        raise SystemExit(INTERRUPTED)
+
+
+def evaluate_model(ready: Prepared, placement: Placement, folder: Path, logs_dir: Path) -> Metrics:
+    with _started(ready, placement, logs_dir) as (controller, cluster):
+        return controller.call(AnswerEvaluator(ready, cluster, RunLogs(folder))(0))
+
+
+@contextmanager
+def _started(
+    ready: Prepared, placement: Placement, logs_dir: Path, signals: Sequence[Signals] = SIGNALS
+) -> Iterator[tuple[Controller, Cluster]]:
+    with (
+        Controller(ready.config.cluster) as controller,
+        controller.stop.listening(signals),
+        controller.entered(start_cluster(ready, placement, controller.supervisor, logs_dir)) as cluster,
+    ):
+        yield controller, cluster
+
+
+@contextmanager
+def _opened(
+    ready: Prepared, cluster: Cluster, ledger: Ledger, controller: Controller, by_hand: bool
+) -> Iterator[Session]:
+    """Yields a session at the newest checkpoint. If the block fails, the last whole step is saved."""
+    with controller.entered(ledger.restored()), ledger.monitor:
+        try:
+            controller.call(ledger.begin())
+            yield Session(ready, cluster, ledger, controller, by_hand)
+        except LearnersLost:
+            raise
+        except BaseException:
+            with suppress(LearnersLost, RunError):  # the first error is the one to show
+                if not controller.stop.is_forced:
+                    controller.call(ledger.save_after_error())
+            raise
+
+
+async def _stop_learners(cluster: Cluster) -> None:
+    cluster.learners.stop()
