@@ -3,20 +3,19 @@
 import copy
 import random
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from rayrl.algorithms.sharding import make_units, plan_step
+from rayrl.algorithms.sharding import make_units, shard_batch
 from rayrl.config.loading import load_config
 from rayrl.config.objective import objective_of
-from rayrl.learners import mesh
 from rayrl.learners.forward import passes
-from rayrl.learners.learner import Learner
-from rayrl.records import Completion, Episode, Prompt, ScoredGroup, StepSettings, deal
+from rayrl.records import Completion, Episode, Prompt, ScoredGroup
 from tests import reference
+from tests.integration.local_session import LocalSession
 from tests.integration.rank_pool import own_device
 from tests.tiny import VOCAB_SIZE
 
@@ -109,24 +108,11 @@ def weights_of(learner):
     return {name: whole(name).detach().cpu().double().numpy() for name in backend._parameters}
 
 
-def plan(config, objective, groups, num_ranks, version=0):
-    learner = config.learner
-    counts = {"num_updates": learner.updates_per_step, "num_passes": learner.passes_per_step}
-    metadata = [group.metadata for group in to_records(groups)]
-    return plan_step(metadata, objective, num_ranks, **counts, shuffle=(config.seed, version))
-
-
-def own_share(config, objective, groups, version=0, width=None):
-    """On a rank: its share and its tokens, and no others."""
-    width = width or config.learner.sequence_parallel
-    share = plan(config, objective, groups, mesh.size() // width, version)[mesh.rank() // width]
-    return share, *deal(dict(enumerate(to_records(groups))), [share.advantages], with_rows=True)
-
-
 def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, objective=None, **functions):
-    """On a rank: one step of a new learner, whose updates take `rates` in turn."""
+    """On a rank: one step of a new session, through its public calls. The updates take `rates` in turn."""
     objective = objective or objective_of(config, **functions)
-    learner = Learner(config, objective, own_device())
+    run = LocalSession(config, own_device(), objective)
+    learner = run.learner
     models = [learner, *learner.others]
     before = list(map(weights_of, models))
 
@@ -145,8 +131,7 @@ def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, objectiv
         backward = patches.enter_context(patch.object(learner.backend, "backward", wraps=learner.backend.backward))
         chunk = chunk_rows * VOCAB_SIZE if chunk_rows else passes.CHUNK_LOGITS
         patches.enter_context(patch.object(passes, "CHUNK_LOGITS", chunk))
-        settings = StepSettings(version, LR, config.loss.kl_coeff)
-        metrics = learner.train(settings, *own_share(config, objective, groups, version, learner.sequence_ranks.size))
+        metrics = run.train(to_records(groups), LR, version)
     outcome = None
     for model, weights in reversed(list(zip(models, before, strict=True))):
         gradient = {name: (weights[name] - after) / LR for name, after in weights_of(model).items()}
@@ -156,9 +141,10 @@ def train_step(config, groups, rates=(LR,), chunk_rows=None, version=0, objectiv
 
 def last_update(config, groups):
     """The group and place of those that take part in it, skipped or not. Only this comes from rayrl."""
-    objective = objective_of(config)
-    with_zeros = replace(objective, algorithm=replace(objective.algorithm, scales_with_advantage=False))
-    return [next(iter(unit)) for unit in plan(config, with_zeros, groups, 1)[0].passes[-1][-1].units]
+    counts = {"minibatches": config.learner.updates_per_step, "epochs": config.learner.passes_per_step}
+    metadata = [group.metadata for group in to_records(groups)]
+    (shard,) = shard_batch(metadata, objective_of(config), 1, **counts, shuffle=(config.seed, 0))
+    return [next(iter(unit)) for unit in shard.minibatches[-1].units]
 
 
 def check_gradient(ranks, folder, algo, options, *, nudge=0.05, tolerance=1e-5, step=train_step, **arguments):
