@@ -1,4 +1,4 @@
-# A 256M vision-language model learns to count shapes in pictures. It needs no GPU.
+# A 256M vision-language model learns to count shapes in images. It needs no GPU.
 algo: dapo
 output_dir: runs/counting
 max_steps: 8
@@ -11,7 +11,7 @@ data:
   eval_path: builtin:counting:test
   max_prompt_tokens: 128
   image_processor_kwargs:
-    do_image_splitting: false  # one tile of 64 tokens for each picture, in place of 17
+    do_image_splitting: false  # one tile of 64 tokens for each image, in place of 17
 sampling:
   prompts_per_step: 16
   group_size: 8

@@ -15,7 +15,7 @@ sampling:
   prompts_per_step: 32
   group_size: 8
   max_new_tokens: 640
-  mode: "off"  # engine and learner take turns, so replacing flat groups would save nothing
+  mode: "off"  # engine and learner take turns, so replacing zero-variance groups would save nothing
   max_staleness: 0
 rollout:
   gpu_memory_utilization: 0.55  # the adapter's optimizer is small, so the engine's cache can be large
