@@ -8,7 +8,7 @@ from rayrl.config import load_config
 from rayrl.errors import UserError
 from rayrl.models.notes import NOTES_FILE, Notes
 from rayrl.prepare.preflight import prepare
-from tests.unit.check.test_identity import write_adapter
+from tests.unit.prepare.test_identity import write_adapter
 
 ROWS = [{"prompt": "Why?", "answer": "4"}]
 QLORA = {"lora.rank": 2, "lora.quantize": True}

@@ -20,7 +20,7 @@ from rayrl.rewards.results import Failure
 from rayrl.rewards.tournament import read_winners
 from rayrl.rewards.view import Exchange
 from tests.tiny import TEMPLATE, save_tiny_model, save_tiny_scorer, tiny_tokenizer
-from tests.unit.check.test_models import LONGROPE
+from tests.unit.prepare.test_models import LONGROPE
 from tests.unit.rewards.scoring import group
 
 HISTORY = "\n\nHuman: Hi\n\nAssistant: Yes?\n\nHuman: Why?\n\nAssistant:"
