@@ -4,7 +4,7 @@ import inspect
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from rayrl.runs import RunFolder, hub
 from rayrl.runs.mirror import Mirror
 from rayrl.runs.resuming import as_begun
 from rayrl.sessions import Session
-from rayrl.sessions.lifecycle import evaluate_model, run_loop, session_by_hand
+from rayrl.sessions.lifecycle import ClosedAtExit, evaluate_model, run_loop, session_by_hand
 from rayrl.storage import is_url, make_folder, path_of
 
 Function = Callable[..., Any]
@@ -95,15 +95,19 @@ def train(
         return result
 
 
-@contextmanager
-def session(config: Config, *, callbacks: Sequence[Callback] = (), **arguments: Any) -> Iterator[Session]:
-    """Starts a run's actors and yields its Session, for a loop that is driven by hand, as in a notebook.
+def session(config: Config, **arguments: Any) -> AbstractContextManager[Session]:
+    """Returns a context that starts a run's actors and gives its Session, for a loop by hand, as in a notebook.
 
     It takes the arguments of `train` but for `loop`, and needs no data or reward. It resumes the run in
     `config.output_dir`, and saves that as the block ends.
     """
-    started = time.monotonic()
     inspect.signature(train).bind(config, **arguments)
+    return ClosedAtExit(_session(config, **arguments))
+
+
+@contextmanager
+def _session(config: Config, callbacks: Sequence[Callback] = (), **arguments: Any) -> Iterator[Session]:
+    started = time.monotonic()
     with _prepared(config, callbacks, by_hand=True, **arguments) as ready:
         if ready.config.hub.repo:
             raise UserError(

@@ -1,12 +1,14 @@
 """Starts a run's actors, opens sessions on them, and calls a loop again after a fault."""
 
 import inspect
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from signal import Signals
+from typing import Any
 
 from rayrl.cluster.placement import Placement
 from rayrl.errors import LearnersLost, RunError, UserError
@@ -89,6 +91,22 @@ def session_by_hand(
             raise RunError(f"The session could not open: {error}.") from None
     if controller.stop.is_requested:
         raise SystemExit(INTERRUPTED)
+
+
+class ClosedAtExit(AbstractContextManager[Session]):
+    """A session's context that is left as Python exits, if a notebook has entered it and never leaves."""
+
+    def __init__(self, context: AbstractContextManager[Session]) -> None:
+        self._context, self._stack = context, ExitStack()
+
+    def __enter__(self) -> Session:
+        session = self._stack.enter_context(self._context)
+        # By the time of `atexit`, thread pools take no more work, and saving needs them.
+        threading._register_atexit(self._stack.close)  # type: ignore[attr-defined]
+        return session
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._stack.__exit__(*exception)
 
 
 def evaluate_model(ready: Prepared, placement: Placement, folder: Path, logs_dir: Path) -> Metrics:
