@@ -17,7 +17,7 @@ from rayrl.learners.forward.packing import build_tree
 from rayrl.learners.sample import Sample
 from rayrl.models.chat import Chat
 from rayrl.models.turn_ends import TOOL
-from rayrl.records import Completion, Dealt
+from rayrl.records import Completion, Prompt
 from tests.tiny import TEMPLATE
 from tests.tiny_agent import APPENDS, CLOSE, OPEN, REWRITES, THINK, agent_tokenizer
 
@@ -52,7 +52,8 @@ class Talk:
         return turn
 
     def sample(self, prompt=(1,)):
-        return Sample.of(Dealt(np.array(prompt, np.int32), as_completion(prompt, self.calls, 0), None), 0.0)
+        row = Prompt(0, 0, tuple(prompt), "", "", None, "train", {})
+        return Sample.of(row, as_completion(prompt, self.calls, 0), 0.0)
 
     def read(self):
         return self.calls[-1].prompt_ids.tolist()

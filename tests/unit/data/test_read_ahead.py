@@ -8,7 +8,7 @@ from rayrl.sessions.read_ahead import ReadAhead
 
 
 class Counting:
-    """A feed of the numbers from 1, which notes the threads that read it."""
+    """A loader of the numbers from 1, which notes the threads that read it."""
 
     def __init__(self, end, error=StopIteration):
         self.at, self.end, self.error, self.threads = 0, end, error, set()
@@ -28,14 +28,14 @@ class Counting:
         self.at = state["at"]
 
 
-def play(feed, scenario, position=None):
+def play(loader, scenario, position=None):
     async def main():
-        with closing(ReadAhead(feed, depth=10)) as rows:
+        with closing(ReadAhead(loader, depth=10)) as rows:
             await rows.start(position)
             await asyncio.wait_for(scenario(rows), 20)
 
     asyncio.run(main())
-    (thread,) = feed.threads
+    (thread,) = loader.threads
     thread.join(20)
     assert thread is not threading.current_thread() and not thread.is_alive()
 
@@ -43,9 +43,9 @@ def play(feed, scenario, position=None):
 def test_it_reads_ahead_within_a_bound_and_keeps_the_position_of_what_was_taken():
     async def scenario(rows):
         assert await rows.take(25) == list(range(6, 31))
-        while rows.feed.at < 40:
+        while rows.loader.at < 40:
             await asyncio.sleep(0.01)
-        assert rows.position == {"at": 30} and rows.feed.at <= 41
+        assert rows.position == {"at": 30} and rows.loader.at <= 41
 
     play(Counting(1000), scenario, {"at": 5})
 
