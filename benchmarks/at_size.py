@@ -1,18 +1,19 @@
-"""The real controller, reward actors, plan and checkpoints at the batch of `dapo_32b`, and at a tenth of it.
+"""The real controller, reward actors, sharding and checkpoints at the batch of `dapo_32b`, and at a tenth of it.
 
 A step is generated and handed out, and is then stopped by SIGTERM. The run saves, resumes, and takes the step.
 """
 
 import asyncio
+import inspect
 import os
 import resource
 import signal
 import sys
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,10 @@ from benchmarks.stand_ins import InstantEngine, InstantLearner
 from rayrl.cluster import placement
 from rayrl.cluster.connect import connect
 from rayrl.cluster.supervision import Supervisor
-from rayrl.sessions import trainer, wiring
+from rayrl.records import Completion
+from rayrl.sessions import batches, wiring
 from rayrl.sessions.buffer import RolloutBuffer
-from rayrl.sessions.run import Run
+from rayrl.sessions.ledger import Ledger
 from tests.tiny import save_tiny_model
 
 NUM_RANKS, NUM_ENGINES = 64, 4
@@ -51,6 +53,29 @@ def use_stand_ins(num_ranks: int) -> list[Any]:
     return learners
 
 
+def count_tokens() -> Counter[str]:
+    """From now on, counts the tokens of every completion that is built in this process while a run is open. That
+    includes all that arrive from an actor, from Ray's store or from a checkpoint."""
+    counts: Counter[str] = Counter()
+    phase, build, restored = "closed", Completion.__init__, Ledger.restored
+
+    def counted(completion: Completion, *args: Any, **kwargs: Any) -> None:
+        build(completion, *args, **kwargs)
+        counts[phase] += len(completion.token_ids)
+
+    @asynccontextmanager
+    async def in_phases(ledger: Ledger) -> AsyncIterator[None]:
+        nonlocal phase
+        phase = "resume"
+        async with restored(ledger):
+            phase = "steps"
+            yield
+        phase = "closed"
+
+    Completion.__init__, Ledger.restored = counted, in_phases
+    return counts
+
+
 def watch() -> dict[str, list[float]]:
     """From now on: the seconds of each phase and of each heartbeat of the controller's loop, and the batch's size."""
     found: dict[str, list[float]] = defaultdict(list)
@@ -58,29 +83,40 @@ def watch() -> dict[str, list[float]]:
     def time_calls(owner: Any, name: str) -> None:
         original = getattr(owner, name)
 
-        async def timed(*args: Any, **kwargs: Any) -> Any:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = original(*args, **kwargs)
+            found[name].append(time.perf_counter() - start)
+            return result
+
+        async def timed_async(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
             result = await original(*args, **kwargs)
             found[name].append(time.perf_counter() - start)
             return result
 
-        setattr(owner, name, timed)
+        setattr(owner, name, timed_async if inspect.iscoroutinefunction(original) else timed)
 
-    for owner, name in ((RolloutBuffer, "next_batch"), (trainer.Trainer, "train"), (Run, "_save"), (Run, "restore")):
-        time_calls(owner, name)
-    plan_step, run = trainer.plan_step, Supervisor.run
+    for owner, names in {
+        RolloutBuffer: ["next_batch"],
+        rayrl.Session: ["load", "forward_backward", "optim_step"],
+        Ledger: ["_save", "_restore"],
+    }.items():
+        for name in names:
+            time_calls(owner, name)
+    shard_batch, supervise = batches.shard_batch, Supervisor.__init__
 
-    def timed_plan(groups: Any, *args: Any, **kwargs: Any) -> Any:
+    def timed_sharding(groups: Any, *args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
-        shares = plan_step(groups, *args, **kwargs)
-        found["plan"].append(time.perf_counter() - start)
+        shards = shard_batch(groups, *args, **kwargs)
+        found["sharding"].append(time.perf_counter() - start)
         found["batch"].append(sum(4 * group.prompt_length + 9 * sum(group.lengths) for group in groups))
-        for updates in zip(*(share.passes[0] for share in shares), strict=True):
-            loads = [sum(groups[g].lengths[i] for unit in update.units for g, i in unit) for update in updates]
+        for parts in zip(*(shard.epochs[0] for shard in shards), strict=True):
+            loads = [sum(groups[g].lengths[i] for unit in part.units for g, i in unit) for part in parts]
             found["busiest"].append(max(loads) * len(loads) / sum(loads))
-        if len(found["plan"]) == 1:
+        if len(found["sharding"]) == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return shares
+        return shards
 
     async def beat() -> None:
         while True:
@@ -88,9 +124,9 @@ def watch() -> dict[str, list[float]]:
             await asyncio.sleep(HEARTBEAT)
             found["blocked"].append(time.perf_counter() - start - HEARTBEAT)
 
-    async def run_with_heartbeat(supervisor: Supervisor, main: Any) -> Any:
+    def supervise_with_heartbeat(supervisor: Supervisor, *args: Any) -> None:
+        supervise(supervisor, *args)
         supervisor.spawn(beat())
-        return await run(supervisor, main)
 
     def watch_memory() -> None:
         """Its own pages. The others are libraries' code, and Ray's store, which all of a node's processes map."""
@@ -110,7 +146,7 @@ def watch() -> dict[str, list[float]]:
 
     for watcher in (watch_memory, watch_reward_actors):
         threading.Thread(target=watcher, daemon=True).start()
-    trainer.plan_step, Supervisor.run = timed_plan, run_with_heartbeat
+    batches.shard_batch, Supervisor.__init__ = timed_sharding, supervise_with_heartbeat
     return found
 
 
@@ -128,22 +164,19 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
     }
     config = rayrl.load_config("dapo_32b", overrides)
     with connect():
-        learners, found = use_stand_ins(options["ranks"]), watch()
-
-        def on_learners(function: Any) -> list[Any]:
-            return ray.get([learner.__ray_call__.remote(function) for learner in learners])
-
-        on_learners(lambda learner: setattr(learner, "abandons", True))
+        learners, found, tokens = use_stand_ins(options["ranks"]), watch(), count_tokens()
         assert rayrl.train(config, dataset=rows).stopped
         saved = sum(path.stat().st_size for path in (folder / "run/checkpoints").rglob("*") if path.is_file())
-        on_learners(lambda learner: setattr(learner, "abandons", False))
         metrics = rayrl.train(config, dataset=rows).metrics
-        received = sum(on_learners(lambda learner: learner.received))
+        received = sum(ray.get([learner.__ray_call__.remote(lambda own: own.received) for learner in learners]))
     assert metrics["sampling/groups_trained"] == options["prompts"] and found["batch"][0] == found["batch"][1]
     return {name: max(values) for name, values in found.items()} | {
         "busiest": sum(found["busiest"]) / len(found["busiest"]),
         "generated": metrics["sampling/tokens_generated"],
         "received": received / found["batch"][0],
+        "updates": sum(found["forward_backward"] + found["optim_step"]),
+        "tokens_in_steps": tokens["steps"],
+        "tokens_in_resume": tokens["resume"],
         "saved": saved,
         "memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }
@@ -155,33 +188,41 @@ def main() -> None:
         for count in SIZES.values()
     )
     figures = [
-        ("million tokens generated", "generated", 1e6, ""),
-        ("MB in the batch", "batch", 1e6, ""),
-        ("**received by all ranks, over the batch**", "received", 1, "under 1.2"),
-        ("**seconds to plan**", "plan", 1, "under 2"),
-        ("**GB of the controller's own memory, at its peak**", "own", 1e9, "under 2"),
-        ("GB resident in it, with the libraries and the pages of Ray's store that it read", "memory", 1e9, ""),
-        ("GB of the four reward actors' own memory, with all groups waiting at once", "rewards", 1e9, ""),
-        ("**seconds that the controller's loop was blocked, at most**", "blocked", 1, "under 1"),
-        ("seconds to read, generate and score", "next_batch", 1, ""),
-        ("seconds to plan and hand out the shares", "train", 1, ""),
-        ("MB of the checkpoint", "saved", 1e6, ""),
-        ("seconds to save", "_save", 1, ""),
-        ("seconds to restore", "restore", 1, ""),
-        ("tokens of an update's busiest rank, over the mean", "busiest", 1, ""),
+        ("million tokens generated", "generated", 1e6),
+        ("MB in the batch", "batch", 1e6),
+        ("received by all ranks, over the batch", "received", 1),
+        ("tokens that reach the controller in the steps, the logs and the save", "tokens_in_steps", 1),
+        ("million tokens that reach it in the resume", "tokens_in_resume", 1e6),
+        ("seconds to shard the batch", "sharding", 1),
+        ("GB of the controller's own memory, at its peak", "own", 1e9),
+        ("GB resident in it, with the libraries and the pages of Ray's store that it read", "memory", 1e9),
+        ("GB of the four reward actors' own memory, with all groups waiting at once", "rewards", 1e9),
+        ("seconds that the controller's loop was blocked, at most", "blocked", 1),
+        ("seconds to read, generate and score", "next_batch", 1),
+        ("seconds to shard and hand out the batch (`load`)", "load", 1),
+        ("seconds of all the step's `forward_backward` and `optim_step` calls", "updates", 1),
+        ("MB of the checkpoint", "saved", 1e6),
+        ("seconds to save", "_save", 1),
+        ("seconds to restore", "_restore", 1),
+        ("tokens of a minibatch's busiest rank, over the mean", "busiest", 1),
     ]
     table = [
-        [name, *(f"{size[key] / unit:,.2f}" for size in (small, large)), f"{large[key] / small[key]:.1f}", target]
-        for name, key, unit, target in figures
+        [
+            name,
+            *(f"{size[key] / unit:,.2f}" if size[key] else "0" for size in (small, large)),
+            f"{large[key] / small[key]:.1f}" if small[key] else "",
+        ]
+        for name, key, unit in figures
     ]
     notes = (
         f"512 groups of 16 completions of up to 20,480 tokens, chosen from 1,536, for {NUM_RANKS} learner processes. "
         "Engines answer at once with log-normal lengths, and `math_answer` scores their text. Learners take their "
-        "share, compute nothing and save empty files, so the checkpoint is the finished groups. The batch is "
-        "its token ids, log-probs and masks. Each rank has a share of its own; under the recipe's `sequence_parallel`, "
-        f"four ranks read each share. One run of each size, with all processes on the same cores. {machine()}"
+        "shard, compute nothing and save empty files, so the checkpoint is the finished groups. The batch is "
+        "its token ids, log-probs and masks. Each rank has a shard of its own; under the recipe's `sequence_parallel`, "
+        "four ranks read each shard. The tokens that reach the controller are those of completions; it reads the "
+        f"prompts itself. One run of each size, with all processes on the same cores. {machine()}"
     )
-    save_table("at_size", "The flagship recipe's batch", ["figure", *SIZES, "ratio", "target"], table, notes)
+    save_table("at_size", "The flagship recipe's batch", ["figure", *SIZES, "ratio"], table, notes)
 
 
 if __name__ == "__main__":

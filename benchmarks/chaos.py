@@ -2,6 +2,7 @@
 
     unshare --mount --map-root-user python -m benchmarks.chaos
     python -m benchmarks.chaos --only "scored group" "vLLM process killed" --runs 1
+    python -m benchmarks.chaos --only learner --loop examples/loop_grpo.py:grpo
 
 The mount namespace lets it put a run on a small disk of its own, and fill that.
 """
@@ -36,7 +37,7 @@ from tests.tiny_agent import APPENDS, CHAIN, CLOSE, OPEN, THINK, save_tiny_agent
 
 Fault = tuple[str, str, str]  # what, how, when
 
-PHASES = {"generating": "generate", "broadcasting": "send_weights", "training": "train", "saving": "save"}
+PHASES = {"generating": "generate", "broadcasting": "send_weights", "training": "forward_backward", "saving": "save"}
 ACTORS = ("rollout actor", "reward actor", "learner")
 TOOL_FAULTS = ("leaking", "printing without end", "returning 50 MB")
 OUTAGE_SECONDS = {"answering 503": 20, "silent": 20}  # one save fails, and the next does not
@@ -117,8 +118,10 @@ def save_model(folder: Path, faults: list[Fault]) -> str:
     return str(folder)
 
 
-def survive(faults: list[Fault], folder: Path, model: str, num_actors: int, patience: float = 20) -> dict[str, Any]:
-    """One run that meets these faults in turn. Like a job scheduler, it repeats the command until the run ends."""
+def write_run(
+    faults: list[Fault], folder: Path, model: str, num_actors: int, patience: float = 20, **options: Any
+) -> int:
+    """Writes the task that these faults need, with further `options`. Returns its number of rows."""
     num_rows = ROWS_PER_FAULT * (len(faults) + 1)
     kinds, episodes = Counter(what for what, _, _ in faults), {}
     if kinds["tool"] or kinds["tool call"]:
@@ -139,11 +142,20 @@ def survive(faults: list[Fault], folder: Path, model: str, num_actors: int, pati
         log={"groups_per_step": 4},
         cluster={"colocate": False, "health_timeout": patience, "sync_timeout": patience + 3},
         **episodes,
+        **options,
     )
     (folder / "echo.py").write_text(ENVIRONMENT.format(folder=str(folder)))
     (folder / "tool.py").write_text(TOOL.format(folder=str(folder)))
-    disk, plan = folder / "disk", folder / "faults.json"
-    disk.mkdir()
+    (folder / "disk").mkdir()
+    return num_rows
+
+
+def survive(
+    faults: list[Fault], folder: Path, model: str, num_actors: int, patience: float = 20, **options: Any
+) -> dict[str, Any]:
+    """One run that meets these faults in turn. Like a job scheduler, it repeats the command until the run ends."""
+    num_rows = write_run(faults, folder, model, num_actors, patience, **options)
+    kinds, disk, plan = Counter(what for what, _, _ in faults), folder / "disk", folder / "faults.json"
     plan.write_text(json.dumps(faults))
     commands = []
     with ExitStack() as cleanup:
@@ -203,28 +215,29 @@ class Saboteur:
         self._plan = Path("faults.json")
         self._armed: tuple[Fault, int] | None = None
         self._quiet_steps = 0
-        self._roles: dict[str, Any] = {}
+        self._parts: dict[str, Any] = {}
         self._gone: set[Any] = set()  # references to scored groups
         self._nothing: Any = None  # what Ray is asked for in their place
 
     def install(self) -> None:
-        from rayrl.cluster import supervision
+        from rayrl.cluster import rewards, supervision
         from rayrl.cluster.engines import EngineWorkerGroup
         from rayrl.cluster.learners import LearnerWorkerGroup
         from rayrl.cluster.rewards import RewardWorkerGroup
         from rayrl.sessions.buffer import RolloutBuffer
 
-        count_restart, read, deal = supervision.Supervisor.count_restart, RewardWorkerGroup.read, RewardWorkerGroup.deal
+        count_restart = supervision.Supervisor.count_restart
+        read, split = rewards.read_group, RewardWorkerGroup.split_tokens
 
         def blame(supervisor: Any, name: str, reason: object) -> None:
             print(f"blamed: {name}", flush=True)
             count_restart(supervisor, name, reason)
 
         def as_stored(group: Any) -> Any:
-            return group._replace(ref=self._nothing) if group.ref in self._gone else group
+            return self._nothing if group in self._gone else group
 
-        RewardWorkerGroup.read = lambda fleet, group: read(fleet, as_stored(group))
-        RewardWorkerGroup.deal = lambda fleet, groups, *args: deal(fleet, list(map(as_stored, groups)), *args)
+        rewards.read_group = lambda group, timeout: read(as_stored(group), timeout)
+        RewardWorkerGroup.split_tokens = lambda own, groups, *args: split(own, list(map(as_stored, groups)), *args)
         supervision.Supervisor.count_restart, supervision.FIRST_RETRY_SECONDS = blame, 5
         for owner, method in [
             (EngineWorkerGroup, "generate"),
@@ -232,15 +245,15 @@ class Saboteur:
             (RolloutBuffer, "next_batch"),
         ]:
             self._wrap(owner, method)
-        for method in ("send_weights", "train", "save"):
+        for method in ("load_batch", "forward_backward", "send_weights", "save"):
             self._wrap(LearnerWorkerGroup, method)
 
     def _wrap(self, owner: type, method: str) -> None:
         original = getattr(owner, method)
 
-        async def wrapped(role: Any, *args: Any, **kwargs: Any) -> Any:
-            self._roles[owner.__name__] = role
-            if method == "train" and not self._armed:
+        async def wrapped(part: Any, *args: Any, **kwargs: Any) -> Any:
+            self._parts[owner.__name__] = part
+            if method == "load_batch" and not self._armed:
                 await self._arm()
             if self._armed and PHASES[self._armed[0][2]] == method:
                 if self._armed[0][0] in ("episode worker", "tool"):
@@ -250,7 +263,7 @@ class Saboteur:
                 else:
                     asyncio.get_running_loop().call_later(random.uniform(0, 0.01), self._strike, *self._armed)
                 self._armed, self._quiet_steps = None, 0
-            return await original(role, *args, **kwargs)
+            return await original(part, *args, **kwargs)
 
         setattr(owner, method, wrapped)
 
@@ -258,7 +271,7 @@ class Saboteur:
         self._quiet_steps += 1
         if self._quiet_steps < 3:
             return
-        engines, scorers = (self._roles[name]._actors for name in ("EngineWorkerGroup", "RewardWorkerGroup"))
+        engines, scorers = (self._parts[name]._actors for name in ("EngineWorkerGroup", "RewardWorkerGroup"))
         while any(actor.handle is None for actor in engines + scorers):
             await asyncio.sleep(0.2)
         while await asyncio.to_thread(outage, Path("outage")):
@@ -266,7 +279,7 @@ class Saboteur:
         if not (faults := json.loads(self._plan.read_text())):
             return
         what = faults[0][0]
-        handles = {"learner": self._roles["LearnerWorkerGroup"]._ranks, "reward actor": [one.handle for one in scorers]}
+        handles = {"learner": self._parts["LearnerWorkerGroup"]._ranks, "reward actor": [one.handle for one in scorers]}
         pid = os.getpid()
         if what == "scored groups" and self._nothing is None:
             self._nothing = await asyncio.to_thread(lost_object)
@@ -290,19 +303,19 @@ class Saboteur:
         self._strike(fault, int(victims[0].name.partition("-")[2]))
 
     async def _lose_groups(self, fault: Fault) -> None:
-        flow = self._roles["RolloutBuffer"]
-        while not flow.policy.waiting:
+        buffer = self._parts["RolloutBuffer"]
+        while not buffer.scheduler.waiting:
             self._quiet_steps = 0
             await asyncio.sleep(0.01)
-        self._gone.update(group.ref for group in flow.kept.values())
+        self._gone.update(buffer.kept.values())
         self._strike(fault, 0)
 
     def _strike(self, fault: Fault, pid: int) -> None:
         self._plan.write_text(json.dumps(json.loads(self._plan.read_text())[1:]))
         print(f"fault: {describe(fault)}", flush=True)
         if fault == GIVEN_UP:
-            fleet = self._roles["EngineWorkerGroup"]
-            fleet._supervisor.use_up_restarts((victim := fleet._actors[-1]).name)
+            engines = self._parts["EngineWorkerGroup"]
+            engines._supervisor.use_up_restarts((victim := engines._actors[-1]).name)
             victim.fail(victim.handle, "it was chosen")
         elif fault[0] == "store":
             Path("outage").write_text(fault[1])
@@ -331,17 +344,18 @@ def share_out(faults: list[Fault], num_runs: int) -> list[tuple[list[Fault], int
 
 
 def save_result(newest: list[Any]) -> None:
-    """An earlier run stays in the table until all its faults have been met again."""
+    """An earlier run stays in the table until all its faults have been met again, under the same loop."""
     earlier = [line.strip("| ").split(" | ") for line in (RESULTS / "chaos.md").read_text().splitlines() if "|" in line]
-    rows, met = [newest], set(newest[1].split("; "))
-    for row in reversed(earlier[2:]):
-        if not met.issuperset(faults := row[1].split("; ")):
+    rows: list[list[Any]] = []
+    met: set[tuple[str, str]] = set()  # each fault, with its loop
+    for row in [newest, *reversed(earlier[2:])]:
+        if not met.issuperset(faults := [(fault, row[-1]) for fault in row[1].split("; ")]):
             rows = [row, *rows]
             met.update(faults)
     save_table(
         "chaos",
-        f"{len(met)} faults",
-        ["engines + learners", "faults, in order", "commands", "steps", "seed", "commit"],
+        f"{len(dict(met))} faults",
+        ["engines + learners", "faults, in order", "commands", "steps", "seed", "loop"],
         rows,
         "Every run finished with each prompt used once, no step missing or repeated, a log-prob gap under 1e-3 at "
         "every step, and no process left.",
@@ -354,6 +368,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="how many runs share the faults")
     parser.add_argument("--patience", type=float, default=8, help="seconds until an actor counts as hung")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORDS", help="faults whose name holds any of these")
+    parser.add_argument("--loop", metavar="FILE:NAME", help="a loop to run under --algo grpo, in place of the built-in")
     parser.add_argument("--controller", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     random.seed(options.seed)
@@ -366,20 +381,18 @@ def main() -> None:
     if not (chosen := [fault for fault in FAULTS if any(words in describe(fault) for words in options.only)]):
         parser.error("no fault is named so. They are:\n" + "\n".join(map(describe, FAULTS)))
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=RESULTS, text=True).strip()
+    loop = {"algo": "grpo", "loop": os.path.abspath(options.loop)} if options.loop else {}
     for own, num_actors in share_out(random.sample(chosen, len(chosen)), options.runs):
 
         def run(own: list[Fault] = own, num_actors: int = num_actors) -> dict[str, Any]:
             with tempfile.TemporaryDirectory() as folder:
-                start = time.monotonic()
-                result = survive(
-                    own, Path(folder, "task"), save_model(Path(folder, "model"), own), num_actors, options.patience
-                )
-                return result | {"seconds": time.monotonic() - start}
+                model = save_model(Path(folder, "model"), own)
+                return survive(own, Path(folder, "task"), model, num_actors, options.patience, **loop)
 
         listed = "; ".join(map(describe, own))
-        result = cached(f"chaos/{commit}-{options.seed}-{zlib.crc32(listed.encode()):08x}", run)
+        result = cached(f"chaos/{commit}-{options.seed}-{zlib.crc32(f'{listed} {options.loop}'.encode()):08x}", run)
         counts = result["num_commands"], result["num_steps"]
-        save_result([f"{num_actors} + {num_actors}", listed, *counts, options.seed, commit])
+        save_result([f"{num_actors} + {num_actors}", listed, *counts, options.seed, options.loop or "built-in"])
 
 
 if __name__ == "__main__":

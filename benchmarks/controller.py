@@ -59,9 +59,9 @@ def main() -> None:
         [f"MiB after {STEPS} steps", f"{late:.0f} ({late / early - 1:+.1%})"],
     ]
     notes = (
-        f"{PROMPTS_PER_STEP} trained groups of 8 per step, with half of all groups flat, scored by `math_answer` and "
-        "logged as in any run. The controller, the actors and the reward workers share the same cores. The range is "
-        f"over tenths of the run. {machine()}"
+        f"{PROMPTS_PER_STEP} trained groups of 8 per step, with zero variance in half of all groups, scored by "
+        "`math_answer` and logged as in any run. The controller, the actors and the reward workers share the same "
+        f"cores. The range is over tenths of the run. {machine()}"
     )
     save_table("controller", "The controller with instant engines", ["figure", "measured"], table, notes)
     save_bars("controller", "groups per second", {"rayrl": rates})

@@ -54,7 +54,7 @@ CPU_ENVIRONMENT = {
 
 
 def figures(work: Workload, results: dict[str, Any], card: str) -> Iterator[list[str]]:
-    """Rows of a name, a value and a target. A side that failed has none."""
+    """Rows of a name and a value. A side that failed has none."""
     ours, trl, bare = (results.get(side, {}).get("steps", []) for side in SIDES)
 
     def seconds(steps: list[dict[str, float]], phase: str) -> list[float]:
@@ -65,22 +65,27 @@ def figures(work: Workload, results: dict[str, Any], card: str) -> Iterator[list
 
     for name, steps in (("rayrl", ours), ("TRL", trl)):
         if steps:
-            yield [f"{name}: seconds a step", spread(seconds(steps, "step"), ".2f"), ""]
+            yield [f"{name}: seconds a step", spread(seconds(steps, "step"), ".2f")]
     if ours and trl:
         ratio = fmean(seconds(ours, "step")) / fmean(seconds(trl, "step"))
-        yield ["**step time, over TRL's**", f"{ratio:.2f}", "at most 0.5"]
+        yield ["**step time, over TRL's**", f"{ratio:.2f}"]
     for name, steps in (("rayrl", ours), ("vLLM alone", bare)):
         if steps:
-            yield [f"{name}: generated tokens a second", spread(rates(steps), ",.0f"), ""]
+            yield [f"{name}: generated tokens a second", spread(rates(steps), ",.0f")]
     if ours and bare:
-        yield ["**generation, over vLLM alone**", f"{fmean(rates(ours)) / fmean(rates(bare)):.2f}", "at least 0.9"]
+        yield ["**generation, over vLLM alone**", f"{fmean(rates(ours)) / fmean(rates(bare)):.2f}"]
     if not ours:
         return
-    phases = {"generate": "generating", "sleep": "to pause and sleep", "train": "training", "sync": "to wake and sync"}
+    phases = {
+        "generate": "generating",
+        "load": "to sleep and load the batch",
+        "train": "training",
+        "sync": "to wake and sync",
+    }
     for phase, name in phases.items():
-        yield [f"rayrl: seconds {name}", spread(seconds(ours, phase), ".2f"), ""]
+        yield [f"rayrl: seconds {name}", spread(seconds(ours, phase), ".2f")]
     outside = [1 - (step["generate"] + step["train"]) / step["step"] for step in ours]
-    yield ["**share of a step outside generating and training**", spread(outside, ".1%"), "under 10%"]
+    yield ["**share of a step outside generating and training**", spread(outside, ".1%")]
     peaks = {
         "the data sheet's peak": next((peak for name, peak in PEAK_FLOPS.items() if name in card), None),
         "a large matrix product's": results.get("vllm", {}).get("matmul_flops"),
@@ -88,7 +93,7 @@ def figures(work: Workload, results: dict[str, Any], card: str) -> Iterator[list
     for name, peak in peaks.items():
         if peak:
             shares = [work.training_flops / each / peak for each in seconds(ours, "train")]
-            yield [f"the learner's FLOPs, as a share of {name} {peak / 1e12:.3g} TFLOP/s", spread(shares, ".1%"), ""]
+            yield [f"the learner's FLOPs, as a share of {name} {peak / 1e12:.3g} TFLOP/s", spread(shares, ".1%")]
 
 
 def method(work: Workload, overrides: dict[str, Any]) -> str:
@@ -137,8 +142,8 @@ def main() -> None:
         notes.append(f"Measured on one {card}, in {time.monotonic() - started:.0f} seconds.")
     else:
         notes.append(
-            f"{machine()} This size only shows that the benchmark works: the targets are for a GPU. On a CPU rayrl's "
-            "engine takes shortcuts that the other two lack, and TRL's is made to keep its weights unpacked."
+            f"{machine()} This size only shows that the benchmark works. TRL's engine is made to keep its weights "
+            "unpacked, since TRL cannot otherwise load them on a CPU."
         )
     if profile := results.get("rayrl", {}).get("profile"):
         rows = [
@@ -150,7 +155,7 @@ def main() -> None:
             table(["operation", "calls", "seconds", "share"], rows),
         ]
     title = f"A step on one {card}" if on_gpu else "A step at the CPU size, with no GPU"
-    save_table(NAME, title, ["figure", "measured", "target"], list(figures(work, results, card)), "\n\n".join(notes))
+    save_table(NAME, title, ["figure", "measured"], list(figures(work, results, card)), "\n\n".join(notes))
     sys.exit(len(results) < len(SIDES))
 
 

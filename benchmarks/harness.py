@@ -16,6 +16,7 @@ from rayrl.device import CPU
 
 HERE = Path(__file__).parent
 WORK, RESULTS = HERE / "work", HERE / "results"
+EXAMPLE_LOOP = f"{HERE.parent}/examples/loop_grpo.py:grpo"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPE = CPU.fastest_dtype  # rayrl's default, and so the peers' too
 
@@ -27,7 +28,7 @@ def data_file(name: str) -> str:
 
 
 def arithmetic_task() -> dict[str, Any]:
-    """For the quickstart's recipe: the steps of GSM8K's worked answers, with the filter off unless a side sets it."""
+    """For the quickstart's recipe: the steps of GSM8K's worked answers, with the filter off."""
     return {
         "sampling.mode": "off",
         "data.path": data_file("gsm8k_steps_train.jsonl"),
@@ -45,37 +46,21 @@ def cached(name: str, measure: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def checkout(commit: str) -> Path:
-    """The project's files as they were at that commit."""
-    folder = WORK / commit
-    folder.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.check_output(["git", "archive", commit], cwd=HERE.parent)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
-
-
 def run_module(
-    name: str,
-    module: str,
-    options: Mapping[str, Any],
-    env: Mapping[str, str] | None = None,
-    seconds: int = 0,
-    commit: str | None = None,
+    name: str, module: str, options: Mapping[str, Any], env: Mapping[str, str] | None = None, seconds: int = 0
 ) -> Any:
-    """Runs a module in a fresh process, which passes what it measured to `serve`. `seconds` is a limit, unless 0.
-    With a `commit`, both the module and rayrl are that commit's."""
+    """Runs a module in a fresh process, which passes what it measured to `serve`. `seconds` is a limit, unless 0."""
 
     def measure() -> Any:
         folder = WORK / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        home = checkout(commit) if commit else None
-        variables = {**os.environ, **(env or {}), **({"PYTHONPATH": str(home)} if home else {})}
+        variables = {**os.environ, **(env or {})}
         print(f"measuring {name}", flush=True)
         job = json.dumps({"folder": str(folder), "started": time.time(), "options": options})
         with (folder / "output.txt").open("w") as output:
             command = ["timeout", "--foreground", "--kill-after=20", str(seconds), sys.executable, "-m", module, job]
-            subprocess.run(command, cwd=home, env=variables, stdout=output, stderr=output, check=True)
+            subprocess.run(command, env=variables, stdout=output, stderr=output, check=True)
         return json.loads((folder / "result.json").read_text())
 
     return cached(name, measure)

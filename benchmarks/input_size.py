@@ -28,8 +28,8 @@ def cases(folder: Path, size: int) -> dict[str, Callable[[], Any]]:
     options = {"seed": 0, "num_epochs": 1, "dataset": [{"messages": turns}]}
     return {
         "grading completions of repeats": lambda: [math_answer(text, g) for text in texts.values() for g in ("7", "x")],
-        "grading against golds of repeats": lambda: [math_answer("7", text) for text in texts.values()],
-        "reading such golds": reading(
+        "grading against ground truths of repeats": lambda: [math_answer("7", text) for text in texts.values()],
+        "reading such ground truths": reading(
             "a.jsonl", "".join(json.dumps({"prompt": "Q", "solution": t}) for t in texts.values())
         ),
         "a TSV with unclosed quotes": reading("a.tsv", "prompt\tanswer\n" + '"a b c d\t1\n' * (size // 10)),

@@ -1,4 +1,4 @@
-"""The learner's peak memory as the tokens per step grow tenfold. The target is a rise of under 10%.
+"""The learner's peak memory as the tokens per step grow tenfold.
 
     python -m benchmarks.learner_memory [--model NAME] [--prompts 9]
 
@@ -19,11 +19,9 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.harness import MODEL, cached, machine, save_bars, save_table, spread
-from rayrl.algorithms.sharding import plan_step
 from rayrl.config.loading import load_config
-from rayrl.config.objective import objective_of
 from rayrl.device import CPU, GPU
-from rayrl.records import Completion, Prompt, ScoredGroup, StepSettings, deal
+from rayrl.records import Completion, Prompt, ScoredGroup
 from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
 PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = 40, 8, 24
@@ -45,18 +43,15 @@ def measure(model: str, prompts: int) -> dict[str, float]:
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
     import torch
 
-    from rayrl.learners.learner import Learner
+    from tests.integration.local_session import LocalSession
 
     device = GPU if torch.cuda.is_available() else CPU
     with tempfile.TemporaryDirectory() as folder:
         torch.distributed.init_process_group(device.collective, f"file://{folder}/store", world_size=1, rank=0)
         options = {"model.name": model, "model.dtype": device.fastest_dtype, "learner.zero_stage": 0}  # as on one rank
-        objective = objective_of(config := load_config(None, options))
-        learner = Learner(config, objective, device)
-        groups = tuple(random_group(i, learner.backend.model.config.vocab_size) for i in range(prompts))
-        [share] = plan_step([group.metadata for group in groups], objective, num_ranks=1)
-        [tokens] = deal(dict(enumerate(groups)), [share.advantages])
-        metrics = learner.train(StepSettings(version=0, lr=1e-6), share, tokens)
+        run = LocalSession(load_config(None, options | {"learner.updates_per_step": 1}), device)
+        vocabulary = run.learner.backend.model.config.vocab_size
+        metrics = run.train([random_group(number, vocabulary) for number in range(prompts)], lr=1e-6)
         torch.distributed.destroy_process_group()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if device is GPU else resident

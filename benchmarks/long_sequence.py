@@ -1,4 +1,4 @@
-"""A rank's activation memory on one sequence of 16,384 tokens, with one and two sequence ranks. The target is 0.6.
+"""A rank's activation memory on one sequence of 16,384 tokens, with one and two sequence ranks.
 
     python -m benchmarks.long_sequence
 
@@ -22,15 +22,12 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from benchmarks.harness import cached, machine, save_table, spread
-from rayrl.algorithms.sharding import plan_step
 from rayrl.config.loading import load_config
-from rayrl.config.objective import objective_of
 from rayrl.device import CPU, GPU
-from rayrl.learners.learner import Learner
-from rayrl.records import Completion, Prompt, ScoredGroup, StepSettings, deal
+from tests.integration.local_session import LocalSession
 
 TOKENS, VOCABULARY, REPEATS = 16_384, 32_000, 2
-SHAPE = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+SIZES = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
 
 
 def memory_mib(peak: bool) -> float:
@@ -51,15 +48,13 @@ def on_rank(folder: str, width: int, checkpointing: bool, rank: int) -> dict[str
     torch.distributed.init_process_group(device.collective, f"file://{folder}/store", world_size=width, rank=rank)
     learner_options = {"zero_stage": 0, "sequence_parallel": width, "gradient_checkpointing": checkpointing}
     model = {"name": folder, "dtype": device.fastest_dtype}
-    objective = objective_of(config := load_config(None, {"algo": "sft", "model": model, "learner": learner_options}))
-    learner = Learner(config, objective, device)
+    run = LocalSession(load_config(None, {"algo": "sft", "model": model, "learner": learner_options}), device)
     for length in (64, TOKENS):
-        tokens = np.random.default_rng(0).integers(VOCABULARY, size=length, dtype=np.int32)
-        answer = Completion(tokens, np.zeros(0, np.float32), np.ones(length, bool))
-        group = ScoredGroup(Prompt(0, 0, (1,), "", ""), (answer,), (1.0,), (1.0,))
-        [share] = plan_step([group.metadata], objective, num_ranks=1)
+        batch = run.load([{"token_ids": [1, *np.random.default_rng(0).integers(VOCABULARY, size=length).tolist()]}])
         before, began = memory_mib(peak=False), time.monotonic()
-        learner.train(StepSettings(version=0, lr=1e-6), share, *deal({0: group}, [share.advantages]))
+        run.forward_backward(batch)
+        run.optim_step(1e-6)
+        run.end_step()
     found = {"mib": memory_mib(peak=True) - before, "seconds": time.monotonic() - began}
     torch.distributed.destroy_process_group()
     return found
@@ -68,7 +63,7 @@ def on_rank(folder: str, width: int, checkpointing: bool, rank: int) -> dict[str
 def measure(width: int, checkpointing: bool) -> dict[str, float]:
     """Of the rank that takes most."""
     with tempfile.TemporaryDirectory() as folder:
-        Qwen2ForCausalLM(Qwen2Config(vocab_size=VOCABULARY, num_hidden_layers=4, **SHAPE)).save_pretrained(folder)
+        Qwen2ForCausalLM(Qwen2Config(vocab_size=VOCABULARY, num_hidden_layers=4, **SIZES)).save_pretrained(folder)
         with ProcessPoolExecutor(width, multiprocessing.get_context("spawn")) as ranks:
             found = list(ranks.map(partial(on_rank, folder, width, checkpointing), range(width)))
     return max(found, key=lambda own: own["mib"])

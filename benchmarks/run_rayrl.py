@@ -5,39 +5,36 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import rayrl
 from benchmarks.harness import serve
-from rayrl.cluster.learners import LearnerWorkerGroup
-from rayrl.runs.jsonl import read_rows
+
+
+def take_turns(folder: Path, place: int, step: int, last_step: int) -> None:
+    """Ends this run's turn, and waits for its next. Two runs, of `place` 0 and 1, take their steps as ABBAABBA..."""
+
+    def turn(step: int) -> int:
+        return 2 * step + (step + place) % 2
+
+    (folder / str(turn(step))).touch()
+    for earlier in range(min(turn(step + 1), 2 * last_step + 2)):
+        while not (folder / str(earlier)).exists():
+            time.sleep(0.2)
 
 
 def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, Any]:
-    target, recipe = options.pop("target", None), options.pop("recipe", "quickstart")
-    keep_model = options.pop("keep_model", False)
-    advantage = None if options.pop("learn", True) else np.zeros_like  # the learner then skips every group
+    """`options` are those of the quickstart's recipe, beside an `accuracy` at which to stop, and `turns`."""
+    accuracy, turns = options.pop("accuracy", None), options.pop("turns", None)
     steps: list[dict[str, float]] = []
 
-    transfers: list[float] = []
-    send_weights = LearnerWorkerGroup.send_weights
-
-    async def timed_send(*args: Any) -> None:
-        start = time.perf_counter()
-        await send_weights(*args)
-        transfers.append(time.perf_counter() - start)
-
-    LearnerWorkerGroup.send_weights = timed_send
-
     def note(step: int, metrics: dict[str, float]) -> bool:
-        steps.append({"step": step, "seconds": time.time() - started, "transfer": transfers[-1], **metrics})
-        return target is not None and metrics.get("eval/accuracy", 0) >= target
+        steps.append({"step": step, "seconds": time.time() - started, **metrics})
+        if turns:
+            take_turns(Path(turns["folder"]), turns["place"], step, options["max_steps"])
+        return accuracy is not None and metrics.get("eval/accuracy", 0) >= accuracy
 
-    config = rayrl.load_config(recipe, {"output_dir": str(folder / "run"), **options})
-    result = rayrl.train(config, advantage=advantage, callbacks=[note])
-    if not keep_model:
-        shutil.rmtree(result.final_dir)
-    return {"steps": steps, "last": result.metrics, "groups": list(read_rows(folder / "run" / "groups.jsonl"))}
+    config = rayrl.load_config("quickstart", {"output_dir": str(folder / "run"), **options})
+    shutil.rmtree(rayrl.train(config, callbacks=[note]).final_dir)
+    return {"steps": steps}
 
 
 if __name__ == "__main__":

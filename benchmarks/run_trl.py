@@ -28,7 +28,7 @@ def read(name: str) -> list[dict[str, Any]]:
 def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
     lengths.extend(map(len, completion_ids))
     return [
-        math_answer(completion=one[0]["content"], answer=gold) for one, gold in zip(completions, answer, strict=True)
+        math_answer(completion=one[0]["content"], answer=truth) for one, truth in zip(completions, answer, strict=True)
     ]
 
 
@@ -66,10 +66,10 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
             now = time.time()
             row = {"step": step, "time/step": now - self.step_start}
             row["sampling/tokens_generated"], lengths[:] = sum(lengths), []
-            if "target" in options and step % options["eval_every"] == 0:
+            if "accuracy" in options and step % options["eval_every"] == 0:
                 row["eval/accuracy"] = sampled_accuracy(trainer.model, trainer.processing_class)
                 row["time/eval"] = time.time() - now
-                control.should_training_stop |= row["eval/accuracy"] >= options["target"]
+                control.should_training_stop |= row["eval/accuracy"] >= options["accuracy"]
             steps.append(row | {"seconds": time.time() - started})
             print(row, flush=True)
             self.step_start = time.time()

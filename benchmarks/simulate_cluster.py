@@ -5,8 +5,8 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import spread
-from benchmarks.simulator import Hardware, Simulation, Tools, Workload, save_result
+from benchmarks.harness import RESULTS, save_table, spread
+from benchmarks.simulator import Hardware, Simulation, Tools, Workload
 from rayrl.config.sampling import SamplingConfig
 
 # A guess at a 7B model: one GPU per engine, and 32 more for the learners.
@@ -32,7 +32,9 @@ RUNS = {
     **{f"oversample, staleness {staleness}": {"max_staleness": staleness} for staleness in (0, 1, 2, 4)},
 }
 NOTES = f"""
-Simulated: 64 engines, 30% of groups kept
+The real rollout scheduler ran on a virtual clock. Nothing here was timed on hardware.
+
+![plot](simulate_cluster.png)
 
 `resample` generates rounds of one batch, 512 groups. Its second row is told the keep rate in advance: one round of
 1,856 nearly always fills the step. Both leave the learners idle while generating; a design that shares GPUs between
@@ -101,7 +103,9 @@ def main() -> None:
         axes.bar_label(axes.barh(list(steps), list(steps.values())), fmt="%.0f", padding=2)
         axes.set(title=f"Simulated: {kind}", xlabel="seconds per step", xmargin=0.15)
     panels[0].invert_yaxis()
-    save_result("simulate_cluster", NOTES, rows, figure)
+    title, cells = "Simulated: 64 engines, 30% of groups kept", [list(row.values()) for row in rows]
+    save_table("simulate_cluster", title, list(rows[0]), cells, NOTES)
+    figure.savefig(RESULTS / "simulate_cluster.png", dpi=80)
 
 
 if __name__ == "__main__":

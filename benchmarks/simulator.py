@@ -1,4 +1,4 @@
-"""Drives the real sampling policy on a virtual clock. Engines, learners and prompts are models, not measurements."""
+"""Drives the real rollout scheduler on a virtual clock. Engines, learners and prompts are models, not measurements."""
 
 import heapq
 import itertools
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import RESULTS, save_table
 from rayrl.config.sampling import SamplingConfig
 from rayrl.records import GroupSummary, Prompt, RolloutRequest, Verdict
 from rayrl.sampling import Launch, Outcome, RolloutScheduler
@@ -49,7 +48,6 @@ class Workload:
     completion_sigma: float  # and between the completions of one prompt
     hard_over_easy: float  # how many times longer the answers are at pass rate 0 than at 1
     prompt_tokens: int
-    num_prompts: int | None = None  # per pass; None is an endless stream
     tools: Tools = Tools()
 
     def describe(self) -> str:
@@ -61,12 +59,11 @@ class Workload:
         )
 
     def prompts(self, seed: int) -> Iterator[Prompt]:
-        for position in itertools.count():
-            epoch, row = divmod(position, self.num_prompts) if self.num_prompts else (0, position)
+        for row in itertools.count():
             rng = np.random.default_rng([seed, row])
             pass_rate = rng.beta(*self.beta)
             median = self.median_tokens * self.hard_over_easy ** (0.5 - pass_rate) * rng.lognormal(0, self.prompt_sigma)
-            yield Prompt(row, epoch, (), "", "", columns={"pass_rate": pass_rate, "median_tokens": median})
+            yield Prompt(row, 0, (), "", "", columns={"pass_rate": pass_rate, "median_tokens": median})
 
     def sample(self, request: RolloutRequest) -> tuple[list[float], list[int]]:
         """The scores and lengths of a request's completions."""
@@ -107,9 +104,6 @@ class Trace:
     decoded: list[float] = field(default_factory=list)  # tokens, by the mean engine
     outcomes: list[Outcome] = field(default_factory=list)
     launched: list[GroupSummary] = field(default_factory=list)  # what each group was, or would have been if finished
-
-    def tokens_generated(self) -> int:
-        return sum(sum(outcome.summary.lengths) for outcome in self.outcomes if outcome.summary)
 
     def waste(self) -> float:
         """The share of finished, mixed groups' tokens that was never trained on."""
@@ -186,7 +180,7 @@ class Simulation:
 
     def __init__(self, config: SamplingConfig, workload: Workload, hardware: Hardware, steps: int, seed: int = 0):
         self._workload, self._hardware = workload, hardware
-        self._policy = RolloutScheduler(
+        self._scheduler = RolloutScheduler(
             config, workload.prompts(seed), num_engines=hardware.num_engines, seed=seed, max_steps=steps
         )
         self._engines = [_Engine(hardware) for _ in range(hardware.num_engines)]
@@ -198,7 +192,7 @@ class Simulation:
 
     def run(self) -> Trace:
         while True:
-            keys = None if self._training else self._policy.take_batch()
+            keys = None if self._training else self._scheduler.take_batch()
             if keys == []:
                 break
             if keys:
@@ -207,18 +201,18 @@ class Simulation:
                 num_tokens = sum(lengths) + len(keys) * self._workload.prompt_tokens
                 num_tokens += len(lengths) * tools.num_calls * tools.observation_tokens
                 self._at(self._now + num_tokens * self._hardware.train_per_token, self._start_sync)
-            for launch in self._policy.launches():
+            for launch in self._scheduler.launches():
                 self._start(launch)
-            policy_has_news = False
-            while not policy_has_news:
+            scheduler_has_news = False
+            while not scheduler_has_news:
                 self._now, _, handler, args = heapq.heappop(self._events)
-                policy_has_news = handler(*args)
-        self._policy.close()
+                scheduler_has_news = handler(*args)
+        self._scheduler.close()
         self._drain()
         return self._trace
 
     def _drain(self) -> None:
-        for outcome in self._policy.drain_outcomes():
+        for outcome in self._scheduler.drain_outcomes():
             self._trace.outcomes.append(outcome)
             if job := self._jobs.pop(outcome.key, None):
                 self._trace.launched.append(job.summary())
@@ -258,7 +252,7 @@ class Simulation:
         job = sequence.job
         job.num_unfinished -= 1
         if not job.num_unfinished:
-            self._policy.finished(job.key, job.summary())
+            self._scheduler.finished(job.key, job.summary())
         return not job.num_unfinished
 
     def _end_call(self, engine: _Engine, sequence: _Sequence, num_syncs: int) -> bool:
@@ -284,18 +278,9 @@ class Simulation:
     def _end_sync(self) -> bool:
         self._version += 1
         self._training = False
-        self._policy.weights_updated(self._version)
+        self._scheduler.end_step(self._version)
         self._drain()
         self._trace.times.append(self._now)
         self._trace.busy.append(fmean(engine.busy for engine in self._engines))
         self._trace.decoded.append(fmean(engine.decoded for engine in self._engines))
         return True
-
-
-def save_result(name: str, text: str, rows: list[dict[str, str]], figure: Any) -> None:
-    """Writes a table and its plot to benchmarks/results/. The first paragraph of `text` is the title."""
-    title, notes = text.strip().split("\n\n", 1)
-    origin = "The real sampling policy ran on a virtual clock. Nothing here was timed on hardware."
-    cells = [list(row.values()) for row in rows]
-    save_table(name, title, list(rows[0]), cells, f"{origin}\n\n![plot]({name}.png)\n\n{notes}")
-    figure.savefig(RESULTS / f"{name}.png", dpi=80)

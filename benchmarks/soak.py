@@ -151,7 +151,7 @@ def main() -> None:
         first, *_, last = found = levels(samples, kind, name)
         growth = max(found) / first - 1
         label = f"{name}, MiB" if kind == "memory" else f"{name}, in all"
-        rows.append([label, f"{first:.0f}", f"{last:.0f}", f"{growth:+.1%}", f"{MAX_GROWTH:.0%}" * (name in ours)])
+        rows.append([label, f"{first:.0f}", f"{last:.0f}", f"{growth:+.1%}"])
         grown += [name] * (name in ours and growth > MAX_GROWTH)
 
     marks = [num_steps // 10, num_steps // 2, num_steps]
@@ -164,7 +164,7 @@ def main() -> None:
             for kind, sizes in series.items()
         ],
     )
-    header = ["", f"after step {SETTLED}", "at the end", "largest growth", "target: at most"]
+    header = ["", f"after step {SETTLED}", "at the end", "largest growth"]
     notes = (
         f"Each figure is a median over {WINDOW} steps. Every call of the tool leaks 200 KB and a file, and half of "
         f"them a process.\n\n{sent_table}\n\nA checkpoint is saved every 50 steps; `final/` is not counted. The logs "

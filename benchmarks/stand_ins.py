@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rayrl.metrics import MetricAccumulator
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 
 
@@ -21,11 +22,11 @@ class _Idle:
         return {}
 
     start = pause = locate = open_rendezvous = fetch = export = load = nothing
-    connect = send_weights = checksums = differing = nothing
+    connect = abandon = send_weights = checksums = differing = nothing
 
 
 class InstantEngine(_Idle):
-    """Half its groups are flat. Lengths are log-normal about a quarter of the limit, with 4 characters to a token."""
+    """Half its groups have zero variance. Lengths are log-normal about a quarter of the limit.."""
 
     _version = 0
 
@@ -45,23 +46,28 @@ class InstantEngine(_Idle):
 
 
 class InstantLearner(_Idle):
-    """Takes its share and computes nothing."""
+    """Takes its shard and computes nothing."""
 
     received = 0  # bytes, in the last step
-    abandons = False
 
     async def start(self, rendezvous: Any) -> int:
         return 1  # ranks to a sequence
 
-    async def train(self, *arguments: Any) -> dict[str, float] | None:
+    async def load_batch(self, *arguments: Any) -> None:
         self.received = len(pickle.dumps(arguments))
-        return None if self.abandons else {}
+
+    async def forward_backward(self, *arguments: Any) -> tuple[dict[str, float], MetricAccumulator]:
+        self.received += len(pickle.dumps(arguments))
+        return {"train": 0.0}, MetricAccumulator()
+
+    async def before_optim_step(self, *_: Any) -> MetricAccumulator:
+        return MetricAccumulator()
+
+    async def optim_step(self, *_: Any) -> dict[str, float]:
+        return {"train": 1.0}
 
     async def canary(self) -> tuple[list[int], list[float]]:
         return [0, 0], [0.0]
-
-    async def abandon(self) -> bool:
-        return True
 
     async def save(self, folder: Path) -> dict[str, str]:
         (folder / self._name).touch()

@@ -1,4 +1,4 @@
-"""Peak memory of a shuffled stream as its rows grow tenfold. The target is a rise of under 10%.
+"""Peak memory of a shuffled stream as its rows grow tenfold. It exits with 1 at a rise of 10%.
 
     python benchmarks/stream_memory.py [--rows 10000] [--formats jsonl csv ...] [--output DIR]
 
@@ -48,12 +48,14 @@ def write(path: Path, count: int) -> None:
 def peak_megabytes(path: Path, count: int) -> float:
     dataset = (lambda: rows(count)) if path.suffix == ".generator" else None
     config = DataConfig(path=(str(path),), streaming=True)
-    feed, resumed = (open_data(config, "prompt", TOKENIZER, seed=0, num_epochs=1, dataset=dataset).train for _ in "12")
-    assert feed and resumed
+    loader, resumed = (
+        open_data(config, "prompt", TOKENIZER, seed=0, num_epochs=1, dataset=dataset).train for _ in "12"
+    )
+    assert loader and resumed
     for _ in range(count - 1):
-        next(feed)
-    resumed.load_state_dict(feed.state_dict())
-    assert list(resumed) == [next(feed)]
+        next(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [next(loader)]
     # Unlike ru_maxrss, VmHWM does not start from the parent's peak.
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 

@@ -1,23 +1,15 @@
 """rayrl's steps, with engine and learner on one device. One more step runs under the profiler."""
 
 import time
-from collections import defaultdict
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import ray
 
 import rayrl
 from benchmarks.gpu.workload import GROUP_SIZE, LR, Workload, reward
 from benchmarks.harness import serve
-from rayrl.cluster.engines import EngineWorkerGroup
-from rayrl.cluster.learners import LearnerWorkerGroup
 
-PHASES = {
-    "generate": (EngineWorkerGroup, "generate"),
-    "sleep": (EngineWorkerGroup, "sleep"),
-    "train": (LearnerWorkerGroup, "train"),
-    "sync": (EngineWorkerGroup, "sync"),
-}
 PROFILE_ROWS = 12
 
 
@@ -42,27 +34,39 @@ def end_profile(learner: Any) -> dict[str, Any]:
 def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, Any]:
     work = Workload(**options["workload"])
     last_step = work.num_steps + 2
-    calls: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    steps: list[dict[str, float]] = []
     profile: dict[str, Any] = {}
 
-    def time_calls(phase: str, owner: type, method: str) -> None:
-        original = getattr(owner, method)
+    def timed_loop(run: rayrl.Session) -> None:
+        """The built-in loop, with a clock between its calls."""
+        learner, clock = run._learners._ranks[0], time.perf_counter
+        start = clock()
+        for groups in run.rollouts():
+            generated, is_profiled = clock(), run.step == last_step - 1
+            batch = run.load(
+                groups, minibatches=run.config.learner.updates_per_step, epochs=run.config.learner.passes_per_step
+            )
+            if is_profiled:
+                ray.get(learner.__ray_call__.remote(start_profile))
+            loaded = clock()
+            for minibatch in batch:
+                run.forward_backward(minibatch)
+                run.optim_step()
+            trained = clock()
+            if is_profiled:
+                profile.update(ray.get(learner.__ray_call__.remote(end_profile)))
+            run.sync()
+            synced = clock()
+            run.end_step()
+            phases = {
+                "generate": generated - start,
+                "load": loaded - generated,
+                "train": trained - loaded,
+                "sync": synced - trained,
+            }
+            steps.append(phases | {"step": clock() - start, "tokens": sum(sum(group.lengths) for group in groups)})
+            start = clock()
 
-        async def timed(role: Any, *args: Any) -> Any:
-            profiled = phase == "train" and len(calls[phase]) == last_step - 1
-            if profiled:
-                await role._ranks[0].__ray_call__.remote(start_profile)
-            start = time.perf_counter()
-            result = await original(role, *args)
-            calls[phase].append((start, time.perf_counter()))
-            if profiled:
-                profile.update(await role._ranks[0].__ray_call__.remote(end_profile))
-            return result
-
-        setattr(owner, method, timed)
-
-    for phase, (owner, method) in PHASES.items():
-        time_calls(phase, owner, method)
     settings = {
         "algo": "dapo",
         "output_dir": str(folder / "run"),
@@ -82,21 +86,8 @@ def measure(folder: Path, started: float, options: dict[str, Any]) -> dict[str, 
         "checkpoint.every": 0,
         "cluster": {"device": work.device, "colocate": True},
     }
-    logged: list[dict[str, float]] = []
-    rayrl.train(
-        rayrl.load_config(None, settings | options["overrides"]),
-        dataset=work.rows(last_step),
-        rewards=reward,
-        callbacks=[lambda step, metrics: logged.append(metrics)],
-    )
-
-    steps = []
-    for (before, after), metrics in zip(pairwise(end for _, end in calls["sync"]), logged[-last_step:], strict=True):
-        step = {"step": after - before, "tokens": metrics["sampling/tokens_generated"]}
-        for phase, spans in calls.items():
-            starts, ends = zip(*((start, end) for start, end in spans if before < end <= after), strict=True)
-            step[phase] = max(ends) - min(starts)
-        steps.append(step)
+    config = rayrl.load_config(None, settings | options["overrides"])
+    rayrl.train(config, loop=timed_loop, dataset=work.rows(last_step), rewards=reward)
     return {"steps": steps[1:-1], "profile": profile}
 
 

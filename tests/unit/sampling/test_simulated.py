@@ -1,4 +1,4 @@
-"""The simulator against values worked out by hand, and the policy's efficiency on its virtual clock."""
+"""The simulator against values worked out by hand, and the scheduler's efficiency on its virtual clock."""
 
 from dataclasses import replace
 from statistics import fmean
