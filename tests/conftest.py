@@ -21,9 +21,10 @@ settings.load_profile("seeded")
 SHARING = {
     "test_gradients": "ranks",
     "test_backends": "ranks",
+    "test_session_calls": "ranks",
     "test_exports": "ranks",
     "test_episode_gradients": "ranks",
-    "test_roles": "ranks",
+    "test_auxiliary_models": "ranks",
     "test_sequence_parallel": "ranks",
     "test_hybrids": "ranks",
     "test_image_gradients": "ranks",

@@ -241,7 +241,7 @@ class RolloutScheduler:
         self.outcomes += [Outcome(self._new_key(), prompt, "unused", None, None) for prompt, _ in self._queue]
         for place in (self._batch, self._waiting, self._held, self._running, self._unplaced, self._queue):
             place.clear()
-        self._max_steps = self._step
+        self._max_steps, self._has_batch = self._step, False
 
     def state_dict(self) -> dict[str, Any]:
         """Returns all that a resume needs, except the position of `prompts` and the tokens of the `kept` groups."""

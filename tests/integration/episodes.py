@@ -20,7 +20,7 @@ from rayrl.monitoring.report import panels
 from rayrl.prepare.preflight import prepare
 from rayrl.records import Completion, RolloutGroup, RolloutRequest
 from rayrl.rewards.judge_inputs import as_text
-from rayrl.runs.group_file import packed_groups
+from rayrl.runs.group_file import write_groups
 from rayrl.runs.jsonl import read_rows
 from rayrl.runs.logs import RunLogs
 
@@ -141,7 +141,8 @@ def post(base_url, api_key, body, timeout=None):
 def pass_on(group, folder):
     """Does what the other actors, a checkpoint, the logs and the report do with a scored group."""
     group = pickle.loads(pickle.dumps(group))
-    list(packed_groups([(0, group)]))
+    write_groups(folder / "groups", lambda: [(0, group)])
+    (folder / "groups").unlink()
     with closing(RunLogs(folder)) as logs:
         logs.write_samples(1, [group])
     (row,) = read_rows(folder / "samples.jsonl")

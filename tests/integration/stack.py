@@ -18,7 +18,8 @@ from rayrl.prepare.preflight import Prepared
 from rayrl.prepare.resolve import hardware_settings
 from rayrl.records import Prompt, RolloutRequest, StepSettings
 from rayrl.rewards import prepare_rewards
-from rayrl.sessions.trainer import Trainer
+from rayrl.sessions import Group
+from rayrl.sessions.batches import shards_and_tokens
 from rayrl.sessions.wiring import start_cluster
 
 PROMPT = tuple(range(10, 80))  # longer than two blocks of the prefix cache
@@ -27,10 +28,6 @@ PROMPT = tuple(range(10, 80))  # longer than two blocks of the prefix cache
 class Stack:
     def __init__(self, loop, cluster, config):
         self.loop, self.cluster, self.config, self.version = loop, cluster, config, 0
-
-    @property
-    def trainer(self):
-        return Trainer(objective_of(self.config), self.config.learner, 0, self.cluster.learners, self.cluster.rewards)
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
@@ -44,16 +41,24 @@ class Stack:
 
     async def sample_async(self, engine=0, **options):
         rollout = await self.cluster.engines.generate(engine, self.request(**options))
-        _, scored = await self.cluster.rewards.score([rollout])
-        return (await self.cluster.rewards.fetch([scored]))[0]
+        *_, scored = await self.cluster.rewards.score([rollout])
+        return await scored
 
     def sample(self, engine=0, **options):
         return self.run(self.sample_async(engine, **options))
 
     def train(self, *groups, lr=1e-2, kl_coeff=0.0):
         """A large update, on groups that the learner is told are its own version's."""
-        version = groups[0].completions[0].first_version
-        return self.run(self.trainer.train(StepSettings(version, lr, kl_coeff), groups))
+        settings, learners = StepSettings(groups[0].completions[0].first_version, kl_coeff), self.cluster.learners
+
+        async def update():
+            rows, objective = list(map(Group.of_row, groups)), objective_of(self.config)
+            await learners.load_batch(0, [], *await shards_and_tokens(rows, objective, learners.num_shards, None))
+            _, metrics = await learners.forward_backward(settings, 0, None, None, False)
+            await learners.optim_step(settings, lr)
+            return metrics.means()
+
+        return self.run(update())
 
     def sync(self):
         self.version += 1

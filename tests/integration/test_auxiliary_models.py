@@ -7,11 +7,9 @@ import pytest
 import torch
 
 from rayrl.config.data import DataConfig
-from rayrl.config.objective import objective_of
 from rayrl.data import open_data
 from rayrl.device import CPU
 from rayrl.learners.learner import Learner
-from rayrl.records import StepSettings
 from tests import reference
 from tests.integration.learner_cases import (
     BASE,
@@ -20,11 +18,12 @@ from tests.integration.learner_cases import (
     check_gradient,
     last_update,
     make_config,
-    own_share,
     random_groups,
+    to_records,
     train_step,
     weights_of,
 )
+from tests.integration.local_session import LocalSession
 from tests.integration.test_gradients import BACKENDS, SMALL, _with_shares
 from tests.tiny import FAMILIES, SHAPE, save_tiny_model, save_tiny_scorer, tiny_tokenizer
 
@@ -149,11 +148,11 @@ def test_ppo_and_its_critic(ranks, tiny_llama, tiny_scorer, num_ranks, options, 
 
 def _warm_up(config, groups):
     """On a rank: how far each model has moved, after each of two steps."""
-    learner = Learner(config, objective_of(config), CPU)
-    models = [learner, *learner.others]
+    run = LocalSession(config, CPU)
+    models = [run.learner, *run.learner.others]
     first, moved = list(map(weights_of, models)), []
-    for version in range(2):
-        metrics = learner.train(StepSettings(version, 0.1), *own_share(config, objective_of(config), groups, version))
+    for _ in range(2):
+        metrics = run.train(to_records(groups), 0.1)
         now = map(weights_of, models)
         moved.append([max(abs(a[name] - b[name]).max() for name in a) for a, b in zip(first, now, strict=True)])
         assert metrics["train/skipped_updates"] == 0 and abs(metrics["critic/mean_value"]) < 0.3

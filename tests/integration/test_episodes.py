@@ -20,7 +20,7 @@ from rayrl.agents.spec import prepare_agent
 from rayrl.agents.tools import Tool, answer_calls, schema_of
 from rayrl.algorithms.sharding import make_units
 from rayrl.cli.main import main
-from rayrl.runs.group_file import packed_groups, read_groups
+from rayrl.runs.group_file import read_groups, write_groups
 from tests.integration.episodes import FOREIGN, ROWS, call, found_the_cup, look, one_episode, running, said, scripted
 from tests.tiny_agent import agent_tokenizer
 
@@ -45,7 +45,7 @@ def test_bad_calls_go_back_as_text_and_rewards_read_only_the_last_reply(tiny_age
     assert found.scored.notes[0].items() >= {"reward/last": "Done", "reward/roles": roles}.items()
     assert found.score == found.summary.lengths[0] == sum(len(agent_tokenizer().encode(turn)) for turn in turns)
 
-    (tmp_path / "groups").write_bytes(b"".join(packed_groups([(7, found.scored)])))
+    write_groups(tmp_path / "groups", lambda: [(7, found.scored)])
     [(_, again)] = read_groups(tmp_path / "groups")
     assert (again.prompt, again.completions[0].episode) == (found.scored.prompt, found.episode)
     assert again.completions[0].branches == found.completion.branches != ()

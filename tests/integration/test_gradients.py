@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -9,26 +10,27 @@ import numpy as np
 import pytest
 import torch
 
-from rayrl.algorithms import ALGORITHMS, Algorithm
-from rayrl.algorithms.auxiliary import AuxiliaryModel
+from rayrl.algorithms.auxiliary import TEACHER
 from rayrl.config.objective import objective_of
 from rayrl.device import CPU
-from rayrl.errors import UserError
+from rayrl.errors import RunError, UserError
 from rayrl.learners.forward import passes
-from rayrl.learners.learner import Abandoned, Learner
+from rayrl.learners.learner import Learner
+from rayrl.metrics import MetricAccumulator
 from rayrl.process import progress
-from rayrl.records import StepSettings
 from tests import reference
 from tests.integration.learner_cases import (
+    LR,
     OFF_POLICY,
     check_gradient,
     completion,
     make_config,
-    own_share,
     random_groups,
+    to_records,
     train_step,
     weights_of,
 )
+from tests.integration.local_session import LocalSession
 from tests.tiny import FAMILIES, SHAPE, save_tiny_model, tiny_tokenizer
 
 BACKENDS = {f"zero{n}": {"learner.zero_stage": n} for n in range(4)} | {"fsdp": {"learner.backend": "fsdp"}}
@@ -160,23 +162,28 @@ def _imitate(batch, config):
     return (batch.logprobs - batch.columns["mentor_logprobs"]).detach() * batch.logprobs
 
 
+def _imitation_step(config, groups):
+    """On a rank: the gradient of a loop that has a teacher write a column, for a loss of its own to read."""
+    run = LocalSession(config, CPU, replace(objective_of(config), on_request=frozenset({TEACHER})))
+    before, batch = weights_of(run.learner), run.load_records(to_records(groups))
+    run.forward(batch, into="mentor_logprobs", model="teacher")
+    run.forward_backward(batch, _imitate)
+    run.optim_step(LR)
+    return {name: (before[name] - after) / LR for name, after in weights_of(run.learner).items()}
+
+
 @pytest.mark.parametrize("backend", ["zero2", "zero3"])
-def test_an_algorithm_with_a_new_column_is_one_row_of_the_table(two, tiny_llama, tmp_path, monkeypatch, backend):
-    """The example of docs/architecture.md."""
-    row = Algorithm(
-        _imitate, {"loss.normalizer": "tokens"}, auxiliary=(AuxiliaryModel("mentor_logprobs", "reward.model"),)
-    )
-    monkeypatch.setitem(ALGORITHMS, "imitate", row)
+def test_a_loops_own_loss_reads_a_column_that_a_teacher_wrote(two, tiny_llama, tmp_path, backend):
     teacher, groups = save_tiny_model(tmp_path, "qwen2", seed=1), random_groups(tiny_llama, "sft", {})
-    config = make_config(tiny_llama, "imitate", {"reward.model": teacher, **SMALL, **BACKENDS[backend]})
-    outcome = two.run(train_step, config, groups, objective=objective_of(config))[0]
+    config = make_config(tiny_llama, "sft", {"teacher.name": teacher, **SMALL, **BACKENDS[backend]})
+    gradient = two.run(_imitation_step, config, groups)[0]
 
     models, terms = (reference.load(tiny_llama), reference.load(teacher)), []
     for prompt, c, _ in reference.sequences("sft", groups):
         at = np.flatnonzero(c["mask"]), np.array(c["tokens"])[c["mask"]]
         own, taught = (reference.distributions(model, prompt, c["tokens"])[at] for model in models)
         terms.append((own - taught).detach() * own)
-    assert reference.relative_error(outcome.gradient, reference.gradient(torch.cat(terms).mean(), models[0])) < 1e-5
+    assert reference.relative_error(gradient, reference.gradient(torch.cat(terms).mean(), models[0])) < 1e-5
 
 
 @pytest.mark.parametrize("counts", [(3, 1), (1, 0)])
@@ -261,9 +268,8 @@ def _mean_loss(batch, config):
 
 def test_mistakes_in_users_functions(one, tiny_llama):
     groups = [{"prompt": [1], "completions": [completion([8], 1), completion([9], 0)]}]
-    with pytest.raises(Abandoned, match=r"shape \(2, 1\), but it returned shape \(\)") as abandoned:
+    with pytest.raises(UserError, match=r"shape \(2, 1\), but it returned shape \(\)"):
         one.run(train_step, make_config(tiny_llama, "dapo", {}), groups, loss=_mean_loss)
-    assert isinstance(abandoned.value.args[0], UserError)
     with pytest.raises(UserError, match="dpo has no advantages"):
         one.run(train_step, make_config(tiny_llama, "dpo", {}), groups, advantage=_signs)
 
@@ -275,7 +281,7 @@ def _fails_on_the_second_rank(batch, config):
 def test_a_loss_that_fails_on_one_rank_ends_the_step_on_all(pools, tiny_llama):
     groups = [{"prompt": [1, n], "completions": [completion([8], 1), completion([9], 0)]} for n in (7, 8)]
     config = make_config(tiny_llama, "dapo", {"learner.zero_stage": 3})
-    with pytest.raises(Abandoned, match="ZeroDivisionError"):
+    with pytest.raises(RunError, match="ZeroDivisionError"):
         pools[2].run(train_step, config, groups, loss=_fails_on_the_second_rank)
 
 
@@ -292,19 +298,13 @@ def test_no_update_from_an_empty_batch_or_a_nan(two, tiny_llama, mask, loss, cou
         assert not any(change.any() for change in outcome.gradient.values())
 
 
-def _train(learner, config, groups, lr, version=0):
-    settings = StepSettings(version, lr, config.loss.kl_coeff)
-    return learner.train(settings, *own_share(config, objective_of(config), groups, version))
-
-
 def _steps(config, batches, lr):
-    learner = Learner(config, objective_of(config), CPU)
-    metrics = [_train(learner, config, groups, lr, version) for version, groups in enumerate(batches)]
-    return metrics, weights_of(learner)
+    run = LocalSession(config, CPU)
+    return [run.train(to_records(groups), lr) for groups in batches], weights_of(run.learner)
 
 
 @pytest.mark.parametrize("backend", ["zero2", "zero3", "fsdp"])
-def test_a_step_of_flat_groups_computes_nothing_but_adam_moves_on(two, tiny_llama, backend):
+def test_a_step_of_zero_variance_groups_computes_nothing_but_adam_moves_on(two, tiny_llama, backend):
     groups = random_groups(tiny_llama, "grpo", {})
     config = make_config(tiny_llama, "grpo", {**BACKENDS[backend], "optim.name": "adamw", "optim.eps": 1e-4})
     (_, flat), weights = two.run(_steps, config, [groups, groups[1:2]], 0.01)[0]
@@ -379,14 +379,10 @@ def test_bfloat16_packs_and_stays_near(one, tmp_path, family):
 
 
 def _train_and_evaluate(config, groups):
-    learner = Learner(config, objective_of(config), CPU)
-    _train(learner, config, groups[:2], 0.02)
-    sums, weights = zip(
-        *(learner.evaluate(*own_share(config, objective_of(config), part)) for part in (groups[:1], groups[1:])),
-        strict=True,
-    )
-    means = {name: sum(s[name] for s in sums) / sum(w[name] for w in weights) for name in sums[0]}
-    return means, weights_of(learner), _train(learner, config, groups, 0.0, 1)
+    run, records = LocalSession(config, CPU), to_records(groups)
+    run.train(records[:2], 0.02)
+    means = MetricAccumulator(map(run.evaluate_records, (records[:1], records[1:]))).means()
+    return means, weights_of(run.learner), run.train(records, 0.0)
 
 
 @pytest.mark.parametrize("algo", ["sft", "dpo"])

@@ -19,8 +19,8 @@ from rayrl.errors import UserError
 from rayrl.images import pixels_of, read_image
 from rayrl.prepare.inputs import inputs_of
 from rayrl.prepare.preflight import prepare
-from rayrl.records import Completion, ScoredGroup, deal
-from rayrl.runs.group_file import packed_groups, read_groups
+from rayrl.records import Completion, ScoredGroup, split_tokens
+from rayrl.runs.group_file import read_groups, write_groups
 from rayrl.runs.resuming import IMAGES, as_begun
 from tests.tiny_vision import IMAGE_ID, as_file, random_image, turn
 
@@ -167,9 +167,9 @@ def test_a_groups_image_is_stored_once_and_survives_a_checkpoint(opened, tmp_pat
     [prompt] = opened([{"prompt": "Q", "image": as_file(noise)}])
     completion = Completion(np.int32([7]), np.float32([-1]), np.ones(1, bool), images=(read_image(B),))
     group = ScoredGroup(prompt, (completion,) * 16, (1.0,) * 16, (1.0,) * 16)
-    for sent in (group, deal({0: group}, [[(0, i) for i in range(16)]], with_rows=True)):
+    for sent in (group, split_tokens({0: group}, [[(0, i) for i in range(16)]], with_rows=True)):
         assert len(pickle.dumps(sent)) < 1.1 * len(as_file(noise))
-    (tmp_path / "groups").write_bytes(b"".join(packed_groups([(0, group)])))
+    write_groups(tmp_path / "groups", lambda: [(0, group)])
     [(_, loaded)] = read_groups(tmp_path / "groups")
     assert loaded.prompt == prompt == json_codec.decode(json_codec.encode(prompt))
     assert loaded.completions[0].images == completion.images

@@ -12,7 +12,7 @@ from rayrl.agents.verl import ToolResponse, function_tool
 from rayrl.images import pixels_of
 from rayrl.learners.sample import Sample
 from rayrl.models.vision import ImageIds
-from rayrl.records import deal
+from rayrl.records import split_tokens
 from tests.integration.episodes import one_episode, running, scripted
 from tests.tiny_vision import as_file, random_image
 
@@ -104,7 +104,7 @@ def test_the_learner_reads_what_each_call_read(tiny_vlm, given, first_reply, see
     assert not found.episode.failed, found.scored.notes
     pixels = [[pixels_of(image).tobytes() for image in request.prompt.images] for request, *_ in calls]
     assert pixels == [[each.tobytes() for each in own] for own in seen]
-    sequences = Sample.of(deal({0: found.scored}, [[(0, 0)]])[0][0, 0], 1.0, ids).sequences
+    sequences = Sample.of(*split_tokens({0: found.scored}, [[(0, 0)]])[0][0, 0], 1.0, image_ids=ids).sequences
     assert len(sequences) == (2 if given == {"agent": watcher} else 1)
     learnt = {tuple(sequence.token_ids[: at + 1].tolist()) for sequence in sequences for at in sequence.trained}
     sampled = {

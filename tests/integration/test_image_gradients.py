@@ -23,9 +23,10 @@ from rayrl.models import tower
 from rayrl.models.chat import Chat
 from rayrl.models.vision import FAMILIES
 from rayrl.prepare.preflight import prepare
-from rayrl.records import RolloutRequest, StepSettings
+from rayrl.records import RolloutRequest
 from tests import reference
-from tests.integration.learner_cases import LR, OFF_POLICY, make_config, own_share, train_step, weights_of
+from tests.integration.learner_cases import LR, OFF_POLICY, make_config, train_step, weights_of
+from tests.integration.local_session import LocalSession
 from tests.integration.test_gradients import BACKENDS
 from tests.tiny_vision import IMAGE_ID, plain_vlm, random_image, reply_logprobs, sampled_logprobs, turn
 
@@ -124,9 +125,10 @@ def test_a_frozen_tower_encodes_an_image_once_in_a_step(rank_pool, tiny_vlm):
 
 
 def _columns(config, groups):
-    learner = Learner(config, objective_of(config), CPU)
-    step = learner._begin(StepSettings(0, 0.0), *own_share(config, objective_of(config), groups))
-    return [sample.columns for _, sample in sorted(step.samples.items())]
+    """On a rank: each completion's columns, one from each auxiliary model."""
+    run = LocalSession(config, CPU)
+    batch, names = run.load_records(groups), ("ref_logprobs", "teacher_logprobs", "values")
+    return [dict(zip(names, own, strict=True)) for own in zip(*(run.fetch(batch, name) for name in names), strict=True)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -166,10 +168,10 @@ TEXT_ROWS = [{"prompt": "Hi", "response": "hello"}]
 
 
 def _train_and_export(config, groups, folder):
-    learner = Learner(config, objective_of(config), CPU)
-    learner.train(StepSettings(0, 0.1), *own_share(config, objective_of(config), groups))
-    learner.backend.export(folder)
-    return learner.notices
+    run = LocalSession(config, CPU)
+    run.train(groups, 0.1)
+    run.learner.backend.export(folder)
+    return run.learner.notices
 
 
 @pytest.mark.parametrize(
@@ -201,9 +203,9 @@ def _across_releases(config, groups, folder):
         patch("rayrl.learners.learner.Vision.of") as of,
     ):
         of.return_value = None
-        old = Learner(old_config, objective_of(config), CPU)
-    old.train(StepSettings(0, 0.1), *own_share(config, objective_of(config), groups))
-    old.save(folder)
+        run = LocalSession(old_config, CPU, objective_of(config))
+    run.train(groups, 0.1)
+    (old := run.learner).save(folder)
     new = Learner(config, objective_of(config), CPU)
     new.load(folder)
     return [{name.replace("language_model.", ""): value for name, value in weights_of(x).items()} for x in (old, new)]

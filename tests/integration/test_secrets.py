@@ -237,7 +237,8 @@ def test_a_node_that_cannot_see_the_logs_hands_its_output_over(tmp_path, monkeyp
             while news := actor._report()[0]:
                 supervisor.tell(news)
 
-        await (supervisor := Supervisor(ClusterConfig())).run(watch())
+        await (supervisor := Supervisor(ClusterConfig())).watch(watch())
+        await supervisor.close()
 
     asyncio.run(main())
     actor._spool[1].close()

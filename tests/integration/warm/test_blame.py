@@ -118,7 +118,10 @@ def with_engines(handles, monkeypatch):
         await engines.start()
         await engines.sync(0)
         supervisor.config = engines._sync._config = supervisor.config.model_copy(update={"sync_timeout": SYNC_TIMEOUT})
-        return await supervisor.run(test(engines, learners, supervisor))
+        try:
+            return await supervisor.watch(test(engines, learners, supervisor))
+        finally:
+            await supervisor.close()
 
     return lambda test, max_restarts=3: asyncio.run(main(test, max_restarts))
 

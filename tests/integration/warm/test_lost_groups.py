@@ -18,13 +18,11 @@ def lost():
 def lose_a_group_of_batches(monkeypatch, lost, numbers, error=None):
     next_batch, batches = RolloutBuffer.next_batch, []
 
-    async def losing(flow):
-        batches.append(batch := await next_batch(flow))
+    async def losing(buffer, *arguments):
+        batches.append(batch := await next_batch(buffer, *arguments))
         if len(batches) in numbers:
-            key = next(key for key, group in flow.kept.items() if group is batch[0])
-            flow.kept[key] = batch[0] = batch[0]._replace(ref=lost)
+            batch[0]._ref = lost
             if error:
-                flow.policy.return_batch()
                 raise error
         return batch
 
@@ -36,15 +34,15 @@ def num_aborted(folder):
 
 
 @pytest.mark.parametrize("num_learners", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_groups_lost_before_or_after_they_are_dealt(num_learners, lost, tiny_llama, tmp_path, monkeypatch):
-    deal, deals = RewardWorkerGroup.deal, []
+def test_groups_lost_before_or_after_they_are_sharded(num_learners, lost, tiny_llama, tmp_path, monkeypatch):
+    split_tokens, splits = RewardWorkerGroup.split_tokens, []
 
     async def lose_a_part_of_step_1(*arguments):
-        deals.append(parts := await deal(*arguments))
-        return [*parts[:-1], [lost]] if len(deals) == 1 else parts
+        splits.append(parts := await split_tokens(*arguments))
+        return [*parts[:-1], [lost]] if len(splits) == 1 else parts
 
     with monkeypatch.context() as patch:
-        patch.setattr(RewardWorkerGroup, "deal", lose_a_part_of_step_1)
+        patch.setattr(RewardWorkerGroup, "split_tokens", lose_a_part_of_step_1)
         lose_a_group_of_batches(patch, lost, {3})
         result = train(tiny_llama, tmp_path, {"algo": "grpo", "learner.num_actors": num_learners})
     assert (result.metrics["cluster/restarts"], num_aborted(tmp_path)) == (0, 1)

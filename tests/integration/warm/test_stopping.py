@@ -9,7 +9,7 @@ from rayrl.cli.main import main
 from rayrl.cluster.learners import LearnerWorkerGroup
 from tests.integration.commands import last_step, read_jsonl, write_task
 
-FLAT_AFTER_STEP_2 = """
+CONSTANT_AFTER_STEP_2 = """
 from pathlib import Path
 
 
@@ -25,9 +25,9 @@ def task(tiny_llama, tmp_path, monkeypatch):
     return lambda **sections: write_task(tmp_path, tiny_llama, **sections) / "run"
 
 
-def test_when_all_groups_are_flat_the_run_saves_and_stops(task, tmp_path, capfd):
+def test_when_all_groups_have_zero_variance_the_run_saves_and_stops(task, tmp_path, capfd):
     run = task(max_steps=10_000, rollout={"engine": "transformers"}, checkpoint={"every": 0})
-    (tmp_path / "constant.py").write_text(FLAT_AFTER_STEP_2.format(metrics=str(run / "metrics.jsonl")))
+    (tmp_path / "constant.py").write_text(CONSTANT_AFTER_STEP_2.format(metrics=str(run / "metrics.jsonl")))
     assert main(["train", "--config", "task.yaml", "--reward.functions", "constant.py:reward"]) == 1
     output = "".join(capfd.readouterr())
     assert "all wrong" in output and "Traceback" not in output

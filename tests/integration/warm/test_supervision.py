@@ -5,9 +5,10 @@ import asyncio
 import pytest
 import ray
 
-from rayrl.cluster.learners import LearnersLost, LearnerWorkerGroup
+from rayrl.cluster.learners import LearnerWorkerGroup
 from rayrl.cluster.supervision import ActorLost, Replaceable, Supervisor
 from rayrl.config.cluster import ClusterConfig
+from rayrl.errors import LearnersLost
 from rayrl.records import StepSettings
 
 TIMEOUT, LONG = 3, 7
@@ -27,7 +28,7 @@ class Slow:
     async def start(self, *_):
         return 1
 
-    async def train(self, *_):
+    async def optim_step(self, *_):
         return ray.get_runtime_context().get_task_name()
 
     async def load(self, advances):
@@ -59,7 +60,10 @@ def test_long_work_is_given_up_only_if_it_does_not_advance():
             work = [role(handle, advances) for handle, (role, advances) in zip(handles, roles, strict=True)]
             return await asyncio.gather(*work, return_exceptions=True)
 
-        return await supervisor.run(all_four())
+        try:
+            return await supervisor.watch(all_four())
+        finally:
+            await supervisor.close()
 
     engine, hung_engine, learner, hung_learner = asyncio.run(main())
     assert (engine, learner) == ("done", None)
@@ -72,6 +76,6 @@ def test_steps_share_one_task_name_since_ray_never_forgets_one():
     async def main():
         learners = LearnerWorkerGroup(lambda *_: ray.remote(num_cpus=0)(Slow).remote(), 1, Supervisor(ClusterConfig()))
         await learners.start()
-        return {await learners.train(StepSettings(version, 0.0, 0.0), [None], [[]]) for version in range(2)}
+        return {await learners.optim_step(StepSettings(step), 0.0) for step in range(2)}
 
     assert len(asyncio.run(main())) == 1

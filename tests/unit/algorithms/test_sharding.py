@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rayrl import RunError, UserError, load_config
-from rayrl.algorithms.sharding import asks_for_group, make_units, plan_step
+from rayrl.algorithms.advantages import asks_for_group
+from rayrl.algorithms.sharding import make_units, shard_batch
 from rayrl.config.objective import objective_of
+from rayrl.learners.batch import RankBatch
 from rayrl.learners.sample import Sample
-from rayrl.records import Completion, GroupMetadata, Prompt, ScoredGroup, deal
+from rayrl.records import Completion, GroupMetadata, Prompt, ScoredGroup, split_tokens
 
 
 def metadata(rewards, lengths=None, number=0, truncated=(), prompt_length=2):
@@ -26,8 +28,15 @@ def advantages(algo, *groups, **options):
     return {key: value for unit in make_units(groups, objective(algo, **options)) for key, value in unit.items()}
 
 
-def keys_of(update):
-    return [key for unit in update.units for key in unit]
+def keys_of(minibatch):
+    return [key for unit in minibatch.units for key in unit]
+
+
+def computed(shard, objective):
+    """The keys of the completions that the shard's rank runs the loss on."""
+    tokens = Prompt(0, 0, (1,), "", ""), Completion(np.int32([2]), np.float32([0]), np.ones(1, bool))
+    held = RankBatch(shard, dict.fromkeys(shard.advantages, tokens), objective, None)
+    return [key for unit in held.computed(shard.units) for key in unit]
 
 
 def test_a_completion_without_a_reward_is_left_out():
@@ -36,10 +45,11 @@ def test_a_completion_without_a_reward_is_left_out():
 
 
 @pytest.mark.parametrize(("algo", "denominator"), [("grpo", 4), ("dapo", 12), ("dr_grpo", 4 * 512)])
-def test_a_flat_group_is_not_computed_but_counts_in_the_denominator(algo, denominator):
-    (share,) = plan_step([metadata([1, 0]), metadata([1, 1])], objective(algo), 1)
-    ((update,),) = share.passes
-    assert (keys_of(update), update.denominator) == ([(0, 0), (0, 1)], denominator)
+def test_a_zero_variance_group_is_not_computed_but_counts_in_the_denominator(algo, denominator):
+    (shard,) = shard_batch([metadata([1, 0]), metadata([1, 1])], objective(algo), 1)
+    ((minibatch,),) = shard.epochs
+    assert keys_of(minibatch) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert (computed(shard, objective(algo)), minibatch.denominator) == ([(0, 0), (0, 1)], denominator)
 
 
 def test_a_masked_truncated_completion_still_sets_the_baseline():
@@ -53,9 +63,9 @@ def test_the_mask_alone_decides_what_is_trained(mask, tokens, trained):
     completion = Completion(np.int32([5, 6, 2]), -np.float32([5, 6, 2]), np.array(mask, bool), "text")
     group = ScoredGroup(Prompt(7, 0, (1, 100), "", ""), (completion,) * 2, (1, 0), (1, 0))
     assert group.metadata == GroupMetadata(7, 2, (1, 0), (3, 3), (sum(mask),) * 2, (False, False))
-    nothing, one = deal({4: group}, [[(3, 0)], [(4, 1)]])
+    nothing, one = split_tokens({4: group}, [[(3, 0)], [(4, 1)]])
     assert nothing == {} and list(one) == [(4, 1)] and one[4, 1][1].text == ""
-    sample = Sample.of(one[4, 1], 1.0)
+    sample = Sample.of(*one[4, 1], 1.0)
     assert [(each.token_ids.tolist(), each.trained.tolist()) for each in sample.sequences] == [(tokens, trained)]
     assert sample.columns["sampler_logprobs"].tolist() == [-tokens[i] for i in trained]
 
@@ -76,22 +86,22 @@ def test_an_advantage_function_that_raises_stops_the_run_with_its_traceback():
         advantages("grpo", metadata([1, 0], number=7), advantage=lambda rewards: 1 / 0)
 
 
-def test_shuffled_updates_mix_prompts():
-    def plan(*shuffle):
+def test_shuffled_minibatches_mix_prompts():
+    def order(*shuffle):
         groups = [metadata([2, 1, -1, -2])] * 8
-        [share] = plan_step(groups, objective("dr_grpo"), 1, num_updates=4, num_passes=2, shuffle=shuffle)
-        return [[keys_of(update) for update in each] for each in share.passes]
+        [shard] = shard_batch(groups, objective("dr_grpo"), 1, minibatches=4, epochs=2, shuffle=shuffle)
+        return [[keys_of(minibatch) for minibatch in each] for each in shard.epochs]
 
-    first, second = plan(0, 0)
+    first, second = order(0, 0)
     assert [len(keys) for keys in first + second] == [8] * 8 and first != second
-    assert plan(1, 0) != plan(0, 0) == [first, second] != plan(0, 1)
+    assert order(1, 0) != order(0, 0) == [first, second] != order(0, 1)
     assert all(len({group for group, _ in keys}) > 2 for keys in first + second)
 
 
 @pytest.mark.parametrize(("count", "expected"), [(2, [[0, 1], [2]]), (9, [[0], [1], [2]])])
 def test_without_shuffling_and_with_few_completions(count, expected):
-    [share] = plan_step([metadata([1, 0, 0])], objective("grpo"), 1, num_updates=count)
-    assert [[place for _, place in keys_of(update)] for update in share.passes[0]] == expected
+    [shard] = shard_batch([metadata([1, 0, 0])], objective("grpo"), 1, minibatches=count)
+    assert [[place for _, place in keys_of(minibatch)] for minibatch in shard.epochs[0]] == expected
 
 
 GROUPS = st.lists(
@@ -100,29 +110,37 @@ GROUPS = st.lists(
 
 
 @given(GROUPS, st.sampled_from(["dapo", "grpo", "online_dpo"]), st.integers(2, 7), st.integers(1, 4))
-def test_ranks_change_no_update_and_a_completion_never_changes_its_rank(groups, algo, num_ranks, num_updates):
-    options = {"num_updates": num_updates, "num_passes": 3, "shuffle": (0, 0)}
-    [whole], shares = (plan_step(groups, objective(algo), size, **options) for size in (1, num_ranks))
-    for number, updates in enumerate(whole.passes):
-        for update, *parts in zip(updates, *(share.passes[number] for share in shares), strict=True):
-            assert Counter(key for part in parts for key in keys_of(part)) == Counter(keys_of(update))
-            assert {part.denominator for part in parts} == {update.denominator}
-        for share in shares:
-            assert {key for update in share.passes[number] for key in keys_of(update)} == share.advantages.keys()
+def test_ranks_change_no_minibatch_and_a_completion_never_changes_its_rank(groups, algo, num_ranks, minibatches):
+    options = {"minibatches": minibatches, "epochs": 3, "shuffle": (0, 0)}
+    [whole], shards = (shard_batch(groups, objective(algo), size, **options) for size in (1, num_ranks))
+    for number, epoch in enumerate(whole.epochs):
+        for minibatch, *parts in zip(epoch, *(shard.epochs[number] for shard in shards), strict=True):
+            assert Counter(key for part in parts for key in keys_of(part)) == Counter(keys_of(minibatch))
+            assert {part.denominator for part in parts} == {minibatch.denominator}
+        for shard in shards:
+            trained = [key for minibatch in shard.epochs[number] for key in keys_of(minibatch)]
+            assert sorted(trained + [key for unit in shard.untrained for key in unit]) == sorted(shard.advantages)
+    assert sorted(key for shard in shards for key in shard.advantages) == sorted(whole.advantages)
 
 
-def test_flat_groups_count_in_the_denominator_and_go_to_no_rank_unless_a_term_needs_them():
+def test_zero_variance_groups_count_in_the_denominator_and_are_skipped_unless_a_term_needs_them():
     groups = [metadata([1, 0]), metadata([1, 1], [10, 20])]
     for options, needed in (({}, 2), ({"kl_coeff": 0.1}, 4), ({"entropy_coeff": 0.1}, 4)):
-        [share] = plan_step(groups, objective("dapo", **options), 1)
-        assert (len(share.advantages), share.passes[0][0].denominator) == (needed, 36)
+        [shard] = shard_batch(groups, own := objective("dapo", **options), 1)
+        assert (len(computed(shard, own)), shard.epochs[0][0].denominator) == (needed, 36)
+
+
+def test_skipped_completions_do_not_count_in_the_balance_of_the_ranks():
+    groups = [metadata([1, 1], [500, 1]), metadata([1, 0]), metadata([1, 0])]
+    shards = shard_batch(groups, objective("dapo"), 2)
+    assert [len(computed(shard, objective("dapo"))) for shard in shards] == [2, 2]
 
 
 def test_ranks_are_balanced_by_tokens_and_groups_stay_whole_where_they_can():
-    shares = plan_step([metadata([1] + [0] * 6, [60] + [10] * 6, prompt_length=0)], objective("dapo"), 2)
-    assert [len(share.advantages) for share in shares] == [1, 6]
-    shares = plan_step([metadata([1, 0] * 4, prompt_length=500)] * 16, objective("dapo"), 2)
-    assert [len({group for group, _ in share.advantages}) for share in shares] == [8, 8]
+    shards = shard_batch([metadata([1] + [0] * 6, [60] + [10] * 6, prompt_length=0)], objective("dapo"), 2)
+    assert [len(shard.advantages) for shard in shards] == [1, 6]
+    shards = shard_batch([metadata([1, 0] * 4, prompt_length=500)] * 16, objective("dapo"), 2)
+    assert [len({group for group, _ in shard.advantages}) for shard in shards] == [8, 8]
 
 
 def test_only_a_second_parameter_asks_for_the_group():

@@ -11,7 +11,7 @@ from rayrl.algorithms.losses import ValueInput, bradley_terry_loss, dppo_loss, i
 from rayrl.algorithms.options import LossConfig
 from rayrl.config.objective import objective_of
 from rayrl.learners.sample import Sample
-from rayrl.records import Completion, Dealt, Episode
+from rayrl.records import Completion, Episode, Prompt
 
 
 def one_row(pi, mu=None, advantage=1.0, **columns):
@@ -25,7 +25,7 @@ def estimated(values, reward=1.0, turns=None, **options):
     mask = np.array([True, False, False, *[True] * (len(values) - 1)])  # with an observation after the first token
     episode = turns and Episode("done", turn_lengths=(1, len(values) - 1), turn_rewards=turns)
     completion = Completion(np.ones(len(mask), np.int32), np.zeros(0, np.float32), mask, episode=episode)
-    sample = Sample.of(Dealt(np.ones(1, np.int32), completion, None), reward)
+    sample = Sample.of(Prompt(0, 0, (1,), "", ""), completion, reward)
     sample.columns["values"] = np.array(values, np.float32)
     from_values([sample], LossConfig(**options), lambda value: value)
     return sample.columns["advantages"], sample.columns["returns"]

@@ -86,7 +86,8 @@ def test_a_function_that_is_no_part_of_the_score_changes_no_figure(evaluate, opt
     assert metrics["eval/accuracy"] == metrics["eval/is_percentage"] == 1
 
 
-def test_a_row_that_takes_its_engine_down_each_time_is_asked_three_times_and_counts_as_wrong(tmp_path):
+def test_a_row_that_takes_its_engine_down_each_time_is_asked_three_times_and_counts_as_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr("rayrl.sessions.evaluation.answer", AsyncMock(side_effect=lambda group, timeout: group))
     asked = []
 
     async def generate(engine, request):
@@ -97,10 +98,10 @@ def test_a_row_that_takes_its_engine_down_each_time_is_asked_three_times_and_cou
         return answer(number)
 
     async def score(parts, evaluation):
-        return None, parts[0]
+        return None, None, parts[0]
 
     engines = SimpleNamespace(available={0}, recover=AsyncMock(), generate=generate)
-    cluster = SimpleNamespace(engines=engines, rewards=SimpleNamespace(score=score, fetch=AsyncMock(side_effect=list)))
+    cluster = SimpleNamespace(engines=engines, rewards=SimpleNamespace(score=score))
     config, data = load_config(), SimpleNamespace(eval_sets={"val": [answer(i).prompt for i in range(4)]})
     ready = SimpleNamespace(config=config, data=data, rewards=prepare_rewards(config.reward))
     metrics = asyncio.run(AnswerEvaluator(ready, cluster, RunLogs(tmp_path))(0))

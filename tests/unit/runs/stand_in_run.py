@@ -1,24 +1,57 @@
-"""The real offline loop, checkpoints and exports, around learners whose one weight counts their updates."""
+"""The real offline loop, session, checkpoints and exports, around learners whose one weight counts their updates."""
 
-import asyncio
 import json
+import math
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 from rayrl import storage
+from rayrl.config.objective import objective_of
 from rayrl.loops.offline import train_offline
+from rayrl.metrics import MetricAccumulator
 from rayrl.runs import RunFolder
 from rayrl.runs.model_upload import INDEX, upload_model
-from rayrl.sessions.run import Run
-from rayrl.sessions.stop import StopRequest
-from tests.unit.runs.samples import make_config
+from rayrl.sessions.controller import Controller
+from rayrl.sessions.ledger import Ledger
+from rayrl.sessions.lifecycle import _opened, call_until_done
+from tests.unit.runs.samples import make_config, make_group
 
 SHARDS = ("model-00001.safetensors", "model-00002.safetensors")
+SFT, ROW = objective_of(make_config(algo="sft")), make_group("2")
+
+
+def accumulated(metrics):
+    found = MetricAccumulator()
+    for name, value in metrics.items():
+        found.add(name, value)
+    return found
 
 
 class Learners:
-    in_mid_step, weight = False, 0
+    may_be_broken, weight, num_shards = False, 0, 1
+
+    def __init__(self, run):
+        self.run = run
+
+    async def load_batch(self, *batch):
+        pass
+
+    async def forward_backward(self, settings, *batch):
+        self.run.kl_coeffs.append(settings.kl_coeff)
+        return {"train": 1.0}, accumulated(self.run.metrics(self.weight + 1))
+
+    async def before_optim_step(self, *batches):
+        return MetricAccumulator()
+
+    async def optim_step(self, settings, lr):
+        self.weight += 1
+        return {"train": math.nan if self.weight in self.run.not_finite else 1.0}
+
+    async def evaluate(self, *batch):
+        return accumulated({"accuracy": self.run.scores[self.weight]})
 
     async def save(self, folder):
         checksum = await storage.off_loop(storage.write, folder / "weight", str(self.weight).encode())
@@ -44,13 +77,32 @@ def weight_of(model):
 
 
 class Rows:
-    feed, position = SimpleNamespace(num_rows=None, restore=None), {}
+    """A loader that never ends."""
 
-    async def start(self, *saved):
-        pass
+    num_rows = None
 
-    async def take(self, count):
-        return [None]
+    def __next__(self):
+        return ROW
+
+    def state_dict(self):
+        return {}
+
+
+class Monitor(nullcontext):
+    """Only logs, and asks for a stop at one step."""
+
+    def __init__(self, run, logs, stop, stop_at):
+        super().__init__()
+        self.run, self.logs, self.stop, self.stop_at, self.amend = run, logs, stop, stop_at, logs.amend_metrics
+
+    def step(self, step, metrics):
+        self.logs.write_metrics(step, metrics)
+        if step == self.stop_at:
+            self.stop.request()
+        return False
+
+    def saved(self, step, folder):
+        self.run.saved.append(step)
 
 
 class StandInRun:
@@ -59,43 +111,30 @@ class StandInRun:
     def __init__(self, home, scores=(), **options):
         self.home, self.scores, self.options = home, scores, options
         self.saved, self.kl_coeffs, self.resumed_from = [0], [], None
-        self.metrics = lambda step: {}
+        self.metrics, self.not_finite = lambda step: {}, ()  # the steps whose gradient is not
 
     def start(self, stop_at=None, inputs=None, **options):
         """Whether it finished."""
         config = make_config(**{"max_steps": 3} | self.options | options)
         with RunFolder(self.home, config, inputs) as folder:
             if not folder.finished:
-                asyncio.run(self._run(config, folder, stop_at))
+                with Controller(config.cluster) as controller:
+                    self._run(config, folder, controller, stop_at)
         return folder.finished
 
-    async def _run(self, config, folder, stop_at):
-        self.stop, learners, rows = StopRequest(), Learners(), Rows()
-
-        async def train(settings, batch):
-            learners.weight += 1
-            self.kl_coeffs.append(settings.kl_coeff)
-            return {"train/grad_norm": 1.0} | self.metrics(learners.weight)
-
-        async def evaluate(step):
-            return {"eval/accuracy": self.scores[learners.weight]} if self.scores else {}
-
-        def record(step, metrics):
-            folder.logs.write_metrics(step, metrics)
-            if step == stop_at:
-                self.stop.requested.set()
-
-        rewards = SimpleNamespace(read_those_left=lambda groups: ())
-        trainer = SimpleNamespace(learners=learners, train=train, rewards=rewards, objective=SimpleNamespace(roles=()))
-        saved = lambda step, _: self.saved.append(step)  # noqa: E731
-        monitor = SimpleNamespace(step=record, amend=folder.logs.amend_metrics, saved=saved)
-        supervisor = SimpleNamespace(num_restarts=0, progress_saved=lambda: None)
-        run = Run(config, folder, monitor, self.stop, supervisor, trainer, rows, None, evaluate, 0.0)
-        await run.restore()
-        self.resumed_from = run.step
-        assert learners.weight == run.step
-        try:
-            await train_offline(run, rows, 1)
-        except Exception:
-            await run.save_after_error()
-            raise
+    def _run(self, config, folder, controller, stop_at):
+        data = SimpleNamespace(
+            train=Rows(),
+            eval_sets={"val": [ROW]} if self.scores else {},
+            chat=SimpleNamespace(tokenizer=None),
+            prompts=SimpleNamespace(vocab_size=3),
+        )
+        ready = SimpleNamespace(config=config, objective=SFT, data=data, context=math.inf, loop=None)
+        rewards = SimpleNamespace(read_those_left=lambda groups: (), save=AsyncMock(return_value=None))
+        cluster = SimpleNamespace(learners=Learners(self), rewards=rewards, engines=None)
+        ledger = Ledger(ready, cluster, folder, (), controller, 0.0)
+        ledger.monitor = Monitor(self, folder.logs, controller.stop, stop_at)
+        with _opened(ready, cluster, ledger, controller, by_hand=False) as session:
+            self.resumed_from = session.step
+            assert cluster.learners.weight == session.step
+            call_until_done(train_offline, session)

@@ -72,7 +72,7 @@ def test_a_run_that_was_saved_before_its_first_step_starts_again_with_any_option
 def test_the_manifest_covers_every_file(run):
     save(run, 1)
     manifest = json.loads((run.path / "checkpoints/step-1/manifest.json").read_text())
-    assert (manifest["format_version"], manifest["step"]) == (2, 1)
+    assert (manifest["format_version"], manifest["step"]) == (3, 1)
     assert list(manifest["sha256"]) == ["groups.msgpack", "learner/rank-0/weights", "logs.json", "state.json"]
     assert manifest["sha256"]["learner/rank-0/weights"] == hashlib.sha256(b"weights 1").hexdigest()
 
@@ -150,8 +150,8 @@ def test_all_damaged_is_an_error_every_time(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(run):
     save(run, 1)
     save(run, 2)
-    (run.path / "checkpoints/step-2/manifest.json").write_text('{"format_version": 3}')
-    with pytest.raises(UserError, match=r"format version 3.*Upgrade rayrl"):
+    (run.path / "checkpoints/step-2/manifest.json").write_text('{"format_version": 4}')
+    with pytest.raises(UserError, match=r"format version 4.*Upgrade rayrl"):
         run.restore()
     assert names(run.path / "checkpoints") == ["step-1", "step-2"]
 

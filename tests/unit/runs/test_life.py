@@ -6,11 +6,10 @@ from rayrl import storage
 from rayrl.errors import RunError, UserError
 from rayrl.runs.best import Best
 from rayrl.runs.resuming import EVALUATION_DATA, IMAGES, TRAINING_DATA, Inputs
-from rayrl.sessions import run as loop
+from rayrl.sessions import ledger
 from tests.unit.runs.stand_in_run import Learners, StandInRun, weight_of
 
 BEST = {"every": 1, "before": False, "keep_best": True}
-NOT_FINITE = {"train/grad_norm": 0.0, "train/skipped_updates": 1.0}
 
 
 def inputs(reward="a", model="a", **data):
@@ -65,7 +64,7 @@ def test_best_does_not_go_back_with_the_run(tmp_path):
     run = StandInRun(tmp_path, (0, 0.1, 0.2, 0.9, 0), eval=BEST, checkpoint={"every": 2}, max_steps=4)
     run.metrics = dies
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyError):
-        patch.setattr(Learners, "in_mid_step", True)
+        patch.setattr(Learners, "may_be_broken", True)
         run.start()
     run.metrics, run.scores = lambda step: {}, (0, 0.1, 0.2, 0.3, 0.4)
     assert run.start() and (run.resumed_from, weight_of(tmp_path / "best")) == (2, 3)
@@ -91,7 +90,7 @@ def test_best_is_compared_only_under_the_same_evaluation(tmp_path, change, is_co
 @pytest.mark.parametrize(("steps", "stops_at"), [({1, 2, 4, 5}, None), ({2, 3, 4}, 4)])
 def test_a_run_stops_when_no_gradient_is_finite(tmp_path, steps, stops_at):
     run = StandInRun(tmp_path, max_steps=6)
-    run.metrics = lambda step: NOT_FINITE if step in steps else {}
+    run.not_finite = steps
     if stops_at:
         with pytest.raises(RunError, match="last 3 steps was finite"):
             run.start()
@@ -100,7 +99,7 @@ def test_a_run_stops_when_no_gradient_is_finite(tmp_path, steps, stops_at):
 
 def test_a_short_run_that_changed_no_weight_does_not_finish(tmp_path):
     run = StandInRun(tmp_path, max_steps=2)
-    run.metrics = lambda step: NOT_FINITE
+    run.not_finite = {1, 2}
     with pytest.raises(RunError, match="changed no weight"):
         run.start()
     assert not (tmp_path / "final").exists()
@@ -123,7 +122,7 @@ def test_a_run_stops_when_it_cannot_save(tmp_path, monkeypatch, failing, stops):
 
 def test_a_run_of_slow_steps_saves_every_hour(tmp_path, monkeypatch):
     run = StandInRun(tmp_path, max_steps=5)
-    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": lambda: 2000.0 * len(run.kl_coeffs)}))
+    monkeypatch.setattr(ledger, "time", type("Clock", (), {"monotonic": lambda: 2000.0 * len(run.kl_coeffs)}))
     assert run.start() and run.saved == [0, 2, 4, 5]
 
 

@@ -1,4 +1,4 @@
-"""A controller without actors: it checks the policy's side of the contract as it goes."""
+"""A controller without actors: it checks the scheduler's side of the contract as it goes."""
 
 import itertools
 import json
@@ -91,7 +91,7 @@ class Driver:
     def sync(self):
         self.version += 1
         self.training = False
-        self.policy.weights_updated(self.version)
+        self.policy.end_step(self.version)
 
     def drain(self):
         for outcome in self.policy.drain_outcomes():

@@ -22,7 +22,7 @@ def ids(launches):
     return [launch.request.prompt.id for launch in launches]
 
 
-def test_a_flat_group_is_replaced_at_once_and_a_mixed_one_is_not():
+def test_a_zero_variance_group_is_replaced_at_once_and_a_mixed_one_is_not():
     run = Driver(mixed_rows(0), prompts_per_step=3, max_staleness=0)
     first = run.launch()
     assert ids(first) == [0, 1, 2]
@@ -104,7 +104,7 @@ def test_after_a_step_that_was_held_up_launches_wait_for_the_new_weights():
         assert run.launch()
 
 
-def test_mode_off_trains_on_flat_groups_but_not_on_failed_ones():
+def test_mode_off_trains_on_zero_variance_groups_but_not_on_failed_ones():
     verdicts = ["all_wrong", "failed", "all_right", "mixed"]
     run = Driver(lambda request: verdicts[request.prompt.id], rows=4, mode="off").run()
     assert run.trained_ids() == [[0, 2, 3]]
@@ -182,7 +182,7 @@ def test_the_group_grows_by_one_every_few_steps():
     assert [len(summary.lengths) for ((_, summary),) in run.batches] == [2, 2, 3, 3, 4, 4, 4, 4]
 
 
-def test_a_flat_prompt_is_retried_up_to_max_attempts():
+def test_a_zero_variance_prompt_is_retried_up_to_max_attempts():
     run = Driver(mixed_rows(1), rows=2, max_attempts=3).run()
     assert run.fates(0) == ["retried", "retried", "flat"]
     assert run.fates(1) == ["trained"]
@@ -213,7 +213,7 @@ def test_a_probe_that_is_lost_before_it_continues_starts_again():
     assert [(launch.request, launch.continues) for launch in run.launch()] == [(probe.request, False)]
 
 
-def test_prompts_that_stay_flat_are_skipped_and_sometimes_return():
+def test_prompts_that_keep_zero_variance_are_skipped_and_sometimes_return():
     def judge(request):
         prompt = request.prompt
         return "mixed" if prompt.id < 20 or (prompt.id < 30 and prompt.epoch % 2) else "all_right"
@@ -332,9 +332,9 @@ def test_the_policy_does_not_grow_with_the_steps():
         ({"probe_size": 1}, "at least 2"),
         ({"probe_size": 8}, "below sampling.group_size"),
         ({"max_group_size": 4}, "below sampling.group_size"),
-        ({"mode": "off", "probe_size": 2}, "sampling.probe_size avoids flat groups"),
-        ({"mode": "off", "max_attempts": 2}, "sampling.max_attempts avoids flat groups"),
-        ({"mode": "off", "skip_after": 2}, "sampling.skip_after avoids flat groups"),
+        ({"mode": "off", "probe_size": 2}, "sampling.probe_size avoids zero-variance groups"),
+        ({"mode": "off", "max_attempts": 2}, "sampling.max_attempts avoids zero-variance groups"),
+        ({"mode": "off", "skip_after": 2}, "sampling.skip_after avoids zero-variance groups"),
     ],
 )
 def test_options_that_cannot_work_together_are_refused(options, message):
