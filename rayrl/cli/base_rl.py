@@ -141,9 +141,9 @@ def _num_ranks(source: str | None, settings: Mapping[str, Any]) -> int:
     config = load_config(source, settings)
     if config.learner.num_actors:
         return config.learner.num_actors
-    from rayrl.cluster.placement import available_resources, plan_placement
+    from rayrl.cluster.placement import available_resources, place_actors
 
-    return plan_placement(config, available_resources()).num_learners
+    return place_actors(config, available_resources()).num_learners
 
 
 def read_flag(flag: str, annotation: Any, value: Any) -> Any:

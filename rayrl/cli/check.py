@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from rayrl import notices
 from rayrl.cluster.gpus import local_gpu_bytes, local_gpus
-from rayrl.cluster.placement import Resources, available_resources, plan_placement
+from rayrl.cluster.placement import Resources, available_resources, place_actors
 from rayrl.config import Config, with_options
 from rayrl.data.survey import Survey, percentiles
 from rayrl.device import GPU
@@ -83,7 +83,7 @@ def _check(config: Config, gpus: str | None, gpu_memory: str | None, has_folder:
         if examples and rewards.rewards:
             yield from try_rewards(rewards, config, examples, tokenizer, ready.trial_rows)
 
-    placement = plan_placement(config, resources, reward_model=bool(rewards and rewards.wants_gpu))
+    placement = place_actors(config, resources, reward_model=bool(rewards and rewards.wants_gpu))
     yield f"\n{placement.describe()}"
     hardware = hardware_settings(config, placement, local_gpus() if placement.device is GPU and not gpus else [])
     if placement.total("GPU") > sum(resources.gpus):

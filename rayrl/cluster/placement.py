@@ -103,7 +103,7 @@ def available_resources() -> Resources:
     return Resources((len(os.sched_getaffinity(0)),), (num_gpus,))
 
 
-def plan_placement(config: Config, have: Resources, *, train: bool = True, reward_model: bool = False) -> Placement:
+def place_actors(config: Config, have: Resources, *, train: bool = True, reward_model: bool = False) -> Placement:
     """Places the actors, filling in what the config leaves open to use the whole cluster. Whether they fit is for
     Ray to say, since an autoscaler may yet add nodes."""
     online = ALGORITHMS[config.algo].online or not train

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rayrl import notices
 from rayrl.cluster.gpus import Gpu, check_gpus
-from rayrl.cluster.placement import Placement, available_resources, plan_placement
+from rayrl.cluster.placement import Placement, available_resources, place_actors
 from rayrl.config import Config, Settings, with_options
 from rayrl.device import GPU
 from rayrl.errors import UserError
@@ -43,7 +43,7 @@ def place(ready: Prepared, train: bool) -> tuple[Prepared, Placement]:
     from rayrl.cluster.nodes import cluster_gpus  # it imports Ray, which `rayrl check` does without
 
     config, reward_model = ready.config, ready.rewards is not None and ready.rewards.wants_gpu
-    placement = plan_placement(config, available_resources(), train=train, reward_model=reward_model)
+    placement = place_actors(config, available_resources(), train=train, reward_model=reward_model)
     notices.PLACEMENT(placement=placement.describe())
     settings = hardware_settings(config, placement, cluster_gpus(config.cluster) if placement.device is GPU else [])
     settings["data.chat_template"] = ready.data.chat.template_option

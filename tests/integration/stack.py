@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from rayrl import load_config
 from rayrl.cluster.connect import connect
-from rayrl.cluster.placement import available_resources, plan_placement
+from rayrl.cluster.placement import available_resources, place_actors
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config import with_options
 from rayrl.config.objective import objective_of
@@ -102,7 +102,7 @@ def running_stack(model, overrides=None):
         await exits.aclose()
 
     with connect():
-        placement = plan_placement(config, available_resources())
+        placement = place_actors(config, available_resources())
         stack = Stack(loop, None, with_options(config, hardware_settings(config, placement)))
         try:
             stack.cluster = stack.run(start(stack.config, placement))

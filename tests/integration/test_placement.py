@@ -12,7 +12,7 @@ from ray.cluster_utils import Cluster
 
 from rayrl import load_config
 from rayrl.cluster.connect import local_environment
-from rayrl.cluster.placement import Resources, plan_placement
+from rayrl.cluster.placement import Resources, place_actors
 from rayrl.sessions.wiring import ActorFactory, reserve
 
 NODES = {"one": [1], "two": [2], "eight": [8], "pair": [1, 1], "many": [8, 8, 8, 8]}
@@ -46,9 +46,7 @@ def locate(start_nodes, pool, options, reward_model=False):
     start_nodes(pool)
     labels = {"cluster.learner_labels": {"pool": pool}, "cluster.rollout_labels": {"pool": pool}}
     config = load_config(None, labels | options | {"cluster.wait_for_resources": 60})
-    placement = plan_placement(
-        config, Resources((4,) * len(NODES[pool]), tuple(NODES[pool])), reward_model=reward_model
-    )
+    placement = place_actors(config, Resources((4,) * len(NODES[pool]), tuple(NODES[pool])), reward_model=reward_model)
 
     asks_for_rewards = "reward.num_actors" in options
 

@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 from rayrl import load_config, redaction
-from rayrl.cluster.placement import Resources, plan_placement
+from rayrl.cluster.placement import Resources, place_actors
 from rayrl.cluster.supervision import Supervisor
 from rayrl.config.cluster import ClusterConfig
 from rayrl.errors import UserError
@@ -256,7 +256,7 @@ def test_a_run_is_refused_where_it_is_placed_on_public_addresses():
         with patch.object(wiring, "ray") as ray:
             ray.nodes.return_value = nodes
             ray.util.placement_group_table.return_value = {"bundles_to_node_id": dict(enumerate(used))}
-            async with wiring.reserve(config, plan_placement(config, Resources((8, 8), (0, 0)))):
+            async with wiring.reserve(config, place_actors(config, Resources((8, 8), (0, 0)))):
                 pass
 
     asyncio.run(place(0, 1))

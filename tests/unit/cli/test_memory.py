@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from rayrl.cli.arguments import parse_arguments
-from rayrl.cluster.placement import Resources, plan_placement
+from rayrl.cluster.placement import Resources, place_actors
 from rayrl.config import load_config
 from rayrl.prepare.memory import GIB, ModelSize, describe_memory, engine_memory, learner_memory, measure_model
 from tests.tiny import tiny_model
@@ -14,7 +14,7 @@ SEVEN_B = ModelSize(7_500_000_000, 1_000_000_000, 2_500_000, 28, 3584, 18944, 51
 
 def placed(num_gpus, **settings):
     config = load_config(None, settings)
-    return config, SEVEN_B, plan_placement(config, Resources((64,), (num_gpus,)))
+    return config, SEVEN_B, place_actors(config, Resources((64,), (num_gpus,)))
 
 
 def test_the_size_is_that_of_the_real_model(tiny_llama):
@@ -78,7 +78,7 @@ QWEN_32B = ModelSize(32_763_876_352, 1_557_135_360, 8_388_608, 64, 5120, 27648, 
 )
 def test_recipes_fit_the_gpus_that_they_name(recipe, size, nodes, gib):
     config = load_config(recipe)
-    placement = plan_placement(config, Resources((64,) * len(nodes), nodes))
+    placement = place_actors(config, Resources((64,) * len(nodes), nodes))
     assert list(describe_memory(config, size, placement, gib * GIB))[-1] == f"  That should fit in {gib} GiB."
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from rayrl import UserError, load_config
 from rayrl.cluster import gpus
-from rayrl.cluster.placement import Resources, available_resources, plan_placement
+from rayrl.cluster.placement import Resources, available_resources, place_actors
 from rayrl.config import with_options
 from rayrl.prepare.resolve import hardware_settings
 from tests.fake_programs import path_with_gpu, write_program
@@ -17,7 +17,7 @@ def resolve_on(tmp_path, monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(gpus, "_torch_cuda", lambda: wheel)
         config = load_config(None, options)
-        placement = plan_placement(config, Resources((8,), (1,)))
+        placement = place_actors(config, Resources((8,), (1,)))
         return with_options(config, hardware_settings(config, placement, gpus.local_gpus()))
 
     return resolve

@@ -1,12 +1,12 @@
 import pytest
 
 from rayrl import UserError, load_config
-from rayrl.cluster.placement import Resources, plan_placement
+from rayrl.cluster.placement import Resources, place_actors
 from rayrl.prepare import installation, resolve
 
 
 def plan(gpus, options=None, cpus=64, **kwargs):
-    return plan_placement(load_config(None, options), Resources((cpus,) * len(gpus), gpus), **kwargs)
+    return place_actors(load_config(None, options), Resources((cpus,) * len(gpus), gpus), **kwargs)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_one_rank_does_not_shard_its_optimizer(gpus, options, stage):
 @pytest.mark.parametrize("nodes", [(8,) * 4, (8,) * 16])
 def test_the_dapo_recipe_generates_and_trains_on_every_gpu(nodes, caplog):
     config = load_config("dapo_32b")
-    placement = plan_placement(config, Resources((64,) * len(nodes), nodes))
+    placement = place_actors(config, Resources((64,) * len(nodes), nodes))
     assert placement.num_learners == placement.num_engines * placement.tensor_parallel == sum(nodes)
     resolve.hardware_settings(config, placement)
     assert "idle" not in caplog.text
@@ -116,4 +116,4 @@ def test_learners_come_in_whole_sets_that_share_a_sequence(gpus, options, expect
 def test_sequence_parallel_must_divide_the_learners_also_in_a_recipe():
     config = load_config("dapo_32b", {"learner.num_actors": 6, "cluster.colocate": False})
     with pytest.raises(UserError, match=r"sequence_parallel \(4\) must divide the number of learners \(6\)"):
-        plan_placement(config, Resources((64, 64), (8, 8)))
+        place_actors(config, Resources((64, 64), (8, 8)))
