@@ -4,10 +4,9 @@ import asyncio
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from rayrl.algorithms.distillation import with_teacher_logprobs
 from rayrl.models.source import resolve_model
-from rayrl.records import Completion, RolloutGroup
+from rayrl.records import RolloutGroup
 
 from .rollout import RolloutActor
 
@@ -20,13 +19,8 @@ class TeacherActor(RolloutActor):
         self._show("scoring")
 
     async def teach(self, group: RolloutGroup) -> tuple[None, RolloutGroup]:
-        prompt_ids = np.array(group.prompt.token_ids, np.int32)
-
-        async def taught(completion: Completion) -> Completion:
-            logprobs = b""
-            for token_ids, trained in completion.sequences(prompt_ids):
-                every = np.array(await self._engine.token_logprobs(token_ids.tolist()), np.float32)
-                logprobs += every[trained - 1].tobytes()
-            return replace(completion, teacher_logprobs=logprobs)
-
-        return None, replace(group, completions=tuple(await asyncio.gather(*map(taught, group.completions))))
+        prompt_ids, score = group.prompt.token_ids, self._engine.token_logprobs
+        completions = await asyncio.gather(
+            *(with_teacher_logprobs(each, prompt_ids, score) for each in group.completions)
+        )
+        return None, replace(group, completions=tuple(completions))

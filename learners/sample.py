@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rayrl.algorithms.auxiliary import SAMPLER, TEACHER
+from rayrl.algorithms.auxiliary import SAMPLER
+from rayrl.algorithms.distillation import teacher_column
 from rayrl.models.vision import ImageIds
 from rayrl.records import Completion, Prompt, TokenSequence
 
@@ -41,8 +42,7 @@ class Sample:
             prompt_ids = image_ids.written(prompt_ids, prompt.images)
             completion = replace(completion, token_ids=image_ids.written(completion.token_ids, completion.images))
         columns = {SAMPLER: completion.logprobs[mask]} if len(completion.logprobs) else {}
-        if completion.teacher_logprobs:
-            columns[TEACHER.column] = np.frombuffer(completion.teacher_logprobs, np.float32)
+        columns |= teacher_column(completion)
         for name, values in (given or {}).items():
             columns[name] = np.full(mask.sum(), values[mask] if values.shape == mask.shape else values, np.float32)
         episode, sequences = completion.episode, tuple(completion.sequences(prompt_ids))

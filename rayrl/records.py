@@ -13,14 +13,14 @@ Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Key = tuple[int, int]  # of a completion: its group in the step, and its place in the group
 
-# What a group's scores say. Only a mixed group has a gradient; in a failed one, too few completions got a score,
-# and an unscored one needed none.
+# What a group's scores say. A mixed one has variance, and so a gradient; in a failed one, too few completions got a
+# score, and an unscored one needed none.
 Verdict = Literal["mixed", "all_wrong", "all_right", "failed", "unscored"]
 
 
 @dataclass(frozen=True)
 class Image:
-    """A picture as its file, which each reader decodes in the same way."""
+    """An image as its file, which each reader decodes in the same way."""
 
     data: bytes = field(repr=False)
     width: int  # once it is upright
@@ -230,13 +230,9 @@ class GroupSummary:
     oldest_version: int = 0
     details: Mapping[str, float] = field(default_factory=dict)  # means over the group, by reward or metric name
     failures: Mapping[str, int] = field(default_factory=dict)  # lost scores, by kind: timeout, crash, error, ...
-    keep: bool | None = None  # what the user's filter says, if there is one
+    keep: bool | None = None  # what the algorithm or the user's filter says; see sampling/filtering.py
     episodes: Mapping[str, float] = field(default_factory=dict)  # the means of their metrics
     has_new_fault: bool = False  # the first of its kind, so the group goes into the samples whatever its fate
-
-    @property
-    def is_worth_training(self) -> bool:
-        return self.verdict == "mixed" if self.keep is None else self.keep
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
 
 from rayrl import notices, user_code
 from rayrl.config.reward import RewardConfig
@@ -14,6 +14,7 @@ from rayrl.rewards.groups import group_of, joined, without_turn_rewards
 from rayrl.rewards.results import Failure, Result, Score, failed
 from rayrl.rewards.spec import EPISODE, TOOL_ERRORS, Reward, RewardSpec
 from rayrl.rewards.view import GroupView
+from rayrl.sampling.filtering import judged
 
 from .faults import TOOLS, Fault, Faults
 from .functions import Functions
@@ -77,18 +78,15 @@ class Scorer:
             self._once(notices.LIMIT_BEFORE_SCORE, row=f"row {prompt.id} of {prompt.source}")
         if not self._spec.needs_scores:
             summary, scored = without_need_of_scores(summary, scored)
-        if self._spec.keeps_zero_variance and any(reward is not None for reward in scored.rewards):
-            summary = replace(summary, keep=True)
         if summary.verdict == "failed" and not summary.failures and self._spec.needs_scores:
             self._once(notices.NO_REWARD_APPLIES, row=f"row {prompt.id} of {prompt.source}")
-        if self._filter and not evaluation and (summary.keep or summary.verdict != "failed"):
-            try:
-                shown = scored if summary.verdict == "unscored" else scored.only_scored()
-                summary = replace(summary, keep=bool(await asyncio.to_thread(self._filter, shown)))
-            except Exception as error:
-                raise RunError(
-                    f"The filter failed on row {prompt.id} of {prompt.source}:\n{failed(error).detail}"
-                ) from None
+        judge = partial(judged, summary, scored, self._spec.keeps_zero_variance)
+        try:
+            summary = await asyncio.to_thread(judge, self._filter) if self._filter and not evaluation else judge(None)
+        except Exception as error:
+            raise RunError(
+                f"The filter failed on row {prompt.id} of {prompt.source}:\n{failed(error).detail}"
+            ) from None
         return summary, scored
 
     async def close(self) -> None:

@@ -10,7 +10,8 @@ from rayrl.errors import UserError
 from rayrl.records import Distribution, Metrics
 
 from .auxiliary import REFERENCE, TEACHER, AuxiliaryModel, Head
-from .losses import LOSSES, PAIR_LOSSES, POLICY_LOSSES, LossFunction, LossInput, ValueInput, dppo_loss, sft_loss
+from .distillation import with_teachers_advantage
+from .losses import LOSSES, PAIR_LOSSES, POLICY_LOSSES, LossFunction, ValueInput, dppo_loss, sft_loss
 from .options import LossConfig
 from .table import Algorithm
 from .terms import add_kl, correct_for_the_sampler
@@ -85,7 +86,7 @@ class Objective:
     def total(self, batch: Any, kl_coeff: float) -> Tensor:
         """Returns what a micro-batch adds to its minibatch's loss, before the denominator."""
         if TEACHER in self.needed and self.algorithm.loss is not sft_loss:
-            batch = _taught(batch, self.config.distill_coeff)
+            batch = with_teachers_advantage(batch, self.config.distill_coeff)
         loss, pairwise = self.algorithm.loss(batch, self.config), self.algorithm.pairwise
         shape = (len(batch.mask) // 2,) if pairwise else tuple(batch.mask.shape)
         if not isinstance(loss, type(batch.mask)) or loss.shape != shape:
@@ -106,12 +107,3 @@ class Objective:
 
     def _with(self, kl_coeff: float) -> LossConfig:
         return self.config.model_copy(update={"kl_coeff": kl_coeff})
-
-
-def _taught(batch: LossInput, coeff: float) -> LossInput:
-    """A + c (log q - log old). The mean of -(log q - log old) estimates KL(old || q)."""
-    if TEACHER.column not in batch.columns:
-        raise UserError("A teacher on engines of its own scores only what was sampled. Set teacher.num_actors to 0.")
-    lead = batch.columns[TEACHER.column] - batch.old_logprobs
-    batch.metrics["policy/teacher_kl"] = -lead
-    return replace(batch, advantages=batch.advantages + coeff * lead)

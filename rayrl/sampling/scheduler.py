@@ -22,6 +22,7 @@ from rayrl.errors import RunError
 from rayrl.records import GroupSummary, Prompt
 from rayrl.seeds import derive_fraction, derive_seed
 
+from . import filtering
 from .decisions import Fate, Launch, Outcome
 from .keep_rate import KeepRate
 
@@ -143,7 +144,7 @@ class RolloutScheduler:
         """Takes a launch's scores. Raises RunError, leaving a state that can be saved, if almost nothing is kept."""
         group = self._running[key]
         assert summary.oldest_version >= group.version, "an engine generated with weights it should have replaced"
-        if self._config.probe_size and not group.probed and summary.is_worth_training:
+        if self._config.probe_size and not group.probed and filtering.is_informative(summary):
             group.probed = True
             self._num_probed += 1
             self._continuations.append(group)
@@ -354,10 +355,8 @@ class RolloutScheduler:
         self._num_probed -= group.probed
 
     def _keeps(self, group: _Group) -> bool:
-        summary = group.summary
-        assert summary is not None
-        keeps_zero_variance = self._config.mode == "off" and summary.keep is None and summary.verdict != "failed"
-        return summary.is_worth_training or keeps_zero_variance
+        assert group.summary is not None
+        return filtering.is_kept(group.summary, self._config.mode)
 
     def _judge(self, group: _Group) -> None:
         assert group.summary is not None

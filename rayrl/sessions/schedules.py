@@ -7,7 +7,7 @@ from rayrl.config.model import OptimConfig
 
 
 def learning_rate(optim: OptimConfig, start: float, end: float) -> float:
-    """The rate for the step that takes the run from progress `start` to `end`, both in [0, 1].
+    """Returns the rate for the step that takes the run from progress `start` to `end`, both in [0, 1].
 
     Warm-up reads the step's end and the decay its start, so that neither the first nor the last step is wasted.
     """
@@ -22,7 +22,7 @@ def learning_rate(optim: OptimConfig, start: float, end: float) -> float:
 
 
 def adapt_kl_coeff(loss: LossConfig, kl_coeff: float, kl: float) -> float:
-    """The next step's weight: a proportional controller that moves it by at most 10% a step."""
+    """Returns the next step's weight, by a proportional controller that moves it by at most 10% a step."""
     if loss.kl_target is None:
         return kl_coeff
     error = min(max(kl / loss.kl_target - 1, -0.2), 0.2)

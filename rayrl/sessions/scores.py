@@ -12,7 +12,7 @@ LIMITS = ("max_new_tokens", "max_turns", "max_tokens")
 
 
 def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: Mapping[str, bool]) -> Metrics:
-    """`accuracy` is the mean score (avg@k). `functions` says of each reward whether it is part of the score."""
+    """Returns an evaluation's metrics; `accuracy` is the mean score. `functions` says which rewards are part of it."""
     scores = [_own_scores(group, functions) for group in groups]
     given = [score for row in scores for score in row if score is not None]
     worst = min([0.0, *given])
@@ -49,36 +49,36 @@ def answer_metrics(groups: Sequence[ScoredGroup], num_samples: int, functions: M
 
 
 def limit_reached(completion: Completion) -> str | None:
-    """Which of LIMITS cut it off. An episode that failed reached none."""
+    """Returns which of LIMITS cut it off. An episode that failed reached none."""
     if completion.episode:
         return completion.episode.ending if completion.episode.ending in LIMITS else None
     return "max_new_tokens" if completion.finish_reason == "length" else None
 
 
 def failures_in(notes: Mapping[str, str], functions: Mapping[str, bool]) -> dict[str, str]:
-    """The kind of each failure in a completion's notes, by function, but for those that are no part of the score."""
+    """Returns the kind of each failure in a completion's notes, for the functions that are part of the score."""
     kinds = {key.removesuffix("/failure"): kind for key, kind in notes.items() if key.endswith("/failure")}
     return {name: kind for name, kind in kinds.items() if functions.get(name, True)}
 
 
 def without_scores(metrics: Metrics) -> Metrics:
-    """What can still be said of an evaluation whose scores would mislead."""
+    """Returns the metrics that do not depend on scores, for an evaluation whose scores would mislead."""
     scored = ("accuracy", "pass@", "by_function/", "is_percentage")
     return {name: value for name, value in metrics.items() if not name.startswith(scored)}
 
 
 def pass_at_k(num_samples: int, num_right: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one: an unbiased estimate."""
+    """Returns the chance that k of the samples, drawn without replacement, hold a right one."""
     return 1 - math.comb(num_samples - num_right, k) / math.comb(num_samples, k)
 
 
 def _filled(scores: Sequence[float | None], worst: float) -> list[float]:
-    """An answer with no score counts as 0, or as the lowest score if that is lower: failing must never pay."""
+    """Gives an answer with no score 0, or the lowest score if that is lower: failing must never pay."""
     return [worst if score is None else score for score in scores]
 
 
 def _own_scores(group: ScoredGroup, functions: Mapping[str, bool]) -> list[float | None]:
-    """None where a completion failed, even if it was given its group's lowest score for that."""
+    """Returns the scores, with None where a completion failed, even if it got its group's lowest for that."""
     scores = list(group.scores)
     for index, notes in enumerate(group.notes):
         names = failures_in(notes, functions)
@@ -89,7 +89,7 @@ def _own_scores(group: ScoredGroup, functions: Mapping[str, bool]) -> list[float
 
 
 def _unweighted(scores: Sequence[float | None], by_function: Sequence[Sequence[float | None]]) -> list[float | None]:
-    """Each score as the one function that gave it returned it, before `reward.weights`."""
+    """Returns each score as the one function that gave it returned it, before `reward.weights`."""
     return [
         score and next((row[index] for row in by_function if row[index] is not None), score)
         for index, score in enumerate(scores)
@@ -97,14 +97,14 @@ def _unweighted(scores: Sequence[float | None], by_function: Sequence[Sequence[f
 
 
 def _pass_rates(rows: Sequence[Sequence[float | None]], num_samples: int) -> dict[str, list[float]]:
-    """Each prompt's pass@k, for k of `num_samples` and the powers of 2 below it."""
+    """Returns each prompt's pass@k, for k of `num_samples` and the powers of 2 below it."""
     sizes = sorted({num_samples, *(2**i for i in range(num_samples.bit_length()))}) if num_samples > 1 else []
     counts = [sum(value is not None and value >= PASS for value in row) for row in rows]
     return {f"pass@{k}": [pass_at_k(num_samples, count, k) for count in counts] for k in sizes}
 
 
 def _values_of(name: str, group: ScoredGroup) -> list[float | None]:
-    """A function's values where it applies, with None where it failed or where there was no answer to score."""
+    """Returns a function's values where it applies, with None where it failed or had no answer to score."""
     values: list[float | None] = []
     for index, completion in enumerate(group.completions):
         value = group.details[name][index] if name in group.details else None
@@ -114,7 +114,7 @@ def _values_of(name: str, group: ScoredGroup) -> list[float | None]:
 
 
 def _standard_error(values: Sequence[float], prompts: Sequence[Hashable]) -> float:
-    """Of the mean, with the rows of one prompt as one cluster."""
+    """Returns the standard error of the mean, with the rows of one prompt as one cluster."""
     mean, deviations = fmean(values), defaultdict[Hashable, float](float)
     for value, prompt in zip(values, prompts, strict=True):
         deviations[prompt] += value - mean

@@ -12,6 +12,7 @@ from rayrl.config.run import LogConfig
 from rayrl.metrics import MetricAccumulator
 from rayrl.records import Metrics
 from rayrl.sampling import Outcome
+from rayrl.sampling.filtering import is_informative
 
 from .handles import Group
 
@@ -109,7 +110,7 @@ def outcome_metrics(outcomes: Sequence[Outcome], seconds: float) -> Metrics:
             means[f"reward/by_function/{name}"].append(value)
         for name, value in summary.episodes.items():
             means[f"agent/{name}"].append(value)
-        means["sampling/keep_rate"].append(summary.is_worth_training)
+        means["sampling/keep_rate"].append(is_informative(summary))
         if outcome.fate == "trained":
             means["sampling/group_size"].append(len(summary.lengths))
             means["sampling/staleness"].append(outcome.staleness or 0)

@@ -43,7 +43,7 @@ else:
     from rayrl.actors.teacher import TeacherActor
     from rayrl.learners.actor import LearnerActor, LearnerSpec
 
-UNLIMITED = 100_000  # calls at once: the sampling policy decides how many there are
+UNLIMITED = 100_000  # calls at once: the rollout scheduler decides how many there are
 
 # By default glibc hands each large tensor back to the kernel, and faults its pages in again for the next one.
 LEARNER_ALLOCATOR = {
@@ -62,7 +62,7 @@ ENGINE_ALLOCATOR = {
 
 @dataclass(frozen=True)
 class Cluster:
-    """A role that the run does not need has no actors."""
+    """The run's worker groups. One that it does not need has no actors."""
 
     engines: EngineWorkerGroup
     rewards: RewardWorkerGroup
@@ -74,7 +74,7 @@ class Cluster:
 async def start_cluster(
     ready: Prepared, placement: Placement, supervisor: Supervisor, logs_dir: Path | None
 ) -> AsyncIterator[Cluster]:
-    """`ready.config` has its open choices resolved."""
+    """Starts all actors, and ends them with the block. `ready.config` has its open choices resolved."""
     config = ready.config
     async with reserve(config, placement) as group:
         factory = ActorFactory(ready, placement, group, logs_dir)
@@ -107,8 +107,8 @@ async def start_cluster(
                 if ready.agent:
                     await engines.end_episodes()
             finally:
-                for role in (engines, rewards, learners, teachers):
-                    role.stop()
+                for workers in (engines, rewards, learners, teachers):
+                    workers.stop()
 
 
 @asynccontextmanager
@@ -154,7 +154,7 @@ class ActorFactory:
         return launch(_remote(RolloutActor), options, name, spec, self._logs_dir, self._ready.agent)
 
     def teacher(self, name: str, index: int) -> Handle:
-        """The policy's `engine_kwargs` are not for it."""
+        """Starts a teacher's engine, without the policy's `engine_kwargs`."""
         config, placement, model = self._config, self._placement, self._config.model_of(TEACHER)
         model = model.model_copy(update={"vision_tower": "off"})
         teacher, device = config.teacher, placement.device
@@ -195,14 +195,14 @@ class ActorFactory:
         )
 
     def scorer_options(self, name: str, index: int) -> dict[str, Any]:
-        """Scored groups are stored on the actor's node. Beside the controller, they outlive every other node."""
+        """Puts a reward actor beside the controller, where the groups that it stores outlive every other node."""
         # Not `soft`: Ray would then put an actor that asks for no resources on any node.
         home = {"scheduling_strategy": NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)}
         bundle = self._placement.scorer_bundle(index, self._config.reward.spread)
         return home | self._options(name, self._placement.scorer_gpus, bundle) | {"num_cpus": 0}
 
     def engine_options(self, name: str, index: int) -> dict[str, Any]:
-        """On shared GPUs the learners hold them as far as Ray knows, and the engine is told which they are."""
+        """Returns an engine's Ray options. Shared GPUs are the learners' as far as Ray knows."""
         placement = self._placement
         num_gpus = placement.tensor_parallel if placement.device is GPU and not placement.shares_gpus else 0
         return self._options(name, num_gpus, placement.engine_bundle(index), ENGINE_ALLOCATOR)
@@ -233,7 +233,7 @@ class ActorFactory:
 
 @functools.cache
 def _remote(actor: type, *thread_groups: str) -> Any:
-    """Once for each class: Ray pickles and exports every one that it has not seen, on the controller's loop."""
+    """Makes a Ray actor class, once: Ray pickles and exports each new one, on the controller's loop."""
     return ray.remote(concurrency_groups=dict.fromkeys(thread_groups, 1))(actor) if thread_groups else ray.remote(actor)
 
 

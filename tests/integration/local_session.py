@@ -49,6 +49,7 @@ class LocalSession(Session):
         controller = SimpleNamespace(stop=StopRequest(loop), call=lambda work, **_: loop.run_until_complete(work))
         cluster = SimpleNamespace(learners=_OwnRank(self.learner), rewards=None)
         super().__init__(ready, cluster, _Ledger(config), controller, by_hand=True)
+        self._batches = {}  # each rank collects its garbage at another time, and all must hold the same batches
 
     def load_records(self, records, **options):
         return self.load(list(map(Group.of_row, records)), **options)

@@ -12,6 +12,7 @@ from rayrl.config import load_config
 from rayrl.config.reward import RewardConfig
 from rayrl.errors import RunError, UserError
 from rayrl.rewards import math_answer, prepare_rewards, rules
+from rayrl.sampling.filtering import is_informative
 from rayrl.user_code import code_of, load
 from tests.unit.rewards.scoring import MAX_NEW_TOKENS, group, summaries
 
@@ -134,7 +135,7 @@ def test_a_filter_decides_in_place_of_flatness():
 
     config = RewardConfig(num_workers=1)
     found = score([group("1", "1", ""), group("0", "2")], config, reward, filter=keep)
-    assert [(each.verdict, each.is_worth_training) for each, _ in found] == [("all_right", True), ("mixed", False)]
+    assert [(each.verdict, is_informative(each)) for each, _ in found] == [("all_right", True), ("mixed", False)]
     with pytest.raises(RunError, match=r"(?s)The filter failed on row 0.*ZeroDivisionError"):
         score([group("0", "1", id=0)], config, reward, filter=keep)
 
