@@ -65,7 +65,7 @@ def _fork_vllm_from_a_server(actor):
             return await create(spec, chat)
         with (
             patch("vllm.v1.engine.utils.get_mp_context", lambda: context),
-            patch("rayrl.actors.engines.vllm_engine.fork_the_engine"),
+            patch("rayrl.actors.engines.vllm_engine.fork_engine_process"),
         ):
             return await create(spec, chat)
 
