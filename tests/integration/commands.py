@@ -154,6 +154,12 @@ def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def largest_logprob_gap(steps):
+    """A step whose tokens are all stale has only the canary's gap."""
+    assert any("policy/logprob_gap" in step for step in steps)
+    return max(step.get("policy/logprob_gap", step["policy/probe_gap"]) for step in steps)
+
+
 def last_step(run):
     return max((row["step"] for row in read_jsonl(run / "metrics.jsonl")), default=-1)
 

@@ -8,7 +8,16 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from tests.integration.commands import ROOT, Command, assert_whole_run, held_after, last_step, read_jsonl, write_task
+from tests.integration.commands import (
+    ROOT,
+    Command,
+    assert_whole_run,
+    held_after,
+    largest_logprob_gap,
+    last_step,
+    read_jsonl,
+    write_task,
+)
 from tests.integration.ray_nodes import cluster_environment, free_port, ray_command, start_node
 
 NUM_ROWS = 50
@@ -60,5 +69,5 @@ def test_a_job_is_submitted_watched_stopped_and_resumed(tiny_llama, tmp_path):
     assert f"This job's output goes to {run}." in output and f"Resuming from step {stopped_at}." in resumed
     assert len(re.findall(r"^step \d+", resumed, re.MULTILINE)) >= last_step(run) - stopped_at
     assert_whole_run(run, NUM_ROWS)
-    assert max(row["policy/logprob_gap"] for row in read_jsonl(run / "metrics.jsonl")[1:]) < 1e-3
+    assert largest_logprob_gap(read_jsonl(run / "metrics.jsonl")[1:]) < 1e-3
     assert not token or not any(token.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())

@@ -8,7 +8,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.integration.commands import Command, assert_whole_run, held_after, last_step, read_jsonl, write_task
+from tests.integration.commands import (
+    Command,
+    assert_whole_run,
+    held_after,
+    largest_logprob_gap,
+    last_step,
+    read_jsonl,
+    write_task,
+)
 from tests.integration.ray_nodes import cluster_environment, start_node
 
 pytestmark = [
@@ -79,4 +87,4 @@ def test_a_run_spans_nodes_and_outlives_one(namespaces, tiny_llama, tmp_path):
     for name, output in outputs.items():
         assert "Restarting rollout-" in output and "Restarting the learners" not in output
         assert_whole_run(work / name, NUM_ROWS)
-        assert max(row["policy/logprob_gap"] for row in read_jsonl(work / name / "metrics.jsonl")[1:]) < 1e-3
+        assert largest_logprob_gap(read_jsonl(work / name / "metrics.jsonl")[1:]) < 1e-3

@@ -6,6 +6,7 @@ import pytest
 
 import rayrl
 from rayrl.runs.jsonl import read_rows
+from tests.integration.commands import largest_logprob_gap
 from tests.integration.episodes import FOREIGN, ROWS, forgetful_agent, found_the_cup, look
 from tests.integration.warm import runs
 from tests.tiny_agent import REWRITES, agent_tokenizer
@@ -35,7 +36,7 @@ def test_vllm_episodes_go_on_across_syncs(tiny_agent, tmp_path, options, given):
     options = {"rollout.engine": "vllm", "cluster.colocate": False} | stale | options
     result = train(tiny_agent, tmp_path, options, eval_dataset=ROWS[:3], **given)
     steps = steps_of(result)
-    assert max(step["policy/logprob_gap"] for step in steps) < 1e-3
+    assert largest_logprob_gap(steps) < 1e-3
     assert max(step["agent/turns"] for step in steps) > 2 and not any(step["agent/failed_share"] for step in steps)
     assert any(step["sampling/staleness"] for step in steps) and result.metrics["eval/turns"] >= 1
     assert all(step["sampling/mean_length"] <= 4 * 12 for step in steps)  # the observations alone are longer

@@ -7,7 +7,7 @@ import torch
 
 import rayrl
 from rayrl.cli.main import main
-from tests.integration.commands import read_jsonl, write_task
+from tests.integration.commands import largest_logprob_gap, read_jsonl, write_task
 from tests.integration.stack import plain_model
 from tests.integration.warm import runs
 
@@ -48,7 +48,7 @@ def test_each_runs_from_the_final_folder_of_the_one_before(lora, tiny_llama, tmp
         elif algo == "dpo":  # the reference is the SFT model, not its base
             assert first["eval/loss"] == pytest.approx(0.6931, abs=1e-4) and steps[-1]["eval/accuracy"] == 1
         else:
-            assert len(steps) == 2 and max(step["policy/logprob_gap"] for step in steps) < 1e-3
+            assert len(steps) == 2 and largest_logprob_gap(steps) < 1e-3
             assert ["eval/accuracy" in row for row in (first, *steps)] == [algo != "grpo", False, True]
         assert (run / "logs" / "rollout-0.log").exists() == (algo in ("grpo", "dapo"))
         model, ids = run / "final", torch.arange(10, 30)[None]

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import rayrl
 from rayrl.runs.jsonl import read_rows
+from tests.integration.commands import largest_logprob_gap
 from tests.integration.warm import runs
 from tests.tiny_vision import HAS_TORCHVISION, IMAGE_ID, as_file, plain_vlm, random_image
 
@@ -45,7 +46,7 @@ def test_engine_and_learner_agree_across_updates_and_syncs(tiny_vlm, tmp_path, f
     result = runs.train(tiny_vlm(family), tmp_path, options, dataset=ROWS, eval_dataset=ROWS[:3])
     steps = steps_of(tmp_path)
     assert len(steps) == 3 and all(step["train/grad_norm"] > 0 for step in steps)
-    assert max(step.get("policy/logprob_gap", 0) for step in steps) < GAP
+    assert largest_logprob_gap(steps) < GAP
     assert result.metrics["eval/num_prompts"] == 3
 
     assert plain_vlm(result.final_dir).config.image_token_id == IMAGE_ID

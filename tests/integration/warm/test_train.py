@@ -13,7 +13,15 @@ import pytest
 import yaml
 
 from rayrl.cli.main import main
-from tests.integration.commands import assert_whole_run, held_after, last_step, rayrl, read_jsonl, write_task
+from tests.integration.commands import (
+    assert_whole_run,
+    held_after,
+    largest_logprob_gap,
+    last_step,
+    rayrl,
+    read_jsonl,
+    write_task,
+)
 from tests.integration.installing import add_clashing_modules, install
 
 NUM_ROWS = 90
@@ -90,7 +98,7 @@ def test_ctrl_c_saves_and_the_same_command_resumes(trained):
 
 def test_the_first_rollout_after_a_resume_has_the_current_weights_and_the_reference_has_not(trained):
     rows = read_jsonl(trained.run / "metrics.jsonl")[1:]
-    assert max(max(row["policy/logprob_gap"], row["policy/probe_gap"]) for row in rows) < 1e-3
+    assert largest_logprob_gap(rows) < 1e-3 and max(row["policy/probe_gap"] for row in rows) < 1e-3
     before, after = (row["policy/kl"] for row in rows[trained.stopped_at - 1 : trained.stopped_at + 1])
     assert after > before / 3 > 0
 
