@@ -195,7 +195,8 @@ def outage(switch: Path, *_: str) -> str | None:
 def check_costs(run: Path, output: str, kinds: Counter[str]) -> int:
     """Each fault cost no more than it had to. Returns the number of steps."""
     steps = read_jsonl(run / "metrics.jsonl")[1:]
-    assert max(step["policy/logprob_gap"] for step in steps) < 1e-3
+    # A step whose tokens are all stale has only the canary's gap.
+    assert max(max(step["policy/probe_gap"], step.get("policy/logprob_gap", 0)) for step in steps) < 1e-3
     num_blamed, num_hit = output.count("blamed: "), sum(kinds[what] for what in (*ACTORS, "vLLM process"))
     assert num_blamed <= num_hit, f"{num_hit} actors were hit, and {num_blamed} were blamed\n{output}"
     assert not kinds["scored groups"] or "are generated again" in output, output
