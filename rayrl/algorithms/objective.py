@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rayrl.errors import UserError
 from rayrl.records import Distribution, Metrics
 
+from .advantages import ADVANTAGES
 from .auxiliary import REFERENCE, TEACHER, AuxiliaryModel, Head
 from .distillation import with_teachers_advantage
 from .losses import LOSSES, PAIR_LOSSES, POLICY_LOSSES, LossFunction, ValueInput, dppo_loss, sft_loss
@@ -46,6 +47,13 @@ class Objective:
     def is_regularised(self) -> bool:
         """Whether `kl_coeff` and `entropy_coeff` apply."""
         return add_kl in self.algorithm.terms
+
+    @property
+    def compares_completions(self) -> bool:
+        """Whether its own advantages, or pairs, need several completions of a prompt."""
+        algorithm = self.algorithm
+        is_relative = algorithm.pairwise or algorithm.advantage in ADVANTAGES.values()
+        return algorithm.online and algorithm.scores == "compared" and is_relative
 
     @property
     def head(self) -> Head:

@@ -20,7 +20,8 @@ class SamplingConfig(Section):
     prompts_per_step: PositiveInt = 16
     """Groups trained on in each step; for SFT and DPO, rows."""
     group_size: PositiveInt = 8
-    """Completions per prompt; with `max_group_size`, at the start. `ppo` and `distill` can do with 1."""
+    """Completions per prompt; with `max_group_size`, at the start. `ppo`, `distill` and your own loop or
+    advantage can do with 1."""
     max_group_size: int | None = Field(None, ge=2)
     """Let the group size grow to this, by one every `group_size_every` steps."""
     group_size_every: PositiveInt = 10

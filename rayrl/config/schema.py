@@ -146,16 +146,9 @@ class Config(Section):
         algorithm, loss, sampling = _algorithm(self.algo), self.loss, self.sampling
         if algorithm.scores == "logged" and not loss.distill_coeff:
             raise UserError(f"algo {self.algo} learns from its teacher alone, so `loss.distill_coeff` cannot be 0.")
-        if sampling.group_size == 1 and algorithm.online:
-            if algorithm.scores == "compared":
-                raise UserError(
-                    f"`sampling.group_size` cannot be 1: algo {self.algo} compares a prompt's completions, so it must "
-                    "be greater than or equal to 2. `ppo` and `distill` need only one."
-                )
-            if algorithm.scores == "valued" and sampling.mode != "off":
-                raise UserError(
-                    "A group of one has zero variance, so `sampling.group_size` 1 needs `sampling.mode` off."
-                )
+        keeps_groups_of_one = algorithm.scores == "logged" or sampling.mode == "off"
+        if sampling.group_size == 1 and algorithm.online and not keeps_groups_of_one:
+            raise UserError("A group of one has zero variance, so `sampling.group_size` 1 needs `sampling.mode` off.")
 
 
 def given_values(section: Section) -> dict[str, Any]:

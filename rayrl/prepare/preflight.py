@@ -120,6 +120,11 @@ def prepare(
     objective = objective_of(config, functions.advantage, functions.loss)
     if open_ended and config.teacher.name and objective.head == "tokens":
         objective = replace(objective, on_request=frozenset({TEACHER}))
+    if trains and config.sampling.group_size == 1 and objective.compares_completions and not open_ended:
+        raise UserError(
+            f"`sampling.group_size` cannot be 1: algo {config.algo} compares a prompt's completions, so it needs 2. "
+            "`ppo`, `distill`, and a loop or an advantage of your own can do with one."
+        )
     scores = objective.algorithm.scores if trains else "compared"
     rewards = None
     if generates:

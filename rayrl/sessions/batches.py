@@ -92,7 +92,7 @@ def _shards(
         advantages = _own_advantages(given, metadata, columns, algorithm.estimator is not None and has_rewards)
     elif len(are_scored) > 1:
         raise UserError("Only some of these groups have rewards. Score them all, or give `advantages`.")
-    elif not has_rewards:
+    elif not has_rewards or (objective.compares_completions and all(len(each.lengths) == 1 for each in metadata)):
         has_advantages = not algorithm.pairwise and (algorithm.advantage is None or algorithm.scores == "logged")
         value = float(not (has_advantages and algorithm.scores == "logged"))
         advantages = [{} if algorithm.pairwise else dict.fromkeys(range(len(each.lengths)), value) for each in metadata]

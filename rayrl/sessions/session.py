@@ -393,8 +393,8 @@ class Session:
         objective = self._ready.objective.with_loss(function) if function else self._ready.objective
         if not batch._placed.has_advantages and objective.algorithm.loss in (*POLICY_LOSSES, *PAIR_LOSSES):
             raise UserError(
-                f"{objective.algorithm.loss.__name__} needs rewards or advantages, and this batch has neither. "
-                "Score the groups, give `advantages`, or use another loss, such as sft_loss."
+                f"{objective.algorithm.loss.__name__} needs advantages, and this batch has none. Sample several "
+                "completions of each prompt and score them, give `advantages`, or use another loss, such as sft_loss."
             )
         return function
 

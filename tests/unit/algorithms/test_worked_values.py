@@ -90,7 +90,6 @@ def test_dppo_drops_a_token_only_for_moving_far_in_its_advantages_direction(dive
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"algo": "grpo", "sampling.group_size": 1}, "compares a prompt's completions"),
         ({"algo": "ppo", "sampling.group_size": 1, "sampling.mode": "oversample"}, "zero variance"),
         ({"algo": "distill", "loss.distill_coeff": 0}, "cannot be 0"),
         ({"loss.importance_band": [5, 0.5]}, "LOW and HIGH"),

@@ -108,7 +108,7 @@ def test_files_as_windows_saves_them(file, encoding):
         ("model: gpt2", r"`model` is a section .* model.name"),
         ("optim: {lr: fast}", r"run.yaml: `optim.lr` cannot be 'fast'"),
         ("optim: {lr: nan}", r"`optim.lr` cannot be 'nan'"),
-        ("sampling: {group_size: 1}", r"`sampling.group_size` cannot be 1.* 2"),
+        ("sampling: {group_size: 1}", r"`sampling.group_size` 1 needs `sampling.mode` off"),
         ("algo: a2c", r"`algo` cannot be 'a2c'.* grpo"),
         ("deterministic: true\nsampling.max_staleness: 1", r"needs `sampling.max_staleness` 0"),
         ("reward.overlong_buffer: 9\nsampling.max_new_tokens: 8", r"overlong_buffer` \(9\) cannot exceed"),

@@ -176,3 +176,12 @@ def test_check_takes_a_loop_without_data_and_refuses_its_wrong_options(own, opti
 def test_a_resume_sees_a_new_entry_of_the_loops_options():
     old, new = (load_config(None, {"loop_kwargs": kwargs}).model_dump(mode="json") for kwargs in ({}, {"level": 2}))
     assert [(change.name, change.allowed) for change in find_changes(old, new)] == [("loop_kwargs", True)]
+
+
+def test_groups_of_one_need_an_advantage_or_a_loop_of_ones_own(tiny_llama, tmp_path):
+    options = {"algo": "grpo", "model.name": tiny_llama, "output_dir": str(tmp_path), "sampling.group_size": 1}
+    config = load_config(None, options)
+    with pytest.raises(UserError, match="compares a prompt's completions"):
+        prepare(config, dataset=ROWS)
+    assert not prepare(config, dataset=ROWS, advantage=lambda rewards: rewards - 0.5).objective.compares_completions
+    assert prepare(config, dataset=ROWS, loop=lambda run: None).loop
