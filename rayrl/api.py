@@ -88,7 +88,12 @@ def train(
             else:
                 built_in = train_online if ready.objective.algorithm.online else train_offline
                 with _connected(ready, folder) as placed:
-                    sample = run_loop(ready.loop or built_in, *placed, folder, callbacks, started)
+                    try:
+                        sample = run_loop(ready.loop or built_in, *placed, folder, callbacks, started)
+                    except OSError as error:
+                        raise RunError(
+                            f"{error}. Once that is mended, run the same command again to resume."
+                        ) from error
             result = _result(folder, sample)
         if repo and not result.stopped:
             hub.push(result.final_dir, repo)
@@ -172,10 +177,7 @@ def _connected(ready: Prepared, folder: RunFolder) -> Iterator[tuple[Prepared, P
     _try_rewards(ready)
     keep_heap_small()
     with connect(ready.config.cluster.dashboard), frozen_heap():
-        try:
-            yield place(ready, train=True)
-        except OSError as error:
-            raise RunError(f"{error}. Once that is mended, run the same command again to resume.") from error
+        yield place(ready, train=True)
     write_report([folder.local_files()])
 
 

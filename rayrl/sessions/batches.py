@@ -65,8 +65,8 @@ async def shards_and_tokens(
     """Returns each rank's shard, and its tokens or references to them. Raises ActorLost if a group's are gone."""
     shards = await asyncio.to_thread(_shards, groups, objective, num_ranks, rewards, advantages, columns or {}, options)
     wanted, with_rows = [list(shard.advantages) for shard in shards], with_rows or objective.algorithm.reads_rows
-    if groups[0]._ref is not None:
-        return shards, await rewards.split_tokens([group._ref for group in groups], wanted, with_rows)
+    if any(group._ref is not None for group in groups):
+        return shards, await rewards.split_tokens([group._stored() for group in groups], wanted, with_rows)
     records = {number: group._record for number, group in enumerate(groups)}
     return shards, [[tokens] for tokens in await asyncio.to_thread(split_tokens, records, wanted, with_rows)]
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import ray
+
 from rayrl.algorithms.sharding import Shard
 from rayrl.errors import UserError
 from rayrl.records import Completion, GroupMetadata, GroupSummary, Key, Prompt, ScoredGroup
@@ -57,6 +59,12 @@ class Group:
                 raise UserError("A dropped group has only its prompt, rewards, scores and lengths.")
             self._record = self._read(self)
         return self._record.completions
+
+    def _stored(self) -> Any:
+        """Returns the reference to its record in Ray's store, where one from an earlier session is put first."""
+        if self._ref is None:
+            self._ref = ray.put(self._record)
+        return self._ref
 
     def __repr__(self) -> str:
         return f"Group(prompt={self.prompt.content!r:.60}, rewards={self.rewards})"

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass
@@ -110,6 +110,7 @@ class Ledger:
     def keep_state(self, state: dict[str, Any]) -> None:
         """Copies the loop's state for the next checkpoint."""
         try:
+            _require_plain_dicts(state)
             self._loop_state = json_codec.encode(state)
         except (TypeError, RecursionError) as error:
             raise UserError(
@@ -428,3 +429,11 @@ class Ledger:
 
     async def _in_monitors_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._monitors_thread, function, *arguments)
+
+
+def _require_plain_dicts(value: Any) -> None:
+    """Refuses a defaultdict or the like, which would work until a resume had made it a dict."""
+    if isinstance(value, Mapping) and type(value) is not dict:
+        raise TypeError(f"a {type(value).__name__} would come back as a plain dict")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        _require_plain_dicts(item)

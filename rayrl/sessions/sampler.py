@@ -71,7 +71,7 @@ class Sampler:
                     f"The prompt {group.prompt.content!r:.80} cannot be scored, because {problem}. To give a prompt "
                     'its ground truth and columns, sample a row such as {"prompt": ..., "answer": ...}.'
                 )
-        results = await _all(self._cluster.rewards.score([group._ref]) for group in groups)
+        results = await _all(self._cluster.rewards.score([group._stored()]) for group in groups)
         for group, result in zip(groups, results, strict=True):
             group._summary, group._metadata, group._ref = result
             group._record = None

@@ -103,14 +103,15 @@ class Session:
             await self._ledger.require_engines()
             return await self._sampler.sample(read, n, self.step)
 
-        return self._hand_out(self._call(self._waiting_for(sample())))
+        return self._hand_out(self._call(self._waiting_for(sample)))
 
     def score(self, groups: Sequence[Group]) -> list[Group]:
         """Scores groups with the run's rewards, and returns them. None is dropped."""
         groups = list(groups) if isinstance(groups, Sequence | Iterator) else [groups]
         if not all(isinstance(group, Group) for group in groups):
             raise UserError("score takes the groups that run.sample returns.")
-        self._record.add_scored(self._call(self._waiting_for(self._sampler.score(groups))), self.config.log)
+        scored = self._call(self._waiting_for(functools.partial(self._sampler.score, groups)))
+        self._record.add_scored(self._hand_out(scored), self.config.log)
         return groups
 
     def tokenize(self, prompt: Any) -> list[int]:
@@ -236,7 +237,7 @@ class Session:
         """Evaluates the present weights on the evaluation data, and logs and returns the metrics."""
         if not self._ready.data.eval_sets:
             raise UserError("There is nothing to evaluate on: set data.eval_path, or pass eval_dataset.")
-        metrics = await self._waiting_for(self._ledger.evaluate_now(), phase=None)
+        metrics = await self._waiting_for(self._ledger.evaluate_now, phase=None)
         if self._ledger.mid_step:
             self._record.more |= metrics
         return metrics
@@ -291,17 +292,22 @@ class Session:
             await self._end_step({})
         if not (self._stop.is_requested and self._record.has_begun):  # a resume does that step's work again
             self._ledger.keep_state(self.state)
-        if self._by_hand or self._ready.loop:  # so that they can be read after Ray has gone
-            for group in [group for group in self._groups if group._record is None and not self._stop.is_requested]:
-                left = self._cluster.rewards.read_those_left({0: group._ref})
-                group._record = (await asyncio.to_thread(dict, left)).get(0)
         await self._ledger.end(stays_open=self._by_hand)
+        if (
+            self._by_hand or self._ready.loop
+        ) and not self._stop.is_requested:  # groups that are still held must outlive Ray
+            await asyncio.to_thread(self._bring_home, [group for group in self._groups if group._ref is not None])
+
+    def _bring_home(self, groups: Sequence[Group]) -> None:
+        refs = {number: group._ref for number, group in enumerate(groups)}
+        for number, record in self._cluster.rewards.read_those_left(refs):
+            groups[number]._record, groups[number]._ref = record, None
 
     async def _next_batch(self, choose: Any) -> Rollouts:
         if self._ledger.mid_step:
             raise UserError("The loop asked for more rollouts after an optim_step. Call end_step first.")
         try:
-            groups = await self._waiting_for(self._ledger.next_batch(choose))
+            groups = await self._waiting_for(functools.partial(self._ledger.next_batch, choose))
         finally:
             if not self._record.has_begun:
                 self._ledger.keep_state(self.state)
@@ -337,15 +343,11 @@ class Session:
             finally:
                 task.cancel()
 
-    async def _waiting_for(self, work: Coroutine[Any, Any, T], phase: str | None = "wait") -> T:
+    async def _waiting_for(self, work: Callable[[], Coroutine[Any, Any, T]], phase: str | None = "wait") -> T:
         """Awaits generating or scoring. A signal cuts that short, unless the step has had an update."""
-        try:
-            self._require_running()
-        except BaseException:
-            work.close()
-            raise
+        self._require_running()
         with self._record.timing(phase):
-            result = await (work if self._ledger.mid_step else self._stop.unless_requested(work))
+            result = await (work() if self._ledger.mid_step else self._stop.unless_requested(work()))
         if result is None:
             raise Abandoned
         return result

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rayrl
 from rayrl.algorithms import ppo_loss
+from rayrl.cluster.engines import EngineWorkerGroup
 from rayrl.runs.jsonl import read_rows
 from tests import reference
 from tests.integration.commands import ROOT
@@ -91,13 +93,16 @@ def test_a_curriculum_sees_every_result_and_its_choices_are_no_older_than_the_st
     assert sum(row["fate"] == "flat" for row in rows) > 8
 
 
-def test_syncs_and_batches_are_counted_apart_from_steps(tiny_llama, tmp_path):
+def test_syncs_and_batches_are_counted_apart_from_steps(tiny_llama, tmp_path, monkeypatch):
+    sync, versions = EngineWorkerGroup.sync, []
+    monkeypatch.setattr(EngineWorkerGroup, "sync", lambda engines, v: versions.append(v) or sync(engines, v))
+
     def loop(run):
         batches = run.rollouts()
         while True:  # max_steps ends it
             if run.step != 2:
                 next(batches, None)  # is left unused
-                groups = next(batches, None) or run.score(run.sample(ROWS[:2], n=3))
+                groups = next(batches, None) or [{"token_ids": [1, 7], "advantages": 1}]
                 update(run, groups)
             if run.step == 4:
                 run.sync()
@@ -109,7 +114,8 @@ def test_syncs_and_batches_are_counted_apart_from_steps(tiny_llama, tmp_path):
     rows = list(read_rows(tmp_path / "groups.jsonl"))
     trained = [row for row in rows if row["fate"] == "trained"]
     assert sorted(row["step"] for row in trained) == sorted([1, 2, 4, 5, 6, 7] * 4)
-    assert {row["staleness"] for row in trained} <= {0, 1, 2} and max(row["staleness"] for row in trained) == 2
+    assert {row["staleness"] for row in trained} <= {0, 1, 2}
+    assert versions == [0, 3, 5, 5]  # at the staleness limit; in mid-step, and again after that step's last update
     assert sum(row["fate"] == "unused" and row["step"] == 1 for row in rows) == 4
 
 
@@ -160,6 +166,11 @@ def test_a_session_by_hand_samples_the_present_weights_and_can_be_reopened(engin
     if engine == "transformers":
         with rayrl.session(config, rewards=parity, eval_dataset=ROWS[:3]) as run:
             assert (run.step, run.state["best"][1].tolist()) == (2, [0, 1, 2])
+            update(run, [after, *run.sample("Hello", n=2)], advantages=[[1, -1]] * 2)  # a group outlives its session
+            run.state["counts"] = [Counter()]
+            with pytest.raises(rayrl.UserError, match="Counter would come back as a plain dict"):
+                run.end_step()
+            del run.state["counts"]
 
 
 def test_the_curriculum_example_keeps_its_level_and_its_weights_through_a_crash(tiny_llama, tmp_path, monkeypatch):
@@ -229,6 +240,6 @@ def test_the_self_distillation_example(tiny_llama, tmp_path, monkeypatch):
             tokens = completion.token_ids.tolist()
             taught = reference.distributions(model, tokenizer.encode(hinted, add_special_tokens=False), tokens)
             np.testing.assert_allclose(
-                found, taught[range(len(tokens)), tokens].detach() - completion.logprobs, atol=1e-4
+                found, taught[range(len(tokens)), tokens].detach().numpy() - completion.logprobs, atol=1e-4
             )
     assert result.metrics["train/grad_norm"] > 0
