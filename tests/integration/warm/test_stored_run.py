@@ -20,7 +20,7 @@ def copy_folder(source, target):
 
 
 @pytest.mark.parametrize("where", ["disk", "store"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_run_resumes(version, where, tmp_path, monkeypatch, request):
     """It is DAPO with adaptive KL, stopped with groups waiting. Every version's has the task and model of the first."""
     stored = Path(__file__).parents[1]
