@@ -1,12 +1,11 @@
 """A run's count of steps, and what happens between two of them: logs, evaluation, checkpoints and the run's end."""
 
 import asyncio
-import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import asdict, dataclass
+from contextlib import asynccontextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from typing import Any, TypeVar
 from rayrl import notices
 from rayrl.algorithms.critic import CRITIC
 from rayrl.cluster.supervision import Ref
-from rayrl.data import json_codec
 from rayrl.errors import RunError, UserError
 from rayrl.imports import release_freed_memory
 from rayrl.monitoring import Monitor
@@ -22,7 +20,6 @@ from rayrl.monitoring.monitor import Callback
 from rayrl.prepare.preflight import Prepared
 from rayrl.records import Metrics, Prompt
 from rayrl.runs import RunFolder
-from rayrl.runs.exporting import exporting
 from rayrl.storage import off_loop, off_loop_context
 
 from .buffer import RolloutBuffer
@@ -30,8 +27,11 @@ from .controller import Controller
 from .engine_weights import EngineWeights
 from .evaluation import AnswerEvaluator, LossEvaluator
 from .handles import Group, Rollouts
+from .loop_state import LoopState
+from .publishing import publish
 from .read_ahead import ReadAhead
-from .schedules import adapt_kl_coeff, learning_rate
+from .run_state import RunState
+from .schedules import learning_rate
 from .step_metrics import StepRecord, outcome_metrics, outcome_rows
 from .wiring import Cluster
 
@@ -41,21 +41,6 @@ MAX_FAILED_SAVES = 3  # in a row
 MAX_NON_FINITE_STEPS = 3  # likewise
 RELEASE_MEMORY_EVERY = 10  # steps
 SAVE_AGAIN_SECONDS = 600  # after a save has failed, unless one is due sooner
-
-
-@dataclass
-class RunState:
-    """A checkpoint holds these fields by name."""
-
-    kl_coeff: float
-    step: int = 0
-    num_rows: int = 0  # that have met their final fate
-    best: float | None = None  # in earlier versions' checkpoints, the score of best/
-    evaluated_step: int = -1
-    elapsed: float = 0.0
-    ended_early: bool = False  # by a callback
-    given_kl_coeff: float | None = None  # the option, from which `kl_coeff` has been adapted
-    num_non_finite: int = 0  # the last steps, none of whose gradients was finite
 
 
 class Ledger:
@@ -83,7 +68,7 @@ class Ledger:
         self._has_eval_sets = bool(ready.data.eval_sets)
         self.mid_step = False  # from an optimizer step until its step has ended, the weights are those of no step
         self._state = RunState(config.loss.kl_coeff, given_kl_coeff=config.loss.kl_coeff)
-        self._loop_state = self._saved_loop_state = json_codec.encode({})
+        self.loop_state, self._saved_loop_state = LoopState(), LoopState().kept
         self._position: Any = None  # in the data at the last step's end, for a run without a buffer
         self.saved_step, self._saved_at, self._checkpoint = 0, time.monotonic(), folder.home
         self._resumed = self._has_ended = self._data_has_ended = False
@@ -102,20 +87,6 @@ class Ledger:
     @property
     def has_reached_end(self) -> bool:
         return self._state.ended_early or self.step >= (self.config.max_steps or float("inf"))
-
-    def loop_state(self) -> dict[str, Any]:
-        """Returns a copy of the loop's state as it was last kept."""
-        return json_codec.decode(self._loop_state)
-
-    def keep_state(self, state: dict[str, Any]) -> None:
-        """Copies the loop's state for the next checkpoint."""
-        try:
-            _require_plain_dicts(state)
-            self._loop_state = json_codec.encode(state)
-        except (TypeError, RecursionError) as error:
-            raise UserError(
-                f"run.state cannot go into a checkpoint: {error}. It takes JSON's types, tuples, sets and arrays."
-            ) from None
 
     @asynccontextmanager
     async def restored(self) -> AsyncIterator[None]:
@@ -137,32 +108,17 @@ class Ledger:
             self._position = self._rows.position
         if checkpoint:
             self._state = RunState(**state["run"])
-            self.keep_state(state.get("loop", {}))
+            self.loop_state.live = state.get("loop", {})
+            self.loop_state.keep()
             if self.buffer:
                 await self.buffer.load_state_dict(state["policy"], checkpoint.groups)
-            self._restore_kl_coeff()
+            self._state.resume_kl_coeff(self.config.loss, self.folder.changed_options)
             await self._learners.load(checkpoint.learner_dir)
-            self.saved_step, self._saved_loop_state, self._resumed = self.step, self._loop_state, True
+            self.saved_step, self._saved_loop_state, self._resumed = self.step, self.loop_state.kept, True
             notices.RESUMING(step=self.step)
         if self.config.eval.keep_best:
-            await off_loop(self.folder.best.begin, self.step, self._unrecorded_best())
-            self._state.best = None
+            await off_loop(self.folder.best.begin, self.step, self._state.take_best(self.folder.changed_options))
         self._clock_zero = self._started - self._state.elapsed
-
-    def _restore_kl_coeff(self) -> None:
-        """Keeps the adapted KL weight, unless the option that it began from has changed."""
-        state, loss = self._state, self.config.loss
-        is_changed = state.given_kl_coeff != loss.kl_coeff
-        if state.given_kl_coeff is None:  # an earlier version's checkpoint
-            is_changed = "loss.kl_coeff" in self.folder.changed_options
-        if is_changed or loss.kl_target is None:
-            state.kl_coeff = loss.kl_coeff
-        state.given_kl_coeff = loss.kl_coeff
-
-    def _unrecorded_best(self) -> float | None:
-        """Returns the best score of a run of format 1 or 2, which kept that only in its checkpoints."""
-        changed = self.folder.changed_options - {"eval.every", "eval.before"}
-        return None if any(name.startswith(("eval.", "data.eval_path")) for name in changed) else self._state.best
 
     async def begin(self) -> None:
         """Gives the engines their weights and, in a new run, evaluates the starting model."""
@@ -223,14 +179,6 @@ class Ledger:
             raise RunError(f"Step {self.step} could not be saved ({self._save_errors[-1]}).")
         return self._checkpoint
 
-    async def export(self, folder: str | os.PathLike[str]) -> Path:
-        try:
-            async with off_loop_context(exporting(folder, self.config.model.name)) as (draft, target):
-                await self._learners.export(draft)
-        except OSError as error:
-            raise RunError(f"{folder} could not be written ({error}).") from None
-        return target
-
     async def save_after_error(self) -> None:
         """Saves the last whole step, or says what is lost."""
         if self.buffer:
@@ -255,19 +203,9 @@ class Ledger:
             metrics |= {"time/engines_idle": self.buffer.idle_seconds} if record.num_groups else {}
         metrics |= own
         self._position, self.mid_step = self._rows and self._rows.position, False
-        state.step += 1
-        state.num_rows += num_rows
-        if "policy/kl" in metrics:
-            metrics["policy/kl_coeff"] = state.kl_coeff
-            state.kl_coeff = adapt_kl_coeff(config.loss, state.kl_coeff, metrics["policy/kl"])
-        if metrics.get("train/skipped_updates"):
-            notices.NOT_FINITE(step=state.step)
-        if metrics.get("train/empty_updates"):
-            notices.ALL_MASKED(step=state.step)
-        else:
-            is_lost = metrics.get("train/skipped_updates") and not metrics["train/grad_norm"]
-            state.num_non_finite = state.num_non_finite + 1 if is_lost else 0
-            failure = failure or (self._not_finite() if state.num_non_finite >= MAX_NON_FINITE_STEPS else None)
+        state.count_step(metrics, num_rows, config.loss)
+        if state.num_non_finite >= MAX_NON_FINITE_STEPS and not metrics.get("train/empty_updates"):
+            failure = failure or self._not_finite()
         try:
             if failure:
                 raise failure
@@ -276,8 +214,10 @@ class Ledger:
         finally:
             await self._record(metrics)
         if self._is_due(config.checkpoint.snapshot_every):
-            await self._publish(f"snapshots/step-{state.step}")
-        if self._save_is_due() and not await self._save() and len(self._save_errors) >= MAX_FAILED_SAVES:
+            await publish(self._learners, self.folder, f"snapshots/step-{state.step}")
+        if is_due := self._save_is_due():
+            self.loop_state.keep()  # `next_prompt` may have changed it since, for prompts that are saved now
+        if is_due and not await self._save() and len(self._save_errors) >= MAX_FAILED_SAVES:
             self._has_ended = True
             raise RunError(
                 f"The last {MAX_FAILED_SAVES} saves failed ({self._save_errors[-1]}). {self.describe_loss()}"
@@ -318,7 +258,7 @@ class Ledger:
             raise RunError(f"The run has stopped, but step {self.step} could not be saved ({cause}). {loss}")
         if is_paused or self.stop.is_requested:
             return
-        if error := await self._publish("final"):
+        if error := await publish(self._learners, self.folder, "final"):
             raise RunError(f"final/ could not be written ({error}). Once that is mended, run the same command again.")
         if not stays_open:
             if self.buffer:
@@ -376,24 +316,8 @@ class Ledger:
         merit = metrics.get("eval/accuracy", -metrics.get("eval/loss", float("inf")))
         has_scores = merit > -float("inf") and metrics.get("eval/unscored_share") != 1
         if self.config.eval.keep_best and has_scores:
-            await self._publish("best", merit)
+            await publish(self._learners, self.folder, "best", (state.step, merit))
         return metrics | {"time/eval": time.monotonic() - start}
-
-    async def _publish(self, name: str, score: float | None = None) -> OSError | None:
-        """Writes the model into the run's folder, or returns why it could not. With a `score`, only the best."""
-        try:
-            async with AsyncExitStack() as stack:
-                if score is not None:
-                    if not await off_loop(self.folder.best.is_beaten_by, score):
-                        return None
-                    await stack.enter_async_context(off_loop_context(self.folder.best.replacing(self.step, score)))
-                await self._learners.export(
-                    await stack.enter_async_context(off_loop_context(self.folder.publishing(name)))
-                )
-        except OSError as error:
-            notices.EXPORT_FAILED(name=name, error=error)
-            return error
-        return None
 
     async def _write_samples(self, step: int, groups: Sequence[Ref] = ()) -> None:
         """Logs these groups' text, and that of those which had the first fault of some kind."""
@@ -404,12 +328,12 @@ class Ledger:
 
     async def _save(self, with_groups: bool = False, always: bool = False) -> bool:
         """Returns whether this step is now saved. `with_groups` saves it again if groups have finished since."""
-        groups, loop_state = self.buffer.kept if self.buffer else {}, self._loop_state
+        groups, loop_state = self.buffer.kept if self.buffer else {}, self.loop_state.kept
         is_saved = self.step == self.saved_step and loop_state == self._saved_loop_state and not always
         if is_saved and not (with_groups and groups):
             return True
         # Both positions are read before anything else can run: a prompt is in the one or the other.
-        state = {"run": asdict(self._state), "data": self._position, "loop": self.loop_state()}
+        state = {"run": asdict(self._state), "data": self._position, "loop": self.loop_state.copy_of_kept()}
         if self.buffer:
             state |= {"data": self._rows and self._rows.position, "policy": self.buffer.state_dict()}
         left = partial(self._rewards.read_those_left, groups)  # a resume generates the others again
@@ -429,11 +353,3 @@ class Ledger:
 
     async def _in_monitors_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._monitors_thread, function, *arguments)
-
-
-def _require_plain_dicts(value: Any) -> None:
-    """Refuses a defaultdict or the like, which would work until a resume had made it a dict."""
-    if isinstance(value, Mapping) and type(value) is not dict:
-        raise TypeError(f"a {type(value).__name__} would come back as a plain dict")
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        _require_plain_dicts(item)

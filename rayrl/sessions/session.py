@@ -3,10 +3,8 @@
 import asyncio
 import functools
 import itertools
-import math
 import os
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet, WeakValueDictionary
@@ -14,17 +12,17 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 
 from rayrl import notices
-from rayrl.algorithms import LOSSES, LossFunction
-from rayrl.algorithms.losses import PAIR_LOSSES, POLICY_LOSSES
+from rayrl.algorithms import LossFunction
 from rayrl.errors import Abandoned, ActorLost, LearnersLost, RunError, UserError
 from rayrl.prepare.preflight import Prepared
 from rayrl.records import Metrics, StepSettings
-from rayrl.user_code import portable
 
+from .arguments import checked_count, checked_loss, checked_metrics, checked_rate
 from .batches import RESERVED_COLUMNS, as_groups, shards_and_tokens
 from .controller import Controller
 from .handles import Batch, Group, Placed, Rollouts
 from .ledger import Ledger
+from .publishing import export
 from .sampler import Sampler
 from .step_metrics import StepRecord
 from .wiring import Cluster
@@ -56,14 +54,13 @@ def _plain(
 class Session:
     """A run's models and actors, as a loop drives them. `rayrl.train` and `rayrl.session` make one.
 
-    `config` is the run's, with its open choices resolved. `state` is a dict that is saved with each checkpoint.
+    `config` is the run's, with its open choices resolved, and `tokenizer` the model's.
     """
 
     def __init__(
         self, ready: Prepared, cluster: Cluster, ledger: Ledger, controller: Controller, by_hand: bool
     ) -> None:
         self.config, self.tokenizer = ready.config, ready.data.chat.tokenizer
-        self.state: dict[str, Any] = ledger.loop_state()
         self._ready, self._cluster, self._ledger, self._controller = ready, cluster, ledger, controller
         self._learners, self._stop, self._by_hand = cluster.learners, controller.stop, by_hand
         self._sampler, self._record = Sampler(ready, cluster), StepRecord()
@@ -78,6 +75,15 @@ class Session:
     def step(self) -> int:
         """The number of steps that have ended."""
         return self._ledger.step
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A dict of the loop's own, which is saved with each checkpoint."""
+        return self._ledger.loop_state.live
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._ledger.loop_state.live = state
 
     @property
     def done(self) -> bool:
@@ -97,7 +103,7 @@ class Session:
     def sample(self, prompts: Any, n: int = 1) -> list[Group]:
         """Samples `n` completions of each prompt from the present weights, and returns a group for each prompt.
         A prompt is text, a list of messages, token ids, or a row of data."""
-        read, n = self._sampler.read(prompts), _count(n, "n")
+        read, n = self._sampler.read(prompts), checked_count(n, "n")
 
         async def sample() -> list[Group]:
             await self._ledger.require_engines()
@@ -139,8 +145,8 @@ class Session:
                 advantages=advantages,
                 columns=columns,
                 with_rows=self._by_hand or self._ready.loop is not None,
-                minibatches=_count(minibatches, "minibatches"),
-                epochs=_count(epochs, "epochs"),
+                minibatches=checked_count(minibatches, "minibatches"),
+                epochs=checked_count(epochs, "epochs"),
                 shuffle=(config.seed, self.step) if config.learner.shuffle else None,
             )
             await self._learners.load_batch(number, list(self._batches), shards, tokens)
@@ -177,7 +183,7 @@ class Session:
     async def forward_backward(self, batch: Batch, loss: LossFunction | str | None = None) -> Metrics:
         """Adds the gradient of a minibatch's loss, or a whole batch's, to that since the last `optim_step`, and returns
         its metrics. `loss` is a function of a LossInput and the `loss` options; None means the algorithm's."""
-        place, function = self._place_of(batch), self._checked_loss(batch, loss)
+        place, function = self._place_of(batch), checked_loss(loss, self._ready.objective, batch._placed.has_advantages)
         earlier, self._losses = self._losses, None  # a call that fails takes all of the gradient with it
         losses, metrics = {}, None
         if batch._placed.minibatches:
@@ -193,10 +199,7 @@ class Session:
         self._require_open_step()
         if self._losses is None:
             raise UserError("optim_step has no gradient to apply: call forward_backward first.")
-        if lr is None:
-            lr = self._ledger.learning_rate(self._record.num_groups)
-        elif not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
-            raise UserError(f"lr must be a number of at least 0, not {lr!r}.")
+        lr = self._ledger.learning_rate(self._record.num_groups) if lr is None else checked_rate(lr)
         norms: Metrics = {}
         if self._losses:
             if self._needs_old:
@@ -204,10 +207,10 @@ class Session:
             self._require_running()
             settings, self._needs_old = self._settings(), False
             self._ledger.mid_step, self._ledger.weights.are_current = True, False
-            norms = await self._compute(self._learners.optim_step, float(lr), settings=settings)
+            norms = await self._compute(self._learners.optim_step, lr, settings=settings)
         losses, self._losses = self._losses, None
-        self._record.add_update(float(lr), losses, norms)
-        return {"train/lr": float(lr)} | {f"{name}/grad_norm": norm for name, norm in norms.items()}
+        self._record.add_update(lr, losses, norms)
+        return {"train/lr": lr} | {f"{name}/grad_norm": norm for name, norm in norms.items()}
 
     @_plain
     async def sync(self) -> None:
@@ -230,7 +233,7 @@ class Session:
             raise UserError("end_step came before optim_step had applied the gradient, which no checkpoint could hold.")
         if not self._ledger.mid_step:
             self._require_open_step()
-        await self._end_step(_checked_metrics(metrics))
+        await self._end_step(checked_metrics(metrics))
 
     @_plain
     async def evaluate(self) -> Metrics:
@@ -247,13 +250,13 @@ class Session:
         """Writes a checkpoint of the last step and of `state`, and returns its folder."""
         if self._ledger.mid_step:
             raise UserError("A checkpoint holds whole steps: call end_step after optim_step, and then save.")
-        self._ledger.keep_state(self.state)
+        self._ledger.loop_state.keep()
         return await self._ledger.save_now()
 
     @_plain
     async def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the present weights as a model that transformers and vLLM load, and returns its folder."""
-        return await self._ledger.export(folder)
+        return await export(self._learners, folder, self.config.model.name)
 
     def _call(self, work: Coroutine[Any, Any, T], cancellable: bool = True) -> T:
         """Runs `work` on the controller's event loop. A fault that the loop cannot go on from unwinds it."""
@@ -281,7 +284,7 @@ class Session:
         self._losses, self._record = None, StepRecord()
         self._sampler.begin_step()
         if not self._by_hand:
-            self.state = self._ledger.loop_state()
+            self.state = self._ledger.loop_state.copy_of_kept()
         await self._ledger.buffer.replace_lost(fault)
 
     async def _close(self) -> None:
@@ -291,7 +294,7 @@ class Session:
         if self._ledger.mid_step:
             await self._end_step({})
         if not (self._stop.is_requested and self._record.has_begun):  # a resume does that step's work again
-            self._ledger.keep_state(self.state)
+            self._ledger.loop_state.keep()
         await self._ledger.end(stays_open=self._by_hand)
         if (
             self._by_hand or self._ready.loop
@@ -310,14 +313,14 @@ class Session:
             groups = await self._waiting_for(functools.partial(self._ledger.next_batch, choose))
         finally:
             if not self._record.has_begun:
-                self._ledger.keep_state(self.state)
+                self._ledger.loop_state.keep()
         self._record.add_taken(groups, self.config.log)
         self._hand_out(groups)
         return groups
 
     async def _end_step(self, own: Metrics) -> None:
         ledger, failure = self._ledger, self._failure
-        ledger.keep_state(self.state)
+        ledger.loop_state.keep()
         if ledger.weights.version > self.step and not (ledger.weights.are_current or failure):
             await ledger.weights.sync(self.step + 1)  # the last sync was not of the step's last update
         record, self._losses, self._failure = self._record, None, None
@@ -386,33 +389,3 @@ class Session:
         if self._batches.get(batch._placed.number) is not batch._placed:
             raise UserError("This batch is of another session, or of learners that were lost. Load it again.")
         return batch._placed.number, batch._index
-
-    def _checked_loss(self, batch: Batch, loss: LossFunction | str | None) -> LossFunction | None:
-        """Returns the loss as it can be sent to the learners."""
-        if isinstance(loss, str) and loss not in LOSSES:
-            raise UserError(f"`loss` is a function, or one of {', '.join(LOSSES)}; not {loss!r}.")
-        function = LOSSES[loss] if isinstance(loss, str) else None if loss is None else portable(loss, "loss")
-        objective = self._ready.objective.with_loss(function) if function else self._ready.objective
-        if not batch._placed.has_advantages and objective.algorithm.loss in (*POLICY_LOSSES, *PAIR_LOSSES):
-            raise UserError(
-                f"{objective.algorithm.loss.__name__} needs advantages, and this batch has none. Sample several "
-                "completions of each prompt and score them, give `advantages`, or use another loss, such as sft_loss."
-            )
-        return function
-
-
-def _count(value: Any, name: str) -> int:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise UserError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
-    return int(value)
-
-
-def _checked_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
-    if not isinstance(metrics, Mapping | None):
-        raise UserError(f"end_step takes a dict of numbers by name, not {metrics!r:.80}.")
-    for name, value in (metrics or {}).items():
-        if not isinstance(name, str) or name == "step":
-            raise UserError(f"A metric's name is any text but `step`, not {name!r}.")
-        if not (isinstance(value, Real) or getattr(value, "ndim", None) == 0):
-            raise UserError(f"The metric {name} must be a number, not {value!r:.60}.")
-    return {name: float(value) for name, value in (metrics or {}).items()}

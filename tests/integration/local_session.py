@@ -11,6 +11,7 @@ from rayrl.learners.learner import Learner
 from rayrl.sessions import Group, Session
 from rayrl.sessions.batches import shards_and_tokens
 from rayrl.sessions.engine_weights import EngineWeights
+from rayrl.sessions.loop_state import LoopState
 from rayrl.sessions.stop import StopRequest
 
 
@@ -33,7 +34,7 @@ class _Ledger:
     def __init__(self, config):
         self.step, self.kl_coeff, self.weights = 0, config.loss.kl_coeff, EngineWeights(None, colocated=False)
         self.learning_rate = lambda num_rows: config.optim.lr
-        self.loop_state, self.keep_state = dict, lambda state: None
+        self.loop_state = LoopState()
 
     async def end_step(self, record, own, failure):
         self.step, self.mid_step, self.metrics = self.step + 1, False, record.summary() | own

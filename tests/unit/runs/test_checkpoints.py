@@ -2,12 +2,14 @@ import hashlib
 import json
 from dataclasses import replace
 
+import msgpack
 import numpy as np
 import pytest
 
 from rayrl.errors import RunError, UserError
 from rayrl.runs import RunFolder
 from rayrl.runs.atomic import recover
+from rayrl.runs.group_file import read_groups, write_groups
 from tests.unit.runs.samples import make_config, make_group
 
 
@@ -50,6 +52,15 @@ def test_state_and_groups_come_back_exactly(run):
         for got, want in zip(group.completions, saved.completions, strict=True):
             for name, value in vars(want).items():
                 np.testing.assert_array_equal(getattr(got, name), value, strict=True)
+
+
+def test_the_forks_of_format_2_are_read_as_branches(tmp_path):
+    write_groups(path := tmp_path / "groups", {0: make_group("a")}.items)
+    key, rest, [fields] = msgpack.unpackb(path.read_bytes())
+    del fields["branches"]
+    path.write_bytes(msgpack.packb([key, rest, [fields | {"forks": [[1, 2]]}]]))
+    [(_, group)] = read_groups(path)
+    assert group.completions[0].branches == ((1, 2),)
 
 
 def test_a_file_that_its_writer_has_hashed_is_not_read_again(run):
