@@ -11,6 +11,7 @@ import rayrl
 
 def with_hint(run, group):
     """The group's completions as token sequences that follow a prompt with the hint."""
+    assert not group.completions[0].episode, "an episode's tokens do not simply follow its prompt"
     prompt = run.tokenize(f"{group.prompt.content}\nHint: the answer is {group.prompt.answer}.")
     return [
         {"token_ids": [*prompt, *completion.token_ids], "mask": [False] * len(prompt) + list(completion.mask)}

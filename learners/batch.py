@@ -1,6 +1,7 @@
 """A batch as one rank holds it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +25,12 @@ class RankBatch:
             key: Sample.of(*tokens[key], advantage, shard.columns.get(key), images.ids if images else None)
             for key, advantage in shard.advantages.items()
         }
+        self.samples |= {key: replace(self.samples[key], row=row) for key, row in shard.rows.items()}
         self.is_fresh = True  # the policy is still the old one
-        keeps_old = OLD in objective.needed and OLD.column not in shard.column_names
+        keeps_old = OLD in objective.auxiliary and OLD.column not in shard.column_names
         self.old_columns = {OLD.column, OLD_TRUNCATED} if keeps_old else set()
         self.wants_every_old = False  # also of the samples that the loss skips
-        self.skips_zeros = objective.skips_zeros  # under the loss that it was last trained with
+        self.objective = objective  # with the loss that it was last trained with
         self.is_prepared = False  # the auxiliary models have written their columns
 
     def reset_old(self) -> None:
@@ -54,10 +56,10 @@ class RankBatch:
 
     def computed(self, units: Iterable[LossUnit]) -> list[LossUnit]:
         """Returns those that the loss does not skip."""
-        return [unit for unit in units if any(unit.values()) or not self.skips_zeros]
+        return [unit for unit in units if any(unit.values()) or not self.objective.skips_zeros]
 
     def skipped(self) -> list[LossUnit]:
-        zeros = [unit for unit in self.shard.units if self.skips_zeros and not any(unit.values())]
+        zeros = [unit for unit in self.shard.units if self.objective.skips_zeros and not any(unit.values())]
         return zeros + self.shard.untrained
 
     def lacking(self, columns: set[str], units: Iterable[LossUnit]) -> list[LossUnit]:

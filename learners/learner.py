@@ -140,8 +140,7 @@ class Learner:
         """Computes a minibatch's gradient, and `adds` it to that of earlier calls or replaces that. Returns the loss
         of each trained model, by its name, and the metrics."""
         call = self._call(settings, number)
-        call.objective = self._objective.with_loss(loss) if loss else self._objective
-        call.batch.skips_zeros = call.objective.skips_zeros
+        call.objective = call.batch.objective = self._objective.with_loss(loss) if loss else self._objective
         if not adds:
             self._discard_gradients()
         self._prepare(call)
@@ -165,7 +164,9 @@ class Learner:
         for call in calls:
             if self.others and call.batch.shard.has_rewards:
                 self._prepare(call)
-            if self._main.name in self._with_gradient:
+            if self._main.name in self._with_gradient and (
+                call.batch.objective.reads_old or call.batch.wants_every_old
+            ):
                 self._write_old(call, every=call.batch.wants_every_old)
         return MetricAccumulator(map(self._gathered, calls))
 
@@ -334,10 +335,10 @@ class Learner:
         if batch.samples[0] is DUMMY:
             return found.logprobs.sum() * 0
         columns = batch.columns()
-        if call.batch.old_columns - columns.keys():
+        if call.objective.reads_old and call.batch.old_columns - columns.keys():
             call.failure = UserError(
-                "This loss needs the old log-probs of completions whose advantage is 0, which an earlier loss "
-                'skipped. Call run.forward(batch, into="old_logprobs") before the first optim_step.'
+                "This loss needs the old log-probs of completions for which an earlier loss did not. Call "
+                'run.forward(batch, into="old_logprobs") before the first optim_step.'
             )
         columns = {OLD.column: found.logprobs.detach(), "entropy": found.entropy} | columns
         advantages: Any = columns.get(TOKEN_ADVANTAGES)

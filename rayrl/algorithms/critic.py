@@ -58,7 +58,7 @@ def from_values(samples: Sequence[Any], config: LossConfig, over_ranks: Callable
     for sample, (own, targets, _) in zip(samples, found[1:], strict=True):
         white = (own - means[0]) / (np.sqrt(variances[0]) + EPSILON)
         sample.columns.setdefault(TOKEN_ADVANTAGES, white.astype(np.float32))  # a loop may have given its own
-        sample.columns[RETURNS] = targets.astype(np.float32)
+        sample.columns.setdefault(RETURNS, targets.astype(np.float32))
     explained = {"critic/explained_variance": float(1 - variances[2] / variances[1])} if variances[1] > 1e-12 else {}
     return {"critic/mean_return": float(means[1]), "critic/mean_value": float(means[3]), **explained}
 

@@ -10,7 +10,7 @@ from rayrl.errors import UserError
 from rayrl.records import Distribution, Metrics
 
 from .advantages import ADVANTAGES
-from .auxiliary import REFERENCE, TEACHER, AuxiliaryModel, Head
+from .auxiliary import OLD, REFERENCE, TEACHER, AuxiliaryModel, Head
 from .distillation import with_teachers_advantage
 from .losses import LOSSES, PAIR_LOSSES, POLICY_LOSSES, LossFunction, ValueInput, dppo_loss, sft_loss
 from .options import LossConfig
@@ -27,7 +27,7 @@ class Objective:
     config: LossConfig
     max_length: int  # of a completion
     distribution: Distribution  # that the samples came from
-    on_request: frozenset[AuxiliaryModel] = frozenset()  # loaded for a loop's `forward`, and no part of the loss
+    on_request: frozenset[AuxiliaryModel] = frozenset()  # for a loop's own calls and losses
 
     def with_loss(self, loss: LossFunction) -> Objective:
         """Returns the objective with another loss. The normaliser and the KL, entropy and importance terms stay."""
@@ -69,6 +69,11 @@ class Objective:
     def auxiliary(self) -> set[AuxiliaryModel]:
         """The auxiliary models that the run loads at its start."""
         return self.needed | self.on_request
+
+    @property
+    def reads_old(self) -> bool:
+        """Whether the loss, or a term on it, may read the old policy's log-probs."""
+        return OLD in self.needed or (OLD in self.on_request and self.algorithm.loss not in (sft_loss, *PAIR_LOSSES))
 
     @property
     def skips_zeros(self) -> bool:

@@ -34,8 +34,10 @@ class Shard:
     untrained: list[LossUnit] = field(default_factory=list)  # in no minibatch, as for want of a reward
     columns: dict[Key, dict[str, Any]] = field(default_factory=dict)  # the loop's own, each a number or an array
     column_names: frozenset[str] = frozenset()  # of those, also on a rank that has no completion
+    rows: dict[Key, Mapping[str, Any]] = field(default_factory=dict)  # of token sequences, which each have their own
     has_rewards: bool = True
     has_advantages: bool = True
+    is_weighted: bool = False  # the loop gave advantages other than 1
 
     @property
     def minibatches(self) -> list[Minibatch]:

@@ -17,7 +17,7 @@ from rayrl import notices, redaction
 from rayrl.agents import stand_ins
 from rayrl.agents.spec import AgentSpec, prepare_agent
 from rayrl.algorithms import ALGORITHMS
-from rayrl.algorithms.auxiliary import TEACHER
+from rayrl.algorithms.auxiliary import OLD, TEACHER
 from rayrl.algorithms.objective import Objective
 from rayrl.config import Config, Settings, with_options
 from rayrl.config.data import DataConfig
@@ -118,8 +118,8 @@ def prepare(
         raise UserError(f"algo {config.algo} samples nothing, so it cannot take tools, an environment or an agent.")
     config = with_options(config, settings | episode_settings(config, agent))
     objective = objective_of(config, functions.advantage, functions.loss)
-    if open_ended and config.teacher.name and objective.head == "tokens":
-        objective = replace(objective, on_request=frozenset({TEACHER}))
+    if open_ended and objective.head == "tokens":
+        objective = replace(objective, on_request=frozenset({OLD, TEACHER} if config.teacher.name else {OLD}))
     if trains and config.sampling.group_size == 1 and objective.compares_completions and not open_ended:
         raise UserError(
             f"`sampling.group_size` cannot be 1: algo {config.algo} compares a prompt's completions, so it needs 2. "

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from rayrl.algorithms.advantages import asks_for_group, given_advantages, group_advantages, token_values
+from rayrl.algorithms.advantages import Values, asks_for_group, given_advantages, group_advantages, token_values
 from rayrl.algorithms.auxiliary import TOKEN_ADVANTAGES
 from rayrl.algorithms.objective import Objective
 from rayrl.algorithms.sharding import Shard, shard_batch
@@ -43,9 +42,9 @@ def as_groups(items: Sequence[Any], vocab_size: int, max_tokens: float) -> tuple
         if len({first for first, _, _ in read}) > 1:
             raise UserError(f"The sequences of group {g} must begin with the same token, as they share a prompt.")
         rewards = tuple(_reward(row, g) for row in rows)
-        row = {name: value for name, value in rows[0].items() if name not in ("token_ids", "mask")}
-        prompt = Prompt(g, 0, (read[0][0],), "", "", columns=row)
+        prompt = Prompt(g, 0, (read[0][0],), "", "")
         groups.append(Group.of_row(ScoredGroup(prompt, tuple(each for _, each, _ in read), rewards, rewards)))
+        groups[-1]._rows = [{key: row[key] for key in row if key not in ("token_ids", "mask")} for row in rows]
     if len(names := {tuple(sorted(own)) for own in columns.values()}) > 1:
         raise UserError(f"All sequences of a batch must have the same columns, but they have {sorted(names)[:2]}.")
     return groups, columns
@@ -80,16 +79,18 @@ def _shards(
     columns: Columns,
     options: dict[str, Any],
 ) -> list[Shard]:
-    algorithm, metadata = objective.algorithm, [group._metadata for group in groups if group._metadata]
+    algorithm, metadata = objective.algorithm, [group._current_metadata() for group in groups]
     are_scored = {group._summary is not None or bool(each.scored) for group, each in zip(groups, metadata, strict=True)}
-    has_rewards, has_advantages = are_scored == {True}, True
+    has_rewards, has_advantages, is_weighted = are_scored == {True}, True, False
     if given is None and any(TOKEN_ADVANTAGES in own for own in columns.values()):
         given = [[columns[g, i][TOKEN_ADVANTAGES] for i in range(len(each.lengths))] for g, each in enumerate(metadata)]
     advantages: list[dict[int, float]] | None = None
     if given is not None:
         if algorithm.pairwise:
             raise UserError("This algo trains on pairs, which it makes from the rewards, so it takes no advantages.")
-        advantages = _own_advantages(given, metadata, columns, algorithm.estimator is not None and has_rewards)
+        checked = given_advantages(given, metadata)
+        is_weighted = any((values != 1).any() for own in checked for values in own.values())
+        advantages = _own_advantages(checked, metadata, columns, algorithm.estimator is not None and has_rewards)
     elif len(are_scored) > 1:
         raise UserError("Only some of these groups have rewards. Score them all, or give `advantages`.")
     elif not has_rewards or (objective.compares_completions and all(len(each.lengths) == 1 for each in metadata)):
@@ -98,22 +99,32 @@ def _shards(
         advantages = [{} if algorithm.pairwise else dict.fromkeys(range(len(each.lengths)), value) for each in metadata]
     elif algorithm.advantage and asks_for_group(algorithm.advantage):  # one at a time: together they may be gigabytes
         records = (group._record if group._ref is None else rewards.read(group._ref) for group in groups)
-        functions = (partial(algorithm.advantage, group=record.only_scored()) for record in records)
+        shown = map(_as_rewarded, records, metadata)
+        functions = (partial(algorithm.advantage, group=group) for group in shown)
         advantages = list(map(group_advantages, functions, metadata))
     names = frozenset(name for own in columns.values() for name in own)
-    facts: dict[str, Any] = {"column_names": names, "has_rewards": has_rewards, "has_advantages": has_advantages}
-    return [
-        replace(shard, columns={key: columns[key] for key in shard.advantages if key in columns}, **facts)
-        for shard in shard_batch(metadata, objective, num_ranks, advantages=advantages, **options)
-    ]
+    shards = shard_batch(metadata, objective, num_ranks, advantages=advantages, **options)
+    for shard in shards:
+        shard.columns = {key: columns[key] for key in shard.advantages if key in columns}
+        shard.rows = {(g, i): groups[g]._rows[i] for g, i in shard.advantages if groups[g]._rows}
+        shard.column_names, shard.is_weighted = names, is_weighted
+        shard.has_rewards, shard.has_advantages = has_rewards, has_advantages
+    return shards
+
+
+def _as_rewarded(record: Any, metadata: GroupMetadata) -> ScoredGroup:
+    """Returns the group as an advantage function gets it, with the rewards that the loop may have set."""
+    rewards = metadata.rewards
+    if not isinstance(record, ScoredGroup) or rewards != record.rewards:
+        record = ScoredGroup(record.prompt, record.completions, rewards, rewards)
+    return record.only_scored()
 
 
 def _own_advantages(
-    given: Any, groups: Sequence[GroupMetadata], columns: Columns, trains_critic: bool
+    checked: list[dict[int, Values]], groups: Sequence[GroupMetadata], columns: Columns, trains_critic: bool
 ) -> list[dict[int, float]]:
     """Returns a number for each completion. Advantages that differ by token go into `columns`, and the number then says
     only whether all are 0; or, for a critic, it is the reward."""
-    checked = given_advantages(given, groups)
     if not (trains_critic or any(values.ndim for own in checked for values in own.values())):
         for named in columns.values():
             named.pop(TOKEN_ADVANTAGES, None)

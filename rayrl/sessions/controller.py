@@ -14,6 +14,7 @@ from rayrl.errors import UserError
 from .stop import StopRequest
 
 T = TypeVar("T")
+OWN_THREADS = ("rayrl-controller", "rayrl-monitor", "rayrl-data")  # a call may be waiting for one of these
 
 
 class Controller:
@@ -22,8 +23,8 @@ class Controller:
     def __init__(self, config: ClusterConfig) -> None:
         self._config, self._loop = config, asyncio.new_event_loop()
         self.stop = StopRequest(self._loop)
-        self._closing, self._busy = asyncio.Event(), threading.Lock()
-        self._thread = threading.Thread(target=self._serve, name="controller", daemon=True)
+        self._closing, self._turn = asyncio.Event(), asyncio.Lock()
+        self._thread = threading.Thread(target=self._serve, name="rayrl-controller", daemon=True)
 
     def __enter__(self) -> Self:
         async def supervise() -> Supervisor:
@@ -42,14 +43,14 @@ class Controller:
 
     def call(self, work: Coroutine[Any, Any, T], *, cancellable: bool = True) -> T:
         """Runs `work` on the event loop and waits for it. Unless it is `cancellable`, a first Ctrl-C lets it finish."""
-        if self._loop.is_closed() or threading.current_thread() is self._thread or not self._busy.acquire(False):
+        if self._loop.is_closed() or threading.current_thread().name.startswith(OWN_THREADS):
             work.close()
             raise UserError(
                 "The session has ended."
                 if self._loop.is_closed()
-                else "A session takes one call at a time, from its loop: not from a callback or from `next_prompt`."
+                else "A session takes one call at a time, and none from a callback, the data or `next_prompt`."
             )
-        result = self._submit(self.supervisor.watch(work))
+        result = self._submit(self._in_turn(work))
         try:
             return self._wait(result)
         except KeyboardInterrupt:
@@ -59,7 +60,6 @@ class Controller:
             raise
         finally:
             result.cancel()
-            self._busy.release()
 
     @contextmanager
     def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
@@ -69,6 +69,10 @@ class Controller:
             yield self.call(stack.enter_async_context(manager))
         finally:
             self._wait(self._submit(stack.aclose()))
+
+    async def _in_turn(self, work: Coroutine[Any, Any, T]) -> T:
+        async with self._turn:
+            return await self.supervisor.watch(work)
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

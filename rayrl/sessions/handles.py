@@ -1,9 +1,10 @@
 """What a loop holds in place of tokens, which stay in Ray's store or on the learners' ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import ray
 
 from rayrl.algorithms.sharding import Shard
@@ -12,7 +13,11 @@ from rayrl.records import Completion, GroupMetadata, GroupSummary, Key, Prompt, 
 
 
 class Group:
-    """A prompt with its completions. Only `completions` brings their tokens to the loop."""
+    """A prompt with its completions. Only `completions` brings their tokens to the loop.
+
+    `rewards` are what each completion is trained on: its score with any shaping and penalties, or None if it has no
+    score. A loop may change them before `load`.
+    """
 
     def __init__(
         self,
@@ -23,6 +28,8 @@ class Group:
     ) -> None:
         self.prompt = prompt
         self._summary, self._metadata = summary, metadata
+        self.rewards: list[float | None] = list(found.rewards) if (found := metadata or summary) else []
+        self._rows: Sequence[Mapping[str, Any]] = ()  # of token sequences
         self._ref = ref  # of its record in Ray's store
         self._record: Any = None  # once it is in this process
         self._read: Callable[[Group], Any] | None = None
@@ -36,15 +43,9 @@ class Group:
         return group
 
     @property
-    def rewards(self) -> list[float | None]:
-        """What each completion is trained on: its score with any shaping and penalties. None if it has no score."""
-        found = self._metadata or self._summary
-        return list(found.rewards) if found else []
-
-    @property
     def scores(self) -> list[float | None]:
         """What each completion scored, before shaping and penalties."""
-        return list(self._summary.scores) if self._summary else self.rewards
+        return list(self._summary.scores) if self._summary else list(self.rewards)
 
     @property
     def lengths(self) -> list[int]:
@@ -59,6 +60,14 @@ class Group:
                 raise UserError("A dropped group has only its prompt, rewards, scores and lengths.")
             self._record = self._read(self)
         return self._record.completions
+
+    def _current_metadata(self) -> GroupMetadata:
+        """Returns the metadata with `rewards` as they now are."""
+        assert self._metadata
+        rewards, count = np.array(self.rewards, float), len(self._metadata.lengths)
+        if rewards.shape != (count,) or np.isinf(rewards).any():
+            raise UserError(f"A group's `rewards` must be {count} finite numbers or None, not {self.rewards!r:.80}.")
+        return replace(self._metadata, rewards=tuple(None if np.isnan(each) else each for each in rewards.tolist()))
 
     def _stored(self) -> Any:
         """Returns the reference to its record in Ray's store, where one from an earlier session is put first."""
@@ -87,13 +96,14 @@ class Placed:
     keys: Sequence[Key]  # of every completion, in order
     minibatches: Sequence[Sequence[Key]]
     has_advantages: bool
+    is_weighted: bool
 
     @classmethod
     def of(cls, number: int, groups: Sequence[Group], shards: Sequence[Shard]) -> "Placed":
-        keys = [(g, i) for g, group in enumerate(groups) for i in range(len(group.rewards))]
+        keys = [(g, i) for g, group in enumerate(groups) for i in range(len(group.lengths))]
         by_rank = zip(*(shard.minibatches for shard in shards), strict=True)
         minibatches = [sorted(key for part in parts for unit in part.units for key in unit) for parts in by_rank]
-        return cls(number, keys, minibatches, shards[0].has_advantages)
+        return cls(number, keys, minibatches, shards[0].has_advantages, shards[0].is_weighted)
 
 
 @dataclass(frozen=True)

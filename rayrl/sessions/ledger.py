@@ -44,7 +44,10 @@ SAVE_AGAIN_SECONDS = 600  # after a save has failed, unless one is due sooner
 
 
 class Ledger:
-    """Use it within `restored()` and its `monitor`. `started` is by `time.monotonic`."""
+    """Use it within `restored()` and its `monitor`. `started` is by `time.monotonic`.
+
+    A run that `stays_open` may go on past `max_steps`, and is never marked as finished.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,9 @@ class Ledger:
         callbacks: Sequence[Callback],
         controller: Controller,
         started: float,
+        stays_open: bool = False,
     ) -> None:
+        self._stays_open = stays_open
         config = self.config = ready.config
         self.folder, self.monitor = folder, Monitor(config, folder, callbacks)
         self.stop, self._supervisor, self._started = controller.stop, controller.supervisor, started
@@ -73,7 +78,7 @@ class Ledger:
         self.saved_step, self._saved_at, self._checkpoint = 0, time.monotonic(), folder.home
         self._resumed = self._has_ended = self._data_has_ended = False
         # Always the same thread, since callbacks may keep what belongs to one, such as a database's connection.
-        self._monitors_thread = ThreadPoolExecutor(1, "monitor")
+        self._monitors_thread = ThreadPoolExecutor(1, "rayrl-monitor")
         self._save_errors: list[OSError] = []  # since the last save that worked
 
     @property
@@ -209,7 +214,7 @@ class Ledger:
         try:
             if failure:
                 raise failure
-            if self._is_due(config.eval.every) or self.has_reached_end:
+            if self._is_due(config.eval.every) or state.step == config.max_steps:
                 metrics |= await self.stop.unless_requested(self._evaluate()) or {}
         finally:
             await self._record(metrics)
@@ -228,8 +233,8 @@ class Ledger:
     def _save_is_due(self) -> bool:
         config, seconds = self.config.checkpoint, time.monotonic() - self._saved_at
         is_late = 0 < config.every_minutes * 60 <= seconds or (self._save_errors and seconds >= SAVE_AGAIN_SECONDS)
-        # `end` saves the last step.
-        return not (self.stop.is_requested or self.has_reached_end) and bool(self._is_due(config.every) or is_late)
+        is_last = self.stop.is_requested or (self.has_reached_end and not self._stays_open)  # `end` saves that one
+        return not is_last and bool(self._is_due(config.every) or is_late)
 
     def _not_finite(self) -> RunError:
         return RunError(
@@ -237,14 +242,14 @@ class Ledger:
             "for NaN or infinity in the loss, the rewards and the model, or lower optim.lr."
         )
 
-    async def end(self, stays_open: bool) -> None:
-        """Evaluates, saves, and unless a signal came writes final/. A run that `stays_open` is not marked as finished,
-        and is only saved if it has steps or data left."""
+    async def end(self) -> None:
+        """Evaluates, saves, and unless a signal came writes final/. A run that stays open is only saved, if it
+        has steps or data left."""
         if self.buffer:
             self.buffer.abort()
             self.buffer.return_batch()
             await self._write_samples(self.step)
-        is_paused = stays_open and not (self.has_reached_end or self._data_has_ended)
+        is_paused = self._stays_open and not (self.has_reached_end or self._data_has_ended)
         if not (is_paused or self.stop.is_requested):
             self._require_trained()
             if self._state.evaluated_step != self.step and (
@@ -260,7 +265,7 @@ class Ledger:
             return
         if error := await publish(self._learners, self.folder, "final"):
             raise RunError(f"final/ could not be written ({error}). Once that is mended, run the same command again.")
-        if not stays_open:
+        if not self._stays_open:
             if self.buffer:
                 await off_loop(self.folder.logs.write_groups, outcome_rows(self.step, self.buffer.close()))
             await off_loop(self.folder.finish)

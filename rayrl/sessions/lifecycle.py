@@ -59,16 +59,16 @@ def run_loop(
 
 def call_until_done(loop: Callable[[Session], object], session: Session) -> None:
     """Calls the loop, and again whenever groups were lost, and then ends the run. Raises LearnersLost."""
-    closes = False
+    closes = has_returned = False
     while True:
         try:
             if closes:
-                return session._call(session._close())
+                return session._call(session._close(has_returned))
             if inspect.isawaitable(result := loop(session)) or inspect.isgenerator(result):
                 raise UserError(
                     "A loop is a plain function, and so are its calls: it can be neither async nor a generator."
                 )
-            closes = True
+            closes = has_returned = True
         except LeaveLoop as leaving:
             if isinstance(leaving.fault, LearnersLost):
                 raise leaving.fault from None
@@ -82,11 +82,13 @@ def session_by_hand(
     """Yields a session whose loop is the caller. Ctrl-C interrupts only that; the other signals save and exit."""
     with _started(ready, placement, folder.logs_dir, SIGNALS[1:]) as (controller, cluster):
         try:
-            ledger = Ledger(ready, cluster, folder, callbacks, controller, started)
+            ledger = Ledger(ready, cluster, folder, callbacks, controller, started, stays_open=True)
             with _opened(ready, cluster, ledger, controller, by_hand=True) as session:
+                has_returned = False
                 with suppress(LeaveLoop):
                     yield session
-                session._call(session._close(), cancellable=False)
+                    has_returned = True
+                session._call(session._close(has_returned), cancellable=False)
         except LearnersLost as error:
             raise RunError(f"The session could not open: {error}.") from None
     if controller.stop.is_requested:

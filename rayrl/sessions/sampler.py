@@ -74,7 +74,7 @@ class Sampler:
         results = await _all(self._cluster.rewards.score([group._stored()]) for group in groups)
         for group, result in zip(groups, results, strict=True):
             group._summary, group._metadata, group._ref = result
-            group._record = None
+            group._record, group.rewards = None, list(result[0].rewards)
         return list(groups)
 
     def chooser(self, next_prompt: Callable[[], Any] | None) -> Callable[[int], Prompt | None] | None:

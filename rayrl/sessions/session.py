@@ -1,6 +1,7 @@
 """`rayrl.Session`: the calls that a training loop is written in. docs/loops.md describes them."""
 
 import asyncio
+import copy
 import functools
 import itertools
 import os
@@ -14,6 +15,7 @@ import numpy as np
 from rayrl import notices
 from rayrl.algorithms import LossFunction
 from rayrl.errors import Abandoned, ActorLost, LearnersLost, RunError, UserError
+from rayrl.metrics import MetricAccumulator
 from rayrl.prepare.preflight import Prepared
 from rayrl.records import Metrics, StepSettings
 
@@ -54,13 +56,13 @@ def _plain(
 class Session:
     """A run's models and actors, as a loop drives them. `rayrl.train` and `rayrl.session` make one.
 
-    `config` is the run's, with its open choices resolved, and `tokenizer` the model's.
+    `config` is the run's, with its open choices resolved.
     """
 
     def __init__(
         self, ready: Prepared, cluster: Cluster, ledger: Ledger, controller: Controller, by_hand: bool
     ) -> None:
-        self.config, self.tokenizer = ready.config, ready.data.chat.tokenizer
+        self.config = ready.config
         self._ready, self._cluster, self._ledger, self._controller = ready, cluster, ledger, controller
         self._learners, self._stop, self._by_hand = cluster.learners, controller.stop, by_hand
         self._sampler, self._record = Sampler(ready, cluster), StepRecord()
@@ -68,13 +70,19 @@ class Session:
         self._batches: WeakValueDictionary[int, Placed] = WeakValueDictionary()
         self._batch_numbers = itertools.count()
         self._losses: Metrics | None = None  # by model, of the gradient that waits for `optim_step`
+        self._next_prompt: Callable[[], Any] | None = None  # of the latest `rollouts`
         self._needs_old = False  # a batch may still need something of the present weights
-        self._failure: RunError | UserError | None = None  # of a sync, put off until the step is recorded
+        self._failure: RunError | UserError | None = None  # put off until the step is recorded
 
     @property
     def step(self) -> int:
         """The number of steps that have ended."""
         return self._ledger.step
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer. It is a copy, since a call that truncates or pads would change the data's."""
+        return copy.deepcopy(self._ready.data.chat.tokenizer)
 
     @property
     def state(self) -> dict[str, Any]:
@@ -95,10 +103,15 @@ class Session:
 
         The prompts are the data's, or else each comes from a call of `next_prompt` as late as the staleness allows.
         """
-        choose = self._sampler.chooser(next_prompt)
+        choose, self._next_prompt = self._sampler.chooser(next_prompt), next_prompt
         while not self.done and (groups := self._call(self._next_batch(choose), self._ledger.buffer is not None)):
             yield groups
             del groups
+            if self._next_prompt is not next_prompt and self.config.sampling.staleness_limit:
+                raise UserError(
+                    "A run has one stream of rollouts, which is sampled ahead, so two sources of prompts would get "
+                    "each other's groups. Mix them in one `next_prompt`, or set sampling.max_staleness to 0."
+                )
 
     def sample(self, prompts: Any, n: int = 1) -> list[Group]:
         """Samples `n` completions of each prompt from the present weights, and returns a group for each prompt.
@@ -106,6 +119,7 @@ class Session:
         read, n = self._sampler.read(prompts), checked_count(n, "n")
 
         async def sample() -> list[Group]:
+            self._record.has_begun = True
             await self._ledger.require_engines()
             return await self._sampler.sample(read, n, self.step)
 
@@ -179,19 +193,18 @@ class Session:
         keys = batch._placed.keys if batch._index is None else batch._placed.minibatches[batch._index]
         return [np.array(found.get(key, np.zeros(0, np.float32))) for key in keys]
 
-    @_plain
-    async def forward_backward(self, batch: Batch, loss: LossFunction | str | None = None) -> Metrics:
+    def forward_backward(self, batch: Batch, loss: LossFunction | str | None = None) -> Metrics:
         """Adds the gradient of a minibatch's loss, or a whole batch's, to that since the last `optim_step`, and returns
         its metrics. `loss` is a function of a LossInput and the `loss` options; None means the algorithm's."""
-        place, function = self._place_of(batch), checked_loss(loss, self._ready.objective, batch._placed.has_advantages)
-        earlier, self._losses = self._losses, None  # a call that fails takes all of the gradient with it
-        losses, metrics = {}, None
+        earlier, self._losses = self._losses or {}, None  # a call that fails takes all of the gradient with it
+        place, function = self._place_of(batch), checked_loss(loss, self._ready.objective, batch._placed)
+        losses, metrics = {}, MetricAccumulator()
         if batch._placed.minibatches:
-            losses, metrics = await self._compute(self._learners.forward_backward, *place, function, bool(earlier))
-            self._record.metrics.merge(metrics)
-        earlier = earlier or {}
+            work = self._compute(self._learners.forward_backward, *place, function, bool(earlier))
+            losses, metrics = self._call(work, cancellable=False)
+        self._record.metrics.merge(metrics)
         self._losses = {name: earlier.get(name, 0.0) + losses.get(name, 0.0) for name in earlier | losses}
-        return (metrics.means() if metrics else {}) | {f"{name}/loss": value for name, value in losses.items()}
+        return metrics.means() | {f"{name}/loss": value for name, value in losses.items()}
 
     @_plain
     async def optim_step(self, lr: float | None = None) -> Metrics:
@@ -233,7 +246,14 @@ class Session:
             raise UserError("end_step came before optim_step had applied the gradient, which no checkpoint could hold.")
         if not self._ledger.mid_step:
             self._require_open_step()
-        await self._end_step(checked_metrics(metrics))
+        own: Metrics = {}
+        try:
+            own = checked_metrics(metrics)
+        except UserError as error:
+            if self._by_hand:
+                raise
+            self._failure = self._failure or error  # the step is whole, and is saved before that is raised
+        await self._end_step(own)
 
     @_plain
     async def evaluate(self) -> Metrics:
@@ -250,7 +270,8 @@ class Session:
         """Writes a checkpoint of the last step and of `state`, and returns its folder."""
         if self._ledger.mid_step:
             raise UserError("A checkpoint holds whole steps: call end_step after optim_step, and then save.")
-        self._ledger.loop_state.keep()
+        if self._by_hand or not self._record.num_groups:  # else a resume gives the loop this step's groups again
+            self._ledger.loop_state.keep()
         return await self._ledger.save_now()
 
     @_plain
@@ -287,15 +308,15 @@ class Session:
             self.state = self._ledger.loop_state.copy_of_kept()
         await self._ledger.buffer.replace_lost(fault)
 
-    async def _close(self) -> None:
+    async def _close(self, has_returned: bool) -> None:
         """Ends the step, if the loop left one open, and then the run."""
         if self._losses and not (self._by_hand or self.step or self._ledger.mid_step or self._stop.is_requested):
             raise UserError("The loop returned without an optim_step, so it has trained nothing.")
         if self._ledger.mid_step:
             await self._end_step({})
-        if not (self._stop.is_requested and self._record.has_begun):  # a resume does that step's work again
+        if has_returned:  # else a step was cut short, and a resume does its work again
             self._ledger.loop_state.keep()
-        await self._ledger.end(stays_open=self._by_hand)
+        await self._ledger.end()
         if (
             self._by_hand or self._ready.loop
         ) and not self._stop.is_requested:  # groups that are still held must outlive Ray

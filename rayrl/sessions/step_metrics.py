@@ -23,15 +23,11 @@ class StepRecord:
     def __init__(self) -> None:
         self.metrics = MetricAccumulator()  # whose means are logged
         self.more: Metrics = defaultdict(float)  # logged as they are
+        self.has_begun = False  # the loop has been given something to work on
         self.num_groups = 0  # that `rollouts` gave
         self.samples: list[Any] = []  # references to the groups whose text is logged
         self._scored: list[Group] = []  # by `score`
         self._start = time.monotonic()
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether the loop has been given anything to work on."""
-        return bool(self.num_groups or self._scored or "train/lr" in self.more)
 
     @contextmanager
     def timing(self, phase: str | None) -> Iterator[None]:
@@ -42,6 +38,7 @@ class StepRecord:
 
     def add_taken(self, groups: Sequence[Group], log: LogConfig) -> None:
         self.num_groups += len(groups)
+        self.has_begun |= bool(groups)
         self._add_samples(groups, log)
 
     def add_scored(self, groups: Sequence[Group], log: LogConfig) -> None:
@@ -49,6 +46,7 @@ class StepRecord:
         self._add_samples(groups, log)
 
     def add_batch(self, is_empty: bool) -> None:
+        self.has_begun = True
         for name in ("train/lr", "train/skipped_updates", "train/empty_updates"):
             self.more[name] += 0.0
         self.more["train/empty_updates"] += is_empty

@@ -1,12 +1,17 @@
 """A Session's training calls on real backends and ranks, against the float64 reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from rayrl.algorithms import dpo_loss, ppo_loss
+from rayrl.algorithms.auxiliary import OLD
+from rayrl.config.objective import objective_of
 from rayrl.device import CPU
 from rayrl.errors import RunError, UserError
+from rayrl.sessions import Group
 from tests import reference
 from tests.integration.learner_cases import LR, make_config, random_groups, to_records, weights_of
 from tests.integration.local_session import LocalSession
@@ -147,6 +152,8 @@ def _fails_on_one_rank(batch, config):
 
 def _go_on_after_a_failure(run, groups):
     run.forward_backward(run.load(SEQUENCES), loss="sft_loss")
+    with pytest.raises(UserError, match="one of ppo_loss"):
+        run.forward_backward(run.load(SEQUENCES), loss="sft")
     with pytest.raises(RunError, match="ZeroDivisionError"):
         run.forward_backward(run.load(SEQUENCES), loss=_fails_on_one_rank)
     with pytest.raises(UserError, match="no gradient"):
@@ -160,6 +167,37 @@ def test_a_loss_that_fails_leaves_no_gradient_behind(ranks, tiny_llama, backend)
     _, gradient = ranks(_drive, _go_on_after_a_failure, make_config(tiny_llama, "dapo", BACKENDS[backend]), groups)[0]
     loss, _ = reference.token_loss("dapo", reference.sequences("dapo", groups), model, model, model, {})
     assert reference.relative_error(gradient, reference.gradient(loss, model)) < 1e-5
+
+
+def _notes(batch, config):
+    batch.metrics["moved"] = (batch.ratio - 1).abs()
+    batch.metrics["tag"] = batch.logprobs.new_tensor([row["tag"] == "b" for row in batch.rows])
+    return -batch.logprobs
+
+
+def _two_epochs(config):
+    run, found = LocalSession(config, CPU, replace(objective_of(config), on_request=frozenset({OLD}))), []
+    for minibatch in run.load([SEQUENCES], epochs=2):  # one group
+        found.append(run.forward_backward(minibatch, loss=_notes))
+        run.optim_step(0.1)
+    return found
+
+
+def test_a_loops_own_loss_has_the_old_policy_and_each_row_under_any_algorithm(one, tiny_llama):
+    [(first, second)] = one(_two_epochs, make_config(tiny_llama, "sft", {}))
+    assert first["moved"] == 0 and second["moved"] > 0.01 and first["tag"] == pytest.approx(1 / 3)
+
+
+def _shaped_advantages(run, groups):
+    [group] = map(Group.of_row, to_records(groups[:1]))
+    group.rewards[1] += 2.5
+    return np.array([each[0] for each in run.fetch(run.load([group]), "advantages")])
+
+
+def test_rewards_that_the_loop_changes_are_trained_on(one, tiny_llama):
+    config, groups = make_config(tiny_llama, "dr_grpo", {}), random_groups(tiny_llama, "dr_grpo", {})
+    [(advantages, _)] = one(_drive, _shaped_advantages, config, groups)
+    assert advantages.tolist() == [0, 1.5, -0.5, -1]  # of the rewards 1, 2.5, 0.5 and 0
 
 
 def _misuse(run, groups):
@@ -182,6 +220,7 @@ def _misuse(run, groups):
         "cannot take the place of ppo_loss": lambda: run.forward_backward(batch, loss=dpo_loss),
         "must return a tensor of shape": lambda: run.forward_backward(batch, loss=lambda b, c: b.logprobs.mean()),
         "has no gradient": lambda: run.forward_backward(batch, loss=lambda b, c: b.logprobs.detach()),
+        "would ignore this batch's advantages": lambda: run.forward_backward(run.load(plain, [[0]]), loss="sft_loss"),
         "takes a batch from run.load": lambda: run.forward_backward(records),
         "hold no model 'teacher'": lambda: run.forward(batch, into="x", model="teacher"),
         "has a column 'x'": lambda: run.fetch(batch, "x"),

@@ -67,6 +67,26 @@ def test_a_stop_or_an_error_in_mid_loop_resumes_with_the_state_of_the_steps_star
     assert seen == [0, 1, 1, 2, 2, list(range(12))]
 
 
+def test_a_loop_that_samples_loses_no_step_to_a_stop_or_a_bad_metric(tiny_llama, tmp_path):
+    trained, starts = [], []
+
+    def loop(run):
+        starts.append(run.step)
+        while not run.done:
+            row = run.state["row"] = run.state.get("row", -1) + 1
+            if (len(starts), row) == (1, 1):
+                os.kill(os.getpid(), signal.SIGTERM)
+            update(run, run.score(run.sample(ROWS[row], n=3)))
+            trained.append(row)
+            run.end_step({"none": None, "mine": "text" if (len(starts), row) == (2, 1) else 1})
+
+    assert train(tiny_llama, tmp_path, loop=loop, dataset=None).stopped
+    with pytest.raises(rayrl.UserError, match="mine must be a number"):
+        train(tiny_llama, tmp_path, loop=loop, dataset=None)
+    train(tiny_llama, tmp_path, loop=loop, dataset=None)
+    assert starts == trained == [0, 1, 2]
+
+
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_curriculum_sees_every_result_and_its_choices_are_no_older_than_the_staleness(
     staleness, tiny_llama, tmp_path
@@ -123,9 +143,11 @@ def test_a_session_by_hand_samples_the_present_weights_and_can_be_reopened(engin
     options = OPTIONS | {"model.name": tiny_llama, "output_dir": str(tmp_path / "run"), "rollout.engine": engine}
     config = rayrl.load_config(None, options | {"max_steps": None})
     with rayrl.session(config, rewards=parity, eval_dataset=ROWS[:3]) as run:
+        run.tokenizer("Hello", truncation=True, max_length=1)
         forms = ["Hello", [{"role": "user", "content": "Hello"}], run.tokenize("Hello"), {"question": "Hello"}]
         groups = run.sample(forms, n=3)
         assert len({group.prompt.token_ids for group in groups}) == 1 and groups[0].rewards == [None] * 3
+        assert run.tokenizer is not run._ready.data.chat.tokenizer
         assert len({tuple(c.token_ids) for group in groups for c in group.completions}) == 12
         for group in run.score(groups):
             assert group.rewards == [parity(completion.token_ids) for completion in group.completions]
