@@ -15,6 +15,7 @@ from rayrl.models.layers import has_own_scorer, is_classifier, meta_model
 from rayrl.models.source import declared_stop_ids, load_model_config, load_tokenizer
 
 from .model import check_rope, check_writes, rollout_limits
+from .vllm_options import check_tensor_parallel
 
 
 def check_auxiliary_models(config: Config, objective: Objective, tokenizer: Any, num_rows: int | None = None) -> None:
@@ -37,6 +38,9 @@ def check_auxiliary_models(config: Config, objective: Objective, tokenizer: Any,
             check_adapter(model)
             if auxiliary is TEACHER:
                 _check_ends_the_same(model, config)
+            if auxiliary is TEACHER and config.teacher.num_actors:
+                size = config.teacher.tensor_parallel
+                check_tensor_parallel("teacher.tensor_parallel", size, load_model_config(model))
         except UserError as error:
             raise UserError(f"{auxiliary.option}: {str(error).removeprefix('model.name: ')}") from None
 

@@ -14,6 +14,7 @@ from rayrl.models.source import load_model_config
 
 from .deepspeed_file import check_deepspeed_file
 from .installation import chosen_engine
+from .vllm_options import check_engine_kwargs, check_tensor_parallel
 
 MAX_VLLM_LORA_RANK = 512
 
@@ -26,6 +27,9 @@ def check_model(config: Config, model_config: Any, generates: bool, trains: bool
     check_adapter(config.model)
     if generates and (taken := sorted(SET_BY_RAYRL & config.rollout.engine_kwargs.keys())):
         raise UserError(f"rollout.engine_kwargs.{taken[0]} cannot be given: rayrl sets it from its own options.")
+    if generates and chosen_engine(config) == "vllm":
+        check_engine_kwargs(config.rollout.engine_kwargs)
+        check_tensor_parallel("rollout.tensor_parallel", config.rollout.tensor_parallel, model_config)
     if generates:
         check_rope(name, model_config, config.longest_rollout, rollout_limits(config))
     else:

@@ -167,6 +167,8 @@ def test_check_highlights_the_trained_tokens(rayrl, rows, tiny_llama):
         ("--hub.repo me/mine", "needs a login"),
         ("--eval.max_new_tokens 9999", "eval.max_new_tokens is 9,999, but"),
         ("--rollout.engine_kwargs.dtype half", "rayrl sets it"),
+        ("--rollout.engine_kwargs.max_num_seq 8", "Did you mean max_num_seqs?"),
+        ("--rollout.tensor_parallel 3", "rollout.tensor_parallel is 3, but vLLM cannot split 2"),
         ("--output_dir .", "is not a run's folder"),
         ("--output_dir rows.jsonl/run", "cannot be used"),
         ("--output_dir nosuch://bucket/run", "cannot be opened"),

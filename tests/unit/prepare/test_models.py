@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from rayrl.actors.engines.base import EngineSpec
 from rayrl.actors.engines.transformers_engine import TransformersEngine
@@ -23,6 +23,7 @@ from rayrl.models.chat import Chat
 from rayrl.models.rope import rope_switch
 from rayrl.models.source import resolve_model
 from rayrl.prepare.preflight import prepare
+from rayrl.prepare.vllm_options import check_tensor_parallel
 from rayrl.records import Prompt, RolloutRequest
 from tests.tiny import save_tiny_model, save_tiny_scorer, tiny_model
 
@@ -168,3 +169,15 @@ def test_an_engine_refuses_files_that_lack_a_weight(tmp_path):
     spec = EngineSpec(ModelConfig(name=str(tmp_path)), RolloutConfig(dtype="float32"), CPU, 64, 0, "gloo")
     with pytest.raises(UserError, match=r"lack the weight lm_head\.weight"):
         TransformersEngine(spec, None)
+
+
+def test_a_teachers_heads_must_split_over_its_gpus(tiny_llama, tiny_teacher):
+    options = {"algo": "distill", "teacher.name": tiny_teacher, "teacher.num_actors": 1, "teacher.tensor_parallel": 4}
+    with pytest.raises(UserError, match=r"teacher\.tensor_parallel is 4, .* Use one of 1, 2\.$"):
+        prepared(tiny_llama, options)
+
+
+def test_key_value_heads_are_split_or_copied_evenly():
+    shape = PreTrainedConfig(num_attention_heads=28, num_key_value_heads=4)
+    with pytest.raises(UserError, match=r"Use one of 1, 2, 4, 28\.$"):
+        check_tensor_parallel("rollout.tensor_parallel", 7, shape)
