@@ -1,4 +1,4 @@
-"""Workarounds for faults of vLLM's CPU backend. None replaces any of vLLM's computation."""
+"""Workarounds for faults of vLLM, most of them in its CPU backend. None replaces any of vLLM's computation."""
 
 import multiprocessing
 import os
@@ -35,6 +35,21 @@ def repack_after_update(model: torch.nn.Module, is_tied: bool) -> None:
             method.process_weights_after_loading(module)
         elif isinstance(method, UnquantizedFusedMoEMethod):  # their kernel would read plain weights as packed
             method.moe_kernel.fused_experts.process_weights_after_loading(module)
+
+
+def keep_lora_off_embeddings() -> None:
+    """Keeps vLLM from wrapping the embeddings and the head for LoRA, which rayrl never adapts.
+
+    On a GPU the head's kernel runs over one row per request, and so past the end of a short last chunk of prompt
+    log-probs. `lora_target_modules` would need vLLM's own name for every other layer, and skips one that is missed.
+    """
+    from vllm.lora import model_manager, utils
+
+    def supported(model: torch.nn.Module) -> list[str]:
+        embeddings = {name for module in model.modules() for name in getattr(module, "embedding_modules", None) or ()}
+        return [name for name in utils.get_supported_lora_modules(model) if name not in embeddings]
+
+    model_manager.get_supported_lora_modules = supported
 
 
 def fork_engine_process() -> None:

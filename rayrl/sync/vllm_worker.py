@@ -9,6 +9,8 @@ import torch
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 from vllm.platforms import current_platform
 
+from rayrl.vllm_workarounds import keep_lora_off_embeddings
+
 from .checksums import WeightChecksums
 
 PR_SET_PDEATHSIG = 1
@@ -53,6 +55,7 @@ def _plain(name: str) -> str:
 
 # A killed actor would otherwise leave its engine running, with the GPU's memory.
 ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+keep_lora_off_embeddings()
 if current_platform.is_cpu():
     from .vllm_gloo import GlooWeightTransferEngine
 

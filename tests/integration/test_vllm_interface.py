@@ -123,6 +123,29 @@ def test_engine_arguments(kind, tiny_llama):
     assert arguments.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
+def test_the_checks_know_the_engines_arguments_without_importing_vllm():
+    from vllm import AsyncEngineArgs
+
+    from rayrl.prepare.vllm_options import engine_argument_names
+
+    assert engine_argument_names() == inspect.signature(AsyncEngineArgs).parameters.keys()
+
+
+def test_lora_leaves_the_head_alone():
+    import torch
+    from vllm.lora import model_manager
+    from vllm.model_executor.layers.linear import LinearBase
+
+    from rayrl.vllm_workarounds import keep_lora_off_embeddings
+
+    keep_lora_off_embeddings()
+    model = torch.nn.Module()
+    model.embedding_modules = {"embed_tokens": "input_embeddings", "lm_head": "output_embeddings"}
+    model.o_proj = LinearBase(1, 1, disable_tp=True)
+    assert model_manager.get_supported_lora_modules(model) == ["o_proj"]
+    assert "= get_supported_lora_modules(" in inspect.getsource(model_manager.LoRAModelManager)
+
+
 def test_a_hybrid_on_a_cpu(tiny_llama):
     from rayrl import UserError, load_config
     from rayrl.actors.engines.base import EngineSpec
