@@ -56,6 +56,10 @@ check_driver() {
     "$OLDEST_DRIVER or newer. Update the driver, or first install builds for CUDA 12 (docs/launching.md has the steps)."
 }
 
+torch_has_cuda() {
+  .venv/bin/python -c 'import sys, torch; sys.exit(not torch.version.cuda)'
+}
+
 [[ $(uname) == Linux ]] || fail "rayrl runs on Linux."
 device=${RAYRL_DEVICE:-$(if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then echo gpu; else echo cpu; fi)}
 [[ $device == gpu || $device == cpu ]] || fail "RAYRL_DEVICE must be gpu or cpu, not $device."
@@ -95,6 +99,12 @@ elif [[ -z $vllm ]]; then
 fi
 list=$(IFS=, && echo "${extras[*]}")
 DS_BUILD_OPS=0 install --editable ".${list:+[$list]}"
+# `==` also matches a build for CPUs, which pip keeps if it is installed and prefers if an index has it. `===` does not.
+if [[ $device == gpu ]] && ! torch_has_cuda; then
+  torch=$(.venv/bin/python -c 'from importlib.metadata import version; print(version("torch").partition("+")[0])')
+  { install "torch===$torch" && torch_has_cuda; } ||
+    fail "the installed torch is not built for CUDA, and pip found no other. Check pip's indexes: pip config list"
+fi
 # On all cores, where pip would use one. Some packages ship files that are not meant to compile.
 .venv/bin/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 

@@ -20,6 +20,7 @@ def write_program(path, script):
 
 
 def path_with_gpu(folder, driver="580.65.06", capability="9.0", cuda="13.0"):
-    """A PATH whose nvidia-smi describes this card. An old one refuses to be asked for the capability."""
+    """A PATH whose nvidia-smi describes this card, and whose gcc works. An old one refuses to give the capability."""
     write_program(folder / "nvidia-smi", NVIDIA_SMI.format(driver=driver, capability=capability, cuda=cuda))
+    write_program(folder / "gcc", "true")
     return f"{folder}:{os.environ['PATH']}"

@@ -5,6 +5,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -25,6 +26,7 @@ class Gpu:
     capability: float | None  # drivers before 510 do not say
     cuda: int  # the major version that the node's torch is built for
     has_compatibility_package: bool = False  # which lets an older driver run that version
+    compiler_problem: str = ""  # why its node cannot build a Python extension
 
     @property
     def has_bfloat16(self) -> bool:
@@ -35,11 +37,12 @@ def local_gpus(node: str = "This machine") -> list[Gpu]:
     """Returns the GPUs that this process may use, without starting CUDA, which would take memory on each."""
     rows = _query("driver_version,compute_cap") or _query("driver_version")
     cuda = _torch_cuda()
+    compiler_problem = _compiler_problem() if rows else ""
     gpus = []
     for row in rows:
         if found := re.match(r"(\d+[\d.]*)(?:, *(\d+\.\d+))?", row):
             covered = _is_too_old(found[1], cuda) and _cuda_of_driver() >= cuda
-            gpus.append(Gpu(node, found[1], float(found[2]) if found[2] else None, cuda, covered))
+            gpus.append(Gpu(node, found[1], float(found[2]) if found[2] else None, cuda, covered, compiler_problem))
     return gpus
 
 
@@ -49,7 +52,8 @@ def local_gpu_bytes() -> int | None:
 
 
 def check_gpus(gpus: Sequence[Gpu], dtypes: dict[str, str]) -> None:
-    """Raises UserError if a GPU or its driver is too old for torch, or for one of `dtypes`, given by option name."""
+    """Raises UserError if a GPU or its driver is too old for torch, or for one of `dtypes`, given by option name;
+    or if its node cannot compile."""
     for gpu in gpus:
         build = f"the installed torch and vLLM are built for CUDA {gpu.cuda}"
         older = f"builds for CUDA {gpu.cuda - 1} (docs/launching.md has the steps)"
@@ -68,6 +72,25 @@ def check_gpus(gpus: Sequence[Gpu], dtypes: dict[str, str]) -> None:
                 f"{gpu.node} has a GPU of compute capability {gpu.capability}, and bfloat16 needs "
                 f"{BFLOAT16_CAPABILITY} or more. Give {' '.join(f'--{key} float32' for key in keys)}."
             )
+        if gpu.compiler_problem:
+            raise UserError(
+                f"{gpu.node} cannot build Triton's launcher, which torch and vLLM need on a GPU: "
+                f"{gpu.compiler_problem}. Install a C compiler and Python's headers (on Debian, gcc and "
+                f"python{sysconfig.get_python_version()}-dev), or name a compiler in CC."
+            )
+
+
+def _compiler_problem() -> str:
+    """Has the compiler that Triton would choose read Python.h, and returns what went wrong, if anything."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not (compiler and shutil.which(compiler)):
+        return f"CC is {compiler}, which is no program" if compiler else "it has neither gcc nor clang"
+    command = [compiler, "-E", "-I", sysconfig.get_path("include", "posix_prefix"), "-x", "c", "-"]
+    done = subprocess.run(command, input="#include <Python.h>\n", capture_output=True, text=True)
+    if not done.returncode:
+        return ""
+    errors = [line for line in done.stderr.splitlines() if "error" in line]
+    return f"{compiler} cannot read Python.h" + (f" ({errors[0]})" if errors else "")
 
 
 def _is_too_old(driver: str, cuda: int) -> bool:

@@ -45,7 +45,9 @@ def _check_vllm() -> None:
     build = next(iter(metadata.distributions(name="vllm")), None)
     if build and "cpu" not in build.version and not has_nvidia_driver() and not _on_cluster():
         raise UserError(
-            "This machine has no GPU, and its vLLM is built for GPUs. Replace it with: "
+            "This machine has no GPU, and its vLLM is built for GPUs. To check a run for GPUs elsewhere, as from a "
+            "login node, use `rayrl check --gpus N`. To run on this CPU, give --rollout.engine transformers; or, if "
+            "no job on GPUs uses this installation, replace its vLLM with: "
             f"{_pip('uninstall', '-y', 'vllm')} && {vllm_install_command()}"
         )
     if build and not build.version.startswith(f"{TESTED_VLLM}."):

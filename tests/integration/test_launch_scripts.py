@@ -25,7 +25,7 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def set_up(checkout, own_vllm=None, **card):
+def set_up(checkout, own_vllm=None, has_cuda="true", **card):
     """The finished script, and what it had pip install."""
     if own_vllm:
         (checkout / f"site/vllm-{own_vllm}.dist-info").mkdir(parents=True)
@@ -33,6 +33,8 @@ def set_up(checkout, own_vllm=None, **card):
     write_program(
         checkout / ".venv/bin/python",
         f'[[ $1 != -I ]] || PYTHONPATH=site exec {sys.executable} -S "${{@:2}}"\n'
+        f"[[ $2 != *version.cuda* ]] || exec {has_cuda}\n"
+        "[[ $2 != *metadata* ]] || echo 2.13.0\n"
         '[[ $3 != install ]] || echo "$*" >>installs',
     )
     (checkout / "installs").touch()
@@ -45,6 +47,13 @@ def set_up(checkout, own_vllm=None, **card):
 def test_a_gpu_machine_gets_the_tested_versions(checkout, card):
     done, installs = set_up(checkout, **card)
     assert done.returncode == 0 and installs.endswith(f"{CONSTRAINTS} --editable .[gpu]\n")
+
+
+@pytest.mark.parametrize(("has_cuda", "code"), [("grep -q === installs", 0), ("false", 2)], ids=["found", "none"])
+def test_a_torch_for_cpus_is_replaced_on_a_gpu_machine(checkout, has_cuda, code):
+    done, installs = set_up(checkout, has_cuda=has_cuda)
+    assert installs.endswith(" torch===2.13.0\n") and done.returncode == code
+    assert ("not built for CUDA" in done.stderr) == bool(code) != (checkout / ".venv/rayrl-installed").exists()
 
 
 def test_an_old_driver_is_refused_before_anything_is_installed(checkout):

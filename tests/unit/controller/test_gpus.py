@@ -56,6 +56,18 @@ def test_a_card_that_the_wheel_has_no_kernels_for_is_refused(resolve_on):
     assert resolve_on(capability="7.0", wheel=12).model.dtype == "float32"
 
 
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [(None, "which is no program"), ("echo 'fatal error: Python.h: No such file' >&2; exit 1", "Python.h: No such")],
+)
+def test_a_node_that_cannot_compile_is_refused(resolve_on, tmp_path, monkeypatch, script, cause):
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    if script:
+        write_program(tmp_path / "cc", script)
+    with pytest.raises(UserError, match=f"cannot build Triton's launcher.*{cause}.*gcc and python3"):
+        resolve_on()
+
+
 def test_the_wheels_cuda_version_is_read_as_torch_gives_it():
     import torch
 
