@@ -21,6 +21,7 @@ from rayrl.sync.state import SyncState
 
 from . import engines
 from .engines.base import EngineSpec, Generation
+from .engines.errors import quoting_the_cause
 from .episodes.runner import Episodes
 
 
@@ -40,18 +41,20 @@ class RolloutActor(ActorProcess):
         if self._spec.device.kind == "cuda":
             check_gpus(local_gpus(f"The node {self._address}"), {"rollout.dtype": self._spec.rollout.dtype})
         self._chat = Chat.of(self._spec.model, self._spec.data)
-        self._engine = await engines.create_engine(self._spec, self._chat)
+        with quoting_the_cause(self._recent_output):
+            self._engine = await engines.create_engine(self._spec, self._chat)
         self._receiver = WeightReceiver(self._name, self._engine)
         if self._agent:
             self._episodes = Episodes(self._agent, self._chat, self._sample, lambda: self._version)
             await self._episodes.start()
 
     async def ping(self) -> Heartbeat:
-        if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
-            self._engine.check_alive()
-            progress.advance()
-        else:
-            await self._engine.ping()
+        with quoting_the_cause(self._recent_output):
+            if self._paused:  # it may be waiting on a step or a broadcast, which have deadlines of their own
+                self._engine.check_alive()
+                progress.advance()
+            else:
+                await self._engine.ping()
         if self._episodes and self._episodes.is_in_users_code:  # which has its own deadlines too
             progress.advance()
         return self._report()
@@ -85,6 +88,9 @@ class RolloutActor(ActorProcess):
         self._show("generating", version)
         return await self._engine.token_logprobs(canary) if canary else []
 
+    async def learner_ranks(self) -> range:
+        return self._spec.learner_ranks
+
     async def join_broadcast(self, info: dict[str, Any]) -> None:
         await self._receiver.join_broadcast(info)
 
@@ -109,7 +115,8 @@ class RolloutActor(ActorProcess):
 
     async def _sample(self, request: RolloutRequest) -> RolloutGroup:
         first_version = self._version
-        generations = await self._engine.generate(request)
+        with quoting_the_cause(self._recent_output):
+            generations = await self._engine.generate(request)
         with _reading():
             completions = tuple(self._completion(each, request.stop, first_version) for each in generations)
             raw_texts = tuple(self._text(each, request.stop, special_tokens=True) for each in generations)

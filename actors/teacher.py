@@ -8,6 +8,7 @@ from rayrl.algorithms.distillation import with_teacher_logprobs
 from rayrl.models.source import resolve_model
 from rayrl.records import RolloutGroup
 
+from .engines.errors import quoting_the_cause
 from .rollout import RolloutActor
 
 
@@ -20,7 +21,8 @@ class TeacherActor(RolloutActor):
 
     async def teach(self, group: RolloutGroup) -> tuple[None, RolloutGroup]:
         prompt_ids, score = group.prompt.token_ids, self._engine.token_logprobs
-        completions = await asyncio.gather(
-            *(with_teacher_logprobs(each, prompt_ids, score) for each in group.completions)
-        )
+        with quoting_the_cause(self._recent_output):
+            completions = await asyncio.gather(
+                *(with_teacher_logprobs(each, prompt_ids, score) for each in group.completions)
+            )
         return None, replace(group, completions=tuple(completions))

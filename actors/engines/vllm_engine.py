@@ -34,11 +34,11 @@ from rayrl.sync.receiver import Received
 from rayrl.vllm_workarounds import fork_engine_process, safe_cpu_arguments
 
 from .base import EngineSpec, Generation
+from .errors import DEAD
 
 # vLLM sizes its batches for the card by this. By default it runs 128 sequences and 2,048 tokens a step on any.
 USAGE = UsageContext.LLM_CLASS
 CPU_KV_CACHE_BYTES = 1 << 30
-DEAD = "vLLM's engine process ended"  # in place of vLLM's error, which the controller would import vLLM to read
 
 
 class VllmEngine:

@@ -25,6 +25,7 @@ Heartbeat = tuple[list[News], int]  # and the progress
 
 LOGS_ARE_LOCAL = "RAYRL_LOGS_ARE_LOCAL"  # set if only the controller's node need see the logs' folder
 MAX_RELAYED_BYTES = 1 << 20  # at one ping
+RECENT_BYTES = 1 << 20
 
 
 class ActorProcess:
@@ -64,6 +65,14 @@ class ActorProcess:
             news.append((self._spool[0], output))
         return news, progress.count
 
+    def _recent_output(self) -> str:
+        """Returns the end of what this actor and its children have printed, without that of any that it replaced."""
+        if not self._output.is_file():
+            return ""
+        with self._output.open("rb") as file:
+            file.seek(max(self._output_start, file.seek(0, os.SEEK_END) - RECENT_BYTES))
+            return file.read().decode(errors="replace")
+
     def _use_nodes_interface(self) -> None:
         """Points gloo and vLLM at the node's address. gloo would trust the host name, which often points to loopback,
         and vLLM would find its own by way of a public address."""
@@ -86,6 +95,8 @@ class ActorProcess:
             self._spool = path, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # nameless, so no death leaves it
             path = Path(f"/proc/{os.getpid()}/fd/{self._spool[1].fileno()}")
         self._copier = start_copier(path)
+        self._output = path or Path(f"/proc/{self._copier.pid}/fd/1")  # the second is Ray's log
+        self._output_start = self._output.stat().st_size if self._output.is_file() else 0
         assert self._copier.stdin is not None
         for stream in (1, 2):
             os.dup2(self._copier.stdin.fileno(), stream)
