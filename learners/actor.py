@@ -69,12 +69,15 @@ class LearnerActor(ActorProcess):
             import torch.distributed as dist
 
             from rayrl.process.rendezvous import join
+            from rayrl.sync.ipc import disable_expandable_segments
             from rayrl.sync.sender import WeightSender
 
             from . import mesh
             from .learner import Learner
 
         spec, timeout = self._spec, self._spec.config.cluster.timeout
+        if spec.transport == "ipc":
+            disable_expandable_segments()
         # Ray shows each actor its own GPU alone, so that one is always number 0.
         os.environ.update(RANK=str(self._rank), WORLD_SIZE=str(spec.world_size), LOCAL_RANK="0")
         dist.init_process_group(
@@ -134,10 +137,14 @@ class LearnerActor(ActorProcess):
         self._sender.send(self._release_gpu_memory)
 
     def checksums(self) -> dict[str, int]:
-        return self._sender.checksums()
+        checksums = self._sender.checksums()
+        self._release_gpu_memory()
+        return checksums
 
     def canary(self) -> tuple[list[int], list[float]]:
-        return self._sender.canary(self._learner.token_logprobs)
+        canary = self._sender.canary(self._learner.token_logprobs)
+        self._release_gpu_memory()
+        return canary
 
     def save(self, folder: Path) -> dict[str, str]:
         self._show("saving")
@@ -155,13 +162,16 @@ class LearnerActor(ActorProcess):
 
         from . import mesh
 
-        if not is_url(folder):
-            return self._learner.backend.export(folder)
-        with tempfile.TemporaryDirectory(prefix="rayrl-export-") as own:  # only rank 0 writes there
-            self._learner.backend.export(Path(own))
-            mesh.on_first_rank(lambda: upload_model(Path(own), folder, progress.advance))
+        if is_url(folder):
+            with tempfile.TemporaryDirectory(prefix="rayrl-export-") as own:  # only rank 0 writes there
+                self._learner.backend.export(Path(own))
+                mesh.on_first_rank(lambda: upload_model(Path(own), folder, progress.advance))
+        else:
+            self._learner.backend.export(folder)
+        self._release_gpu_memory()
 
     def _release_gpu_memory(self) -> None:
+        """Empties torch's cache, since vLLM fails to wake unless it can map all of its own memory."""
         if self._spec.shares_gpu:
             import torch
 

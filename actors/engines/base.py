@@ -21,6 +21,7 @@ class EngineSpec:
     transport: str  # of the weights: gloo, nccl or ipc
     deterministic: bool = False
     data: DataConfig = field(default_factory=DataConfig)  # for its chat template and processor
+    learner_ranks: range = range(0)  # those that share its GPUs
 
 
 @dataclass(frozen=True)

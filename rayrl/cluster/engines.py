@@ -98,8 +98,7 @@ class EngineWorkerGroup(WorkerGroup):
     def _start_arguments(self, index: int) -> tuple[Any, ...]:
         if not (self._placement.shares_gpus and self._learners):
             return ()
-        width = self._placement.tensor_parallel
-        return (self._learners.gpus[index * width : (index + 1) * width],)
+        return ([self._learners.gpus[rank] for rank in self._placement.learners_beside(index)],)
 
     def _actor_changed(self, index: int) -> None:
         self.available.discard(index)  # one that has just come up gets its weights at the next sync

@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from rayrl.algorithms import ALGORITHMS
 from rayrl.config import Config
@@ -37,6 +39,7 @@ class Placement:
     num_teachers: int = 0  # engines
     teacher_width: int = 1  # GPUs each
     sequence_parallel: int = 1
+    bundle_order: tuple[int, ...] = ()  # of the learners' bundles, once their nodes are known
 
     @property
     def shares_gpus(self) -> bool:
@@ -60,10 +63,31 @@ class Placement:
         return len(self.bundles()) - self.num_scorers * self.scorer_gpus - self.num_teachers + index
 
     def learner_bundle(self, rank: int) -> int:
-        return rank // self.tensor_parallel if self.shares_gpus else rank
+        place = rank // self.tensor_parallel if self.shares_gpus else rank
+        return self.bundle_order[place] if self.bundle_order else place
 
     def engine_bundle(self, index: int) -> int:
-        return index if self.shares_gpus else self.num_learners + index
+        return self.learner_bundle(index * self.tensor_parallel) if self.shares_gpus else self.num_learners + index
+
+    def learners_beside(self, engine: int) -> range:
+        """Returns the ranks that share an engine's GPUs."""
+        width = self.tensor_parallel if self.shares_gpus else 0
+        return range(engine * width, (engine + 1) * width)
+
+    def on_nodes(self, nodes: Mapping[int, str]) -> "Placement":
+        """Orders the learners' bundles, given the node of each, so that the ranks which share a sequence also share
+        a node wherever they can. Ray spreads bundles over nodes in no order."""
+        ranks_per_bundle = self.tensor_parallel if self.shares_gpus else 1
+        together = self.sequence_parallel // math.gcd(self.sequence_parallel, ranks_per_bundle)  # bundles
+        by_node = defaultdict(list)
+        for bundle in range(self.num_learners // ranks_per_bundle):
+            by_node[nodes[bundle]].append(bundle)
+        whole, left_over = [], []
+        for bundles in by_node.values():
+            end = len(bundles) // together * together
+            whole += bundles[:end]
+            left_over += bundles[end:]
+        return replace(self, bundle_order=(*whole, *left_over))
 
     def total(self, resource: str) -> float:
         return sum(bundle.get(resource, 0) for bundle in self.bundles())

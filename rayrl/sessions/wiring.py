@@ -77,6 +77,7 @@ async def start_cluster(
     """Starts all actors, and ends them with the block. `ready.config` has its open choices resolved."""
     config = ready.config
     async with reserve(config, placement) as group:
+        placement = placement.on_nodes(ray.util.placement_group_table(group)["bundles_to_node_id"])
         factory = ActorFactory(ready, placement, group, logs_dir)
         learners = LearnerWorkerGroup(factory.learner, placement.num_learners, supervisor)
         rewards = RewardWorkerGroup("reward", factory.scorer, placement.num_scorers, supervisor)
@@ -149,6 +150,7 @@ class ActorFactory:
             self._transport,
             config.deterministic,
             config.data,
+            placement.learners_beside(index),
         )
         options = self.engine_options(name, index) | {"max_concurrency": UNLIMITED}
         return launch(_remote(RolloutActor), options, name, spec, self._logs_dir, self._ready.agent)
@@ -199,7 +201,11 @@ class ActorFactory:
         # Not `soft`: Ray would then put an actor that asks for no resources on any node.
         home = {"scheduling_strategy": NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)}
         bundle = self._placement.scorer_bundle(index, self._config.reward.spread)
-        return home | self._options(name, self._placement.scorer_gpus, bundle) | {"num_cpus": 0}
+        options = self._options(name, self._placement.scorer_gpus, bundle)
+        # Ray shows all GPUs to an actor that has none. Only code that asks for one, where none is spare, may share.
+        if self._placement.device is GPU and not (self._placement.scorer_gpus or self._config.reward.use_gpu):
+            options["runtime_env"]["env_vars"]["CUDA_VISIBLE_DEVICES"] = ""
+        return home | options | {"num_cpus": 0}
 
     def engine_options(self, name: str, index: int) -> dict[str, Any]:
         """Returns an engine's Ray options. Shared GPUs are the learners' as far as Ray knows."""
@@ -220,6 +226,8 @@ class ActorFactory:
             env[LOGS_ARE_LOCAL] = "1"
         if self._placement.device is CPU:
             env |= {"DS_ACCELERATOR": "cpu", **(allocator or {})}
+        if num_gpus:  # a cluster may set it for other libraries, and every rank of a node would then use GPU 0
+            env["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "0"
         options = {
             "name": f"{name} ({uuid.uuid4().hex[:6]})",  # Ray may not yet have freed the name of the one it replaces
             "num_cpus": CPUS_PER_ACTOR,

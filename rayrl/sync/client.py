@@ -1,6 +1,6 @@
 """How the first learner rank calls the rollout actors during a sync."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
@@ -30,15 +30,22 @@ class EngineClient:
     def wait(self, calls: list[Any]) -> None:
         ray.get(calls, timeout=self.timeout)
 
-    def call(self, method: str, *args: Any) -> None:
-        """Makes a call that is no collective, and waits. An engine that fails it is left out of later calls."""
-        calls = {one: getattr(one, method).remote(*args) for one in self._engines if one not in self._failures}
+    def call(self, method: str, *args: Any) -> dict[Any, Any]:
+        return self.call_each(method, lambda _: args)
+
+    def call_each(self, method: str, arguments: Callable[[Any], tuple]) -> dict[Any, Any]:
+        """Makes a call that is no collective, with each engine's own arguments, and returns the results by engine.
+        An engine that fails it is left out of later calls."""
+        engines = [engine for engine in self._engines if engine not in self._failures]
+        calls = {engine: getattr(engine, method).remote(*arguments(engine)) for engine in engines}
         ray.wait(list(calls.values()), num_returns=len(calls), timeout=self.timeout)
+        results = {}
         for engine, call in calls.items():
             try:
-                ray.get(call, timeout=0)
+                results[engine] = ray.get(call, timeout=0)
             except ray.exceptions.RayError as error:
                 self._failures[engine] = error
+        return results
 
     def raise_if_any_failed(self) -> None:
         for error in self._failures.values():

@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 
 from rayrl import UserError, load_config
 from rayrl.cluster.placement import Resources, place_actors
 from rayrl.prepare import installation, resolve
+from rayrl.sessions import wiring
 
 
 def plan(gpus, options=None, cpus=64, **kwargs):
@@ -117,3 +121,30 @@ def test_sequence_parallel_must_divide_the_learners_also_in_a_recipe():
     config = load_config("dapo_32b", {"learner.num_actors": 6, "cluster.colocate": False})
     with pytest.raises(UserError, match=r"sequence_parallel \(4\) must divide the number of learners \(6\)"):
         place_actors(config, Resources((64, 64), (8, 8)))
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes", "expected"),
+    [
+        ({"algo": "sft"}, "abababab", "aaaabbbb"),
+        ({"algo": "sft"}, "aabbbbbb", "bbbbaabb"),
+        ({"cluster.colocate": True, "rollout.tensor_parallel": 2}, "abab", "aaaabbbb"),
+    ],
+)
+def test_ranks_that_share_a_sequence_share_a_node(options, nodes, expected):
+    placement = plan((4, 4), {"learner.sequence_parallel": 4, **options}).on_nodes(dict(enumerate(nodes)))
+    bundles = [placement.learner_bundle(rank) for rank in range(8)]
+    assert "".join(nodes[bundle] for bundle in bundles) == expected and len(set(bundles)) == len(nodes)
+    for engine in range(placement.num_engines):
+        assert [bundles[rank] for rank in placement.learners_beside(engine)] == [placement.engine_bundle(engine)] * 2
+
+
+@pytest.mark.parametrize(("use_gpu", "visible"), [(None, ""), (True, None)])
+def test_an_actor_sees_only_the_gpus_that_it_asked_for(monkeypatch, use_gpu, visible):
+    monkeypatch.setattr(wiring, "ray", Mock())
+    monkeypatch.setattr(wiring, "NodeAffinitySchedulingStrategy", Mock())
+    ready = SimpleNamespace(config=load_config(None, {"reward.use_gpu": use_gpu}))
+    factory = wiring.ActorFactory(ready, plan((1,), reward_model=bool(use_gpu)), None, None)
+    assert factory.scorer_options("reward", 0)["runtime_env"]["env_vars"].get("CUDA_VISIBLE_DEVICES") == visible
+    learners = factory.learner_options("learner", 0)["runtime_env"]["env_vars"]
+    assert learners["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] == "0"
