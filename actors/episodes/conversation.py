@@ -59,7 +59,7 @@ class EpisodeContext:
 
 class Conversation:
     """Holds an episode's messages and tokens, and makes its model calls. Its public methods are those of
-    `protocol.RemoteConversation`, and `reply` for the endpoint. Model calls raise LimitReached; Unusable if the
+    `protocol.RemoteConversation`, and `replies` for the endpoint. Model calls raise LimitReached; Unusable if the
     template refuses the messages; and whatever the engine raises. Give `fail` any other exception."""
 
     def __init__(self, context: EpisodeContext, request: RolloutRequest, seed: int) -> None:
@@ -85,18 +85,23 @@ class Conversation:
         if self._messages:
             news = [await self.with_cut(message) for message in news]
         messages = [*self._messages, *news]
-        turn, _, _ = await self.reply(messages, tools, {}, self._request.prompt.template_arguments or {})
+        _, [(turn, _)] = await self.replies(messages, tools, {}, self._request.prompt.template_arguments or {})
         if messages[-1]["role"] == "assistant":  # the row had begun the reply
             begun = messages[-1]["content"].removesuffix(self._opening)
             message = turn.message | {"content": begun + turn.message["content"]}
             self._messages[-2:], self._num_opening = [message], len(messages) - 1
         return turn
 
-    async def reply(
-        self, messages: Messages, tools: list[Schema], options: Mapping[str, Any], arguments: Mapping[str, Any]
-    ) -> tuple[Turn, NDArray[np.int32], Completion]:
-        """Makes one model call.
-        Returns the parsed turn, the prompt's token ids and the completion. `arguments` are the chat template's."""
+    async def replies(
+        self,
+        messages: Messages,
+        tools: list[Schema],
+        options: Mapping[str, Any],
+        arguments: Mapping[str, Any],
+        count: int = 1,
+    ) -> tuple[NDArray[np.int32], list[tuple[Turn, Completion]]]:
+        """Makes `count` model calls at once, and records them in order, as if each had followed the one before.
+        Returns the prompt's token ids, and each parsed turn and completion. `arguments` are the chat template's."""
         if tools and self._context.writer.lacks_tools:
             self._context.once(notices.PLAIN_TOOLS)
         arguments = {**arguments, **({"tools": tools} if tools else {})}
@@ -105,15 +110,29 @@ class Conversation:
         question = self._dialogue.ask(messages, self._screen.nested(arguments))
         self._num_opening = self._num_opening or len(messages)
         token_ids, images = await self._expanded(question.token_ids, images_in(messages))
-        number, completion = await self._call(token_ids, options, images)
-        self._messages = [*messages, {"role": "assistant", "content": completion.text}]  # if it cannot be read
         callable_tools = [] if options.get("tool_choice") == "none" else tools
-        turn, self._opening, self._content = self._dialogue.hear(question, completion, callable_tools, number)
-        require_savable([turn.message])
-        self._messages, self._text = [*messages, turn.message], turn.text
-        self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
-        self._num_bad_calls += len(turn.bad_calls)
-        return turn, token_ids, completion
+
+        async def reply(after: Awaitable[Any] | None) -> tuple[Turn, Completion]:
+            number, completion = await self._call(token_ids, options, images, after)
+            self._messages = [*messages, {"role": "assistant", "content": completion.text}]  # if it cannot be read
+            turn, self._opening, self._content = self._dialogue.hear(question, completion, callable_tools, number)
+            require_savable([turn.message])
+            self._messages, self._text = [*messages, turn.message], turn.text
+            self._num_calls += len(turn.message.get("tool_calls", ())) + len(turn.bad_calls)
+            self._num_bad_calls += len(turn.bad_calls)
+            return turn, completion
+
+        if count == 1:
+            return token_ids, [await reply(None)]
+        tasks: list[asyncio.Task[tuple[Turn, Completion]]] = []
+        for _ in range(count):
+            tasks.append(asyncio.create_task(reply(tasks[-1] if tasks else None)))
+        try:
+            return token_ids, [await task for task in tasks]
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def complete(self, token_ids: list[int], options: dict[str, Any], given: Sequence[Any] = ()) -> Completion:
         token_ids = self._screen.tokens(token_ids, self._context.chat.tokenizer)
@@ -251,8 +270,13 @@ class Conversation:
             raise Unusable(str(error)) from None
 
     async def _call(
-        self, token_ids: NDArray[np.int32], options: Mapping[str, Any], images: tuple[Image, ...]
+        self,
+        token_ids: NDArray[np.int32],
+        options: Mapping[str, Any],
+        images: tuple[Image, ...],
+        after: Awaitable[Any] | None = None,
     ) -> tuple[int, Completion]:
+        """Samples a reply, and records it once `after` has succeeded. Returns the call's number and the reply."""
         request = self._request
         self._note_overrides(options)
         wanted, stop = wanted_tokens(options, request.max_new_tokens), stop_strings(options)
@@ -276,20 +300,26 @@ class Conversation:
         )
         reply = None
         try:
-            group = await self._context.sample(own)
+            group = await self._sample(own)
+            if after:
+                await after
             (reply,), (self._raw_text,) = group.completions, group.raw_texts
             self._screen.allow(self._raw_text)
+        finally:
+            self.transcript.end(number, reply, images)
+            self._call_ended.set()
+        self._is_cut_off = reply.finish_reason == "length"
+        return number, reply
+
+    async def _sample(self, request: RolloutRequest) -> RolloutGroup:
+        try:
+            return await self._context.sample(request)
         except Refused as error:
             self.refusal = Failure("refused", f"The engine refused a model call: {error}")
             raise
         except Exception as error:
             self.engine_error = error
             raise
-        finally:
-            self.transcript.end(number, reply, images)
-            self._call_ended.set()
-        self._is_cut_off = reply.finish_reason == "length"
-        return number, reply
 
     def _note_overrides(self, options: Mapping[str, Any]) -> None:
         request = self._request

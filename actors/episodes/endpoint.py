@@ -42,6 +42,7 @@ class ChatRequest(BaseModel):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     logprobs: bool | None = None
+    top_logprobs: int | None = None
     return_token_ids: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
@@ -122,10 +123,12 @@ class Endpoint:
                 f"rayrl cannot train on a reply that this `{names[0]}` constrains. Leave it out, and ask for the form "
                 "in the prompt."
             )
-        for index in range(asked.n or 1):
-            turn, read, reply = await conversation.reply(
-                messages, asked.tools or [], options, asked.chat_template_kwargs or {}
-            )
+        if asked.top_logprobs:
+            raise UserError("rayrl keeps only the sampled tokens' log-probs. Leave `top_logprobs` out.")
+        read, replies = await conversation.replies(
+            messages, asked.tools or [], options, asked.chat_template_kwargs or {}, asked.n or 1
+        )
+        for index, (turn, reply) in enumerate(replies):
             message, token_ids = dict(turn.message), reply.token_ids.tolist()
             for stop in [asked.stop] if isinstance(asked.stop, str) else asked.stop or ():
                 message["content"] = message["content"].removesuffix(stop)
@@ -207,6 +210,9 @@ def _chunks(body: dict[str, Any], with_usage: Any) -> Iterator[dict[str, Any]]:
         delta = (choice := dict(choice)).pop("message")
         if "tool_calls" in delta:
             delta = delta | {"tool_calls": [{"index": i, **call} for i, call in enumerate(delta["tool_calls"])]}
+        opening = {"index": choice["index"], "delta": {"role": "assistant"}, "finish_reason": None}
+        yield head | {"choices": [opening]}  # OpenAI's client doubles any log-probs in a later choice's first chunk
+        delta = {key: value for key, value in delta.items() if key != "role"}
         yield head | {"choices": [choice | {"delta": delta, "finish_reason": None}]}
         yield head | {"choices": [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]}
     if with_usage:
