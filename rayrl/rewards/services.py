@@ -42,6 +42,8 @@ class EndpointJudge(Service):
     model: str
     question: str
     reads_transcripts = True
+    _takes_temperature = True  # OpenAI's reasoning models refuse any but their own
+    posts_in_turn = 2  # with a temperature, and then perhaps without
 
     async def __call__(self, prompts: list[Content], pairs: list[tuple[str, str]]) -> Winners:
         """Returns each pair's winner.
@@ -57,7 +59,7 @@ class EndpointJudge(Service):
     async def _pick(self, messages: list[dict[str, str]]) -> int | Failure:
         """Returns the index of the better response, or why there is none."""
         try:
-            response = await self.post({"model": self.model, "messages": messages, "temperature": 0})
+            response = await self._ask({"model": self.model, "messages": messages})
         except (ConnectionError, Rejected) as error:
             return _failure(error)
         match response:
@@ -67,6 +69,17 @@ class EndpointJudge(Service):
                     return "AB".index(letters.pop())
                 return Failure("invalid", f"The reply names no single response: {self.quote(verdict or content)!r}")
         return Failure("outage", f"The reply has no text: {self.quote(json.dumps(response))}")
+
+    async def _ask(self, body: dict[str, Any]) -> Any:
+        if self._takes_temperature:
+            try:
+                return await self.post(body | {"temperature": 0})
+            except Rejected as error:
+                if "temperature" not in str(error).lower():
+                    raise
+        response = await self.post(body)
+        self._takes_temperature = False  # only now, since a rejection may just have quoted the text
+        return response
 
 
 def _failure(error: Exception) -> Failure:

@@ -14,6 +14,7 @@ from rayrl.config.reward import RewardConfig
 from rayrl.errors import UserError
 from rayrl.rewards import prepare_rewards
 from rayrl.rewards.http_client import LONGEST_PAUSE, MAX_REDIRECTS, QUOTED_CHARS, Rejected, Service
+from rayrl.rewards.services import EndpointJudge
 from tests.integration.episodes import one_episode
 from tests.unit.rewards.scoring import group, summaries
 
@@ -109,6 +110,22 @@ def test_the_endpoint_judge_is_asked_in_both_orders(server):
     assert {(path, key, body["model"]) for path, key, body in server.requests} == {
         ("/v1/chat/completions", "Bearer secret", "m")
     }
+
+
+def test_a_judge_that_refuses_a_temperature_is_asked_without_one(server):
+    refusal = {"error": {"message": "Unsupported value: 'temperature' does not support 0 with this model."}}
+    judge = EndpointJudge(server.url, None, 10, 0, "m", "Which?", max_requests=1)
+
+    async def main():
+        server.respond = lambda body: (400, "Too long: 'What is the temperature?'")
+        assert await judge(["Q"], [("a", "b")]) != [None]
+        server.respond = lambda body: (400, refusal) if "temperature" in body else said("A")
+        for expected in ([0, 0, None, None], [None, None]):
+            server.requests.clear()
+            assert await judge(["Q"], [("a", "b")]) == [None]
+            assert [body.get("temperature") for *_, body in server.requests] == expected
+
+    asyncio.run(main())
 
 
 def post(server, *replies, retries=2):
