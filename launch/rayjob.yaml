@@ -21,6 +21,7 @@ spec:
         num-gpus: "0"
       template:
         spec:
+          terminationGracePeriodSeconds: 900
           containers:
             - name: head
               image: &image registry.example.com/rayrl:0.1.0
@@ -30,6 +31,21 @@ spec:
                 - name: HF_TOKEN  # for gated models
                   valueFrom:
                     secretKeyRef: {name: huggingface, key: token, optional: true}
+                - name: WANDB_API_KEY  # for log.wandb_project
+                  valueFrom:
+                    secretKeyRef: {name: wandb, key: token, optional: true}
+              # Kubernetes signals only Ray, which would end the run unsaved. The pattern matches the entrypoint.
+              # Unlike a second SIGTERM, SIGHUP does not cut short a save that KubeRay has already asked for.
+              lifecycle:
+                preStop:
+                  exec:
+                    command:
+                      - bash
+                      - -c
+                      - |
+                        run=$(pgrep --oldest --full '^python3 -m rayrl ') || exit 0
+                        kill -HUP "$run"
+                        while kill -0 "$run" 2>/dev/null; do sleep 1; done
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               volumeMounts: &mounts
@@ -45,10 +61,15 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 900
             containers:
               - name: worker
                 image: *image
                 env: *env
+                lifecycle:
+                  preStop:  # the actors stay until the run has saved and ended them
+                    exec:
+                      command: [bash, -c, "while pgrep --full '^ray::[A-Za-z]+Actor' >/dev/null; do sleep 1; done"]
                 resources:
                   limits: {cpu: "32", memory: 256Gi, nvidia.com/gpu: "4"}
                 volumeMounts: *mounts

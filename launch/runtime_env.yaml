@@ -2,7 +2,7 @@
 excludes:
   - .venv/
   - /runs/
-env_vars:
+env_vars:  # keep this last: submit.sh appends PATH to it
   # Seconds between `ray job stop` and SIGKILL, in which the run saves a checkpoint. Ray's default is 3.
   RAY_JOB_STOP_WAIT_TIME_S: "900"
   PYTHONUNBUFFERED: "1"
