@@ -9,6 +9,25 @@ from rayrl.records import Metrics
 from rayrl.runs import RunFolder
 
 
+def check_wandb() -> None:
+    """Refuses a run that would find no W&B or no login. It sends nothing, whereas `wandb.login` asks the server."""
+    try:
+        import wandb
+        from wandb.sdk import wandb_setup
+        from wandb.sdk.lib.wbauth import read_netrc_auth
+    except ImportError as error:
+        raise UserError(f"log.wandb_project needs Weights & Biases ({error}): pip install 'wandb>=0.30'") from None
+    try:
+        settings = wandb_setup.singleton().settings
+        needs_none = settings.mode in ("offline", "dryrun", "disabled")
+        if needs_none or settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url):
+            return
+    except (wandb.Error, ValueError) as error:
+        raise UserError(f"log.wandb_project: Weights & Biases cannot read its settings: {error}") from None
+    wandb.teardown()  # so that it reads the environment again, if this process tries again
+    raise UserError("log.wandb_project needs a login: run `wandb login`, or set WANDB_API_KEY, or WANDB_MODE=offline.")
+
+
 @contextmanager
 def wandb_logging(project: str, run: RunFolder) -> Iterator[Callable[[int, Metrics], None]]:
     """Yields a function that logs one step. A resumed run continues the same W&B run."""

@@ -8,7 +8,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from itertools import islice
 from operator import attrgetter
 from typing import Any
@@ -28,6 +27,7 @@ from rayrl.errors import UserError
 from rayrl.models.identity import fingerprints, pinned
 from rayrl.models.source import load_model_config, load_tokenizer
 from rayrl.models.vision import Vision
+from rayrl.monitoring.weights_and_biases import check_wandb
 from rayrl.rewards import RewardSpec, prepare_rewards
 from rayrl.rewards.rows import row_problem
 from rayrl.runs.hub import check_login
@@ -215,8 +215,8 @@ def _python_settings(config: Config, given: dict[str, Any], trains: bool) -> Set
 
 
 def _check_outputs(config: Config) -> None:
-    if config.log.wandb_project and not find_spec("wandb"):
-        raise UserError("log.wandb_project needs Weights & Biases: pip install wandb")
+    if config.log.wandb_project:
+        check_wandb()
     check_login(config.hub)
 
 

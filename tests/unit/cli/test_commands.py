@@ -163,7 +163,7 @@ def test_check_highlights_the_trained_tokens(rayrl, rows, tiny_llama):
         ("--data.path late.jsonl", "line 2501: not valid JSON"),
         ("--data.weights 1 2", "2 values for 1"),
         ("--lora.rank 8 --lora.target_modules c_attn", "c_attn is not among"),
-        ("--log.wandb_project p", "pip install wandb"),
+        ("--log.wandb_project p", "pip install 'wandb"),
         ("--hub.repo me/mine", "needs a login"),
         ("--eval.max_new_tokens 9999", "eval.max_new_tokens is 9,999, but"),
         ("--rollout.engine_kwargs.dtype half", "rayrl sets it"),
@@ -176,7 +176,7 @@ def test_check_highlights_the_trained_tokens(rayrl, rows, tiny_llama):
 def test_check_refuses_what_train_refuses(rayrl, rows, tiny_llama, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
-    monkeypatch.setattr("rayrl.prepare.preflight.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setattr("rayrl.prepare.preflight.check_environment", lambda engine: None)
     monkeypatch.setattr(api, "connect", None)  # it must not come to that
     Path("empty.jsonl").write_text('{"prompt": ""}')
