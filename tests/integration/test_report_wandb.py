@@ -2,7 +2,6 @@
 
 import os
 import socket
-import subprocess
 
 import pytest
 
@@ -54,7 +53,7 @@ def test_a_login_is_required_and_found_without_the_server(tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "WANDB_BASE_URL": "http://127.0.0.1:9"})
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it connects"))
-    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("it starts W&B's service"))
+    monkeypatch.setattr("wandb.sdk.wandb_setup._WandbSetup.ensure_service", lambda _: pytest.fail("it starts W&B"))
     with pytest.raises(UserError, match="wandb login"):
         check_wandb()
     if name.startswith("WANDB"):
