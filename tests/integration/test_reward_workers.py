@@ -71,11 +71,9 @@ def test_loading_math_verify_is_off_the_clock():
                 time.sleep(5 * (name == "math_verify"))
 
         sys.meta_path.insert(0, SlowDisk())
-        score = math_answer(completion, r"\frac{x}{2}")
-        time.sleep(60 * (completion == "then hangs"))
-        return score
+        return math_answer(completion, "0.5")
 
-    [summary] = summaries([group(r"\boxed{0.5x}", "then hangs", "3")], [slow_to_import], timeout=4)
+    [summary] = summaries([group(r"\boxed{\frac12}", r"\boxed{9^{9^{9^{9}}}}", "3")], [slow_to_import], timeout=4)
     assert (summary.scores, summary.failures) == ((1, 0, 0), {"timeout": 1})
 
 

@@ -20,8 +20,6 @@ _SYMBOL = re.compile(
     rf"\\(?:mathbb|operatorname|begin|end)\{{[^{{}}]*\}}|\\(?!(?:{_GREEK})(?![a-zA-Z]))[a-zA-Z]+|[a-zA-Z]{{4,}}"
     r"|(\\[a-zA-Z]+|[a-zA-Z])"
 )
-# A formula with none of these is not worth parsing twice.
-_MAY_BE_HUGE = re.compile(r"[!^]|\*\*|\d[eE]|sqrt ?\[|binom|choose|[gG]amma|exp|sinh|cosh")
 _PRIMES = re.compile(r"(?<=[a-zA-Z])(?:'+|\^\{(?:\\prime ?)+\}|\^\\prime)")
 
 
@@ -46,24 +44,16 @@ def _primes_as_index(primes: re.Match[str]) -> str:
 def _math_verify() -> Callable[[str, str], bool]:
     """Loads math-verify's comparison without its alarm, which raises off the main thread and turns a timeout into 0."""
     with while_loading():
-        from latex2sympy2_extended import normalize_latex
         from math_verify import LatexExtractionConfig, parse, verify
-        from math_verify.grader import should_treat_as_complex
-
-        from .huge import with_huge_parts_named
 
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the alarm is off
 
         @lru_cache(maxsize=1024)
         def read(latex: str) -> list[Any]:
-            boxed = f"\\boxed{{{latex}}}"  # so that it is read whole: a search would take the 3 out of (3, \pi)
+            # Boxed, so that it is read whole: a search would take the 3 out of (3, \pi).
             options = replace(LatexExtractionConfig().normalization_config, units=False)
-            if _MAY_BE_HUGE.search(latex):
-                normal = normalize_latex(boxed, replace(options, boxed="last"))
-                if (named := with_huge_parts_named(normal, not should_treat_as_complex(normal))) is not None:
-                    return [named]
             targets = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=options)]
-            return parse(boxed, targets, extraction_mode="first_match", parsing_timeout=None)
+            return parse(f"\\boxed{{{latex}}}", targets, extraction_mode="first_match", parsing_timeout=None)
 
         def same(truth: str, candidate: str) -> bool:
             # Its precisions count decimal places, so they must grow as the values shrink.
