@@ -24,14 +24,14 @@ from benchmarks.harness import (
 )
 from rayrl.sessions.wiring import LEARNER_ALLOCATOR
 
-# The peer gets rayrl's allocator settings, and no gradient checkpointing.
+# The peer gets rayrl's allocator settings, and no gradient checkpointing. Its quickest settings come first.
+WITHOUT_MASTERS = {"micro-batches of 16, no float32 master weights": {"micro_batch": 16, "weights": "bfloat16"}}
 TRL = {
-    "micro-batches of 8": {"micro_batch": 8},
+    **(WITHOUT_MASTERS if DTYPE == "bfloat16" else {}),
     "micro-batches of 16": {"micro_batch": 16},
+    "micro-batches of 8": {"micro_batch": 8},
     "micro-batches of 16, continuous batching": {"micro_batch": 16, "continuous": True},
 }
-if DTYPE == "bfloat16":
-    TRL["micro-batches of 16, no float32 master weights"] = {"micro_batch": 16, "weights": "bfloat16"}
 LOOPS = {"`--algo grpo`": {}, "`examples/loop_grpo.py`": {"loop": EXAMPLE_LOOP}}
 STEPS, LOOP_STEPS = 4, 17
 

@@ -108,11 +108,11 @@ def given_advantages(given: Any, groups: Sequence[GroupMetadata]) -> list[dict[i
 
 def token_values(value: Any, lengths: set[int], name: str) -> Values:
     """Returns `value` as a number, or as an array of one of these lengths."""
-    array = np.asarray(value)
+    array = np.asarray(value.float().detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype.kind not in "biuf" or array.shape not in {(), *((length,) for length in lengths)}:
         found = f"has shape {array.shape}" if array.dtype.kind in "biuf" else f"is {value!r:.60}"
-        counts = " or ".join(map(str, sorted(lengths)))
-        raise UserError(f"{name} must be a number, or {counts} numbers, one for each token, but it {found}.")
+        counts = f", or {' or '.join(map(str, sorted(lengths)))} numbers, one for each token" if lengths else ""
+        raise UserError(f"{name} must be a number{counts}, but it {found}.")
     return array.astype(np.float64)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from rayrl.errors import UserError
+
 from .auxiliary import OLD_TRUNCATED, SAMPLER
 from .options import LossConfig
 
@@ -95,8 +97,10 @@ def cispo_loss(batch: LossInput, config: LossConfig) -> Tensor:
 
 def dppo_loss(batch: LossInput, config: LossConfig) -> Tensor:
     """DPPO: -A pi / mu, but for the tokens that have already moved too far from the sampler in A's direction."""
-    assert batch.sampler_logprobs is not None
-    logprobs = batch.logprobs + (batch.columns[OLD_TRUNCATED] - batch.old_logprobs)  # as the sampler renormalises
+    if batch.sampler_logprobs is None:
+        raise UserError(f"dppo_loss compares with the sampler, so token sequences need a column `{SAMPLER}`.")
+    old = batch.old_logprobs
+    logprobs = batch.logprobs + (batch.columns.get(OLD_TRUNCATED, old) - old)  # as the sampler renormalises
     pi, mu = logprobs.detach().double().exp().clamp(max=1 - 1e-12), batch.sampler_logprobs.double().exp()
     if config.dppo_divergence == "tv":
         is_far = (pi - mu).abs() > (config.dppo_threshold or 0.2)

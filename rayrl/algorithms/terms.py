@@ -35,7 +35,9 @@ def correct_for_the_sampler(loss: Tensor, batch: LossInput, config: LossConfig) 
     """Weights each token by old / sampler. Tokens that no engine sampled have no such weight."""
     if not (config.importance_cap or config.importance_band) or SAMPLER not in batch.columns:
         return loss
-    return loss * importance_weight(batch, batch.columns[OLD_TRUNCATED] - batch.columns[SAMPLER], config)
+    return loss * importance_weight(
+        batch, batch.columns.get(OLD_TRUNCATED, batch.old_logprobs) - batch.columns[SAMPLER], config
+    )
 
 
 POLICY_TERMS = (add_kl, add_entropy, correct_for_the_sampler)

@@ -22,7 +22,7 @@ class GivenPrompts:
     """Reads and renders them as the run's data would be. `screen` knows the evaluation sets."""
 
     def __init__(self, config: DataConfig, kind: Kind, chat: Chat, screen: Screen, vocab_size: int) -> None:
-        self._chat, self._screen, self.vocab_size = chat, screen, vocab_size
+        self._chat, self._screen, self._vocab_size = chat, screen, vocab_size
         self._rows = ShapeReader(config, kind, bool(chat.vision), for_training=False)
         self._bare = ShapeReader(DataConfig(), kind, bool(chat.vision), for_training=False)  # they have no columns
 
@@ -32,7 +32,7 @@ class GivenPrompts:
         if isinstance(given, Prompt):
             return replace(given, id=id)
         if _is_token_ids(given):
-            token_ids = checked_token_ids(given, self.vocab_size, where).tolist()
+            token_ids = self.checked_token_ids(given, where).tolist()
             text = self._chat.tokenizer.decode(token_ids)
             return Prompt(id, 0, tuple(token_ids), text, text, source=SOURCE)
         if not isinstance(given, str | list | Mapping):
@@ -49,22 +49,27 @@ class GivenPrompts:
         assert isinstance(prompt, Prompt)
         return prompt
 
+    def checked_token_ids(self, given: Any, where: str) -> NDArray[np.int32]:
+        ids, vision = np.asarray(given) if _is_token_ids(given) else None, self._chat.vision
+        if ids is None or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self._vocab_size:
+            raise UserError(
+                f"The token ids of {where} must be whole numbers from 0 to {self._vocab_size - 1}: {given!r:.80}."
+            )
+        if vision and vision.token_id in ids:
+            raise UserError(f"The token ids of {where} have places for an image, but hold none. Give its row or group.")
+        return ids.astype(np.int32)
+
 
 def as_list_of_prompts(given: Any) -> list[Any]:
     """Returns `given` as a list, also if it is a single prompt."""
-    given = given if isinstance(given, str | Mapping | Prompt | np.ndarray) else list(given)
+    if hasattr(given, "iloc"):  # a DataFrame would give its column names
+        given = given.to_dict("records") if given.ndim == 2 else given.tolist()
+    given = given if isinstance(given, str | Mapping | Prompt) or _is_token_ids(given) else list(given)
     is_one_conversation = (
         isinstance(given, list) and given and all(isinstance(m, Mapping) and "role" in m for m in given)
     )
     is_one = isinstance(given, str | Mapping | Prompt) or is_one_conversation or _is_token_ids(given)
     return [given] if is_one else list(given)
-
-
-def checked_token_ids(given: Any, vocab_size: int, where: str) -> NDArray[np.int32]:
-    token_ids = np.asarray(given) if _is_token_ids(given) else None
-    if token_ids is None or token_ids.dtype.kind not in "iu" or token_ids.min() < 0 or token_ids.max() >= vocab_size:
-        raise UserError(f"The token ids of {where} must be whole numbers from 0 to {vocab_size - 1}: {given!r:.80}.")
-    return token_ids.astype(np.int32)
 
 
 def _is_token_ids(given: Any) -> bool:

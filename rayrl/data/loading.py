@@ -76,7 +76,7 @@ def open_data(
     tables = [state for state in states if not state.source.is_stream]
     eval_sources = find_sources(config.eval_path, eval_dataset, config, kind, "test", bool(vision))
     if vision and not _has_images(tables, eval_sources, max_eval_prompts):
-        may_come = vision.is_asked_for or use == "episodes" or len(tables) < len(states)
+        may_come = vision.is_asked_for or use == "episodes" or len(tables) < len(states) or (open_ended and not states)
         if not (may_come and use != "scoring" and vision.is_usable):
             vision = None
             for source in (*sources, *eval_sources):

@@ -45,7 +45,7 @@ class Lengths:
         if not self.generates:
             return {"data.max_tokens": longest, "agent.max_tokens": None}
         given = config.data.max_prompt_tokens
-        prompt = int(max(longest, min(given or 0, self.room.num_tokens)))
+        prompt = int(max(1, longest, min(given or 0, self.room.num_tokens)))
         if not self.has_episodes:
             return {"data.max_prompt_tokens": prompt, "agent.max_tokens": None}
         # Tools and an environment add to the first prompt. What it has beyond its own room is taken from the episode's.
@@ -53,7 +53,8 @@ class Lengths:
         most = limits.max_turns * (config.sampling.max_new_tokens + limits.max_observation_tokens)
         episode = limits.max_tokens or int(min(most, context - (prompt if given else min(prompt, context / 2))))
         if not given:
-            prompt = int(max(data.longest_found, min(with_headroom(data.longest_found), self.shared_context - episode)))
+            found = max(1, data.longest_found)
+            prompt = int(max(found, min(with_headroom(found), self.shared_context - episode)))
         prompt = int(min(prompt, context - episode))
         return {"data.max_prompt_tokens": prompt, "agent.max_tokens": episode}
 

@@ -11,9 +11,11 @@ from rayrl.models.notes import ADAPTER_FOLDER, NOTES_FILE
 
 from .atomic import writing_folder
 
+RUNS_OWN = ("checkpoints", "best", "attempts", "eval", "logs", "tb")
+
 
 @contextmanager
-def exporting(folder: str | os.PathLike[str], starting_model: str) -> Iterator[tuple[Path, Path]]:
+def exporting(folder: str | os.PathLike[str], starting_model: str, run: Path) -> Iterator[tuple[Path, Path]]:
     """Yields where the learners are to write, and where the model will be. It may replace an earlier export."""
     target = storage.path_of(os.fspath(folder))
     target = target if storage.is_url(target) else target.expanduser().resolve()
@@ -23,6 +25,9 @@ def exporting(folder: str | os.PathLike[str], starting_model: str) -> Iterator[t
         raise UserError(
             f"{target} is the model that this run began from, and needs for a resume. Choose another folder."
         )
+    home = run if storage.is_url(run) else run.resolve()
+    if f"{target}/".startswith(tuple(f"{home}/{name}/" for name in RUNS_OWN)):
+        raise UserError(f"{target} belongs to the run, which writes and deletes there. Choose another folder.")
     if storage.is_url(target):
         yield target, target
         return

@@ -13,7 +13,7 @@ from rayrl.algorithms.auxiliary import TOKEN_ADVANTAGES
 from rayrl.algorithms.objective import Objective
 from rayrl.algorithms.sharding import Shard, shard_batch
 from rayrl.cluster.rewards import RewardWorkerGroup
-from rayrl.data.given_prompts import checked_token_ids
+from rayrl.data.given_prompts import GivenPrompts
 from rayrl.errors import UserError
 from rayrl.records import Completion, GroupMetadata, Key, Prompt, ScoredGroup, split_tokens
 
@@ -23,7 +23,7 @@ Columns = dict[Key, dict[str, Any]]
 RESERVED_COLUMNS = ("token_ids", "entropy")  # the learner computes these for every loss
 
 
-def as_groups(items: Sequence[Any], vocab_size: int, max_tokens: float) -> tuple[list[Group], Columns]:
+def as_groups(items: Sequence[Any], prompts: GivenPrompts, max_tokens: float) -> tuple[list[Group], Columns]:
     """Returns the groups as they are, or token sequences as groups with their columns. A dict is a group of one."""
     if isinstance(items, str | Mapping) or not isinstance(items, Sequence) or not items:
         raise UserError(f"load takes a list of groups or of token sequences, with at least one; not {items!r:.80}.")
@@ -37,7 +37,7 @@ def as_groups(items: Sequence[Any], vocab_size: int, max_tokens: float) -> tuple
     columns: Columns = {}
     for g, item in enumerate(items):
         rows = item if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping) else [item]
-        read = [_read_sequence(row, f"sequence {g}", vocab_size, max_tokens) for row in rows]
+        read = [_read_sequence(row, f"sequence {g}", prompts, max_tokens) for row in rows]
         columns |= {(g, i): own for i, (_, _, own) in enumerate(read)}
         if len({first for first, _, _ in read}) > 1:
             raise UserError(f"The sequences of group {g} must begin with the same token, as they share a prompt.")
@@ -139,13 +139,15 @@ def _own_advantages(
     return [{i: float(values.any()) for i, values in own.items()} for own in checked]
 
 
-def _read_sequence(row: Any, where: str, vocab_size: int, max_tokens: float) -> tuple[int, Completion, dict[str, Any]]:
+def _read_sequence(
+    row: Any, where: str, prompts: GivenPrompts, max_tokens: float
+) -> tuple[int, Completion, dict[str, Any]]:
     """Returns the first token, which nothing predicts, the rest as a completion, and its columns."""
     if not isinstance(row, Mapping) or "token_ids" not in row:
         raise UserError(f"A token sequence is a dict with `token_ids` and a `mask`, but {where} is {row!r:.80}.")
     if "mask" not in row and (others := [name for name in row if "mask" in name or name == "labels"]):
         raise UserError(f"{where} has `{others[0]}`. The tokens to train on are marked by a column named `mask`.")
-    token_ids = checked_token_ids(row["token_ids"], vocab_size, where)
+    token_ids = prompts.checked_token_ids(row["token_ids"], where)
     if not 2 <= len(token_ids) <= max_tokens:
         raise UserError(f"{where} has {len(token_ids):,} tokens; it needs 2, and the model reads {max_tokens:,}.")
     mask = np.asarray(row.get("mask", [True] * len(token_ids)))
@@ -164,10 +166,11 @@ def _read_sequence(row: Any, where: str, vocab_size: int, max_tokens: float) -> 
 def _is_numeric(value: Any) -> bool:
     """Whether it is a number or an array of them. Anything else is only part of the sequence's row."""
     first = value[0] if isinstance(value, list | tuple) and value else value
-    return isinstance(first, Real) or hasattr(first, "dtype")
+    return isinstance(first, Real) or (hasattr(first, "dtype") and not isinstance(first, str))
 
 
 def _reward(row: Mapping[str, Any], number: int) -> float | None:
-    if (reward := row.get("reward")) is not None and not (isinstance(reward, Real) and np.isfinite(float(reward))):
+    reward = row.get("reward")
+    if reward is not None and not np.isfinite(token_values(reward, set(), f"The reward of sequence {number}")):
         raise UserError(f"The reward of sequence {number} must be a finite number, not {reward!r:.60}.")
     return None if reward is None else float(reward)

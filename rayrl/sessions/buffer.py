@@ -98,6 +98,8 @@ class RolloutBuffer:
     def return_batch(self) -> None:
         """Takes back this step's groups, which were not trained on after all."""
         self.scheduler.return_batch()
+        for key, group in self._taken.items():  # the loop may have changed the old handle
+            self._kept[key] = Group(group.prompt, group._summary, group._metadata, group._ref)
         self._taken, self._num_seen = {}, 0
 
     def end_step(self, version: int) -> list[Outcome]:

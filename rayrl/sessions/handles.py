@@ -1,5 +1,6 @@
 """What a loop holds in place of tokens, which stay in Ray's store or on the learners' ranks."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -120,5 +121,5 @@ class Batch:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, number: int) -> "Batch":
-        index = range(len(self))[number]
+        index = range(len(self))[operator.index(number)]
         return Batch(self._placed, index) if self._index is None else self

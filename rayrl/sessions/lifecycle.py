@@ -84,11 +84,16 @@ def session_by_hand(
         try:
             ledger = Ledger(ready, cluster, folder, callbacks, controller, started, stays_open=True)
             with _opened(ready, cluster, ledger, controller, by_hand=True) as session:
-                has_returned = False
-                with suppress(LeaveLoop):
+                try:
                     yield session
-                    has_returned = True
-                session._call(session._close(has_returned), cancellable=False)
+                except (LeaveLoop, KeyboardInterrupt) as leaving:
+                    if not controller.stop.is_forced:
+                        controller.stop.request()
+                        session._call(session._close(has_returned=False), cancellable=False)
+                    if isinstance(leaving, KeyboardInterrupt):
+                        raise
+                else:
+                    session._call(session._close(has_returned=True), cancellable=False)
         except LearnersLost as error:
             raise RunError(f"The session could not open: {error}.") from None
     if controller.stop.is_requested:

@@ -29,9 +29,9 @@ async def publish(
     return None
 
 
-async def export(learners: LearnerWorkerGroup, folder: str | os.PathLike[str], starting_model: str) -> Path:
+async def export(learners: LearnerWorkerGroup, folder: str | os.PathLike[str], starting_model: str, run: Path) -> Path:
     try:
-        async with off_loop_context(exporting(folder, starting_model)) as (draft, target):
+        async with off_loop_context(exporting(folder, starting_model, run)) as (draft, target):
             await learners.export(draft)
     except OSError as error:
         raise RunError(f"{folder} could not be written ({error}).") from None

@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -73,6 +73,9 @@ class Session:
         self._next_prompt: Callable[[], Any] | None = None  # of the latest `rollouts`
         self._needs_old = False  # a batch may still need something of the present weights
         self._failure: RunError | UserError | None = None  # put off until the step is recorded
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a loss cannot use `run` itself: read batch.step, or copy the value to a local variable")
 
     @property
     def step(self) -> int:
@@ -147,7 +150,7 @@ class Session:
         """
         self._require_running()
         data, config = self._ready.data, self.config
-        groups, columns = await asyncio.to_thread(as_groups, groups, data.prompts.vocab_size, self._ready.context)
+        groups, columns = await asyncio.to_thread(as_groups, groups, data.prompts, self._ready.context)
         number = next(self._batch_numbers)
         with self._record.timing("train"):
             await self._ledger.weights.sleep()
@@ -187,8 +190,8 @@ class Session:
         self._record.metrics.merge(metrics)
         if any(values is None for values in found.values()):
             raise UserError(
-                f"Not every completion of this batch has a column {column!r}. Write it first, with "
-                f"run.forward(batch, into={column!r}), before an optim_step if it is to be the old policy's."
+                f"Not every completion of this batch has a column {column!r}. Write it first with run.forward, naming "
+                "the `model` whose it is, and before an optim_step if it is the old policy's."
             )
         keys = batch._placed.keys if batch._index is None else batch._placed.minibatches[batch._index]
         return [np.array(found.get(key, np.zeros(0, np.float32))) for key in keys]
@@ -277,7 +280,7 @@ class Session:
     @_plain
     async def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the present weights as a model that transformers and vLLM load, and returns its folder."""
-        return await export(self._learners, folder, self.config.model.name)
+        return await export(self._learners, folder, self.config.model.name, self._ledger.folder.home)
 
     def _call(self, work: Coroutine[Any, Any, T], cancellable: bool = True) -> T:
         """Runs `work` on the controller's event loop. A fault that the loop cannot go on from unwinds it."""

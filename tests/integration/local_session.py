@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from rayrl.cluster.learners import LearnerWorkerGroup
 from rayrl.config.objective import objective_of
+from rayrl.data.given_prompts import GivenPrompts
 from rayrl.learners import mesh
 from rayrl.learners.learner import Learner
 from rayrl.sessions import Group, Session
@@ -44,7 +45,11 @@ class LocalSession(Session):
     def __init__(self, config, device, objective=None):
         objective = objective or objective_of(config)
         self.learner, loop = Learner(config, objective, device), asyncio.new_event_loop()
-        prompts = SimpleNamespace(vocab_size=self.learner.backend.model.config.get_text_config().vocab_size)
+        chat, vocab_size = (
+            SimpleNamespace(vision=self.learner.vision),
+            self.learner.backend.model.config.get_text_config().vocab_size,
+        )
+        prompts = GivenPrompts(config.data, "prompt", chat, None, vocab_size)
         data = SimpleNamespace(chat=SimpleNamespace(tokenizer=None), prompts=prompts)
         ready = SimpleNamespace(config=config, objective=objective, data=data, context=math.inf, loop=None)
         controller = SimpleNamespace(stop=StopRequest(loop), call=lambda work, **_: loop.run_until_complete(work))

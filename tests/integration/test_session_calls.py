@@ -221,6 +221,8 @@ def _misuse(run, groups):
         "must return a tensor of shape": lambda: run.forward_backward(batch, loss=lambda b, c: b.logprobs.mean()),
         "has no gradient": lambda: run.forward_backward(batch, loss=lambda b, c: b.logprobs.detach()),
         "would ignore this batch's advantages": lambda: run.forward_backward(run.load(plain, [[0]]), loss="sft_loss"),
+        "column `sampler_logprobs`": lambda: run.forward_backward(run.load(plain, [[1]]), loss="dppo_loss"),
+        "cannot use `run` itself": lambda: run.forward_backward(batch, loss=lambda b, c: b.logprobs * run.step),
         "takes a batch from run.load": lambda: run.forward_backward(records),
         "hold no model 'teacher'": lambda: run.forward(batch, into="x", model="teacher"),
         "has a column 'x'": lambda: run.fetch(batch, "x"),
@@ -231,6 +233,8 @@ def _misuse(run, groups):
         with pytest.raises(UserError, match=message):
             mistake()
     batch = run.load_records(records, minibatches=2)
+    replayed = plain[0] | {"old_logprobs": torch.zeros(2), "sampler_logprobs": [0, 0], "advantages": 1}
+    assert run.forward_backward(run.load([replayed]))["policy/capped_share"] == 0
     run.forward_backward(batch[0])
     with pytest.raises(UserError, match="before optim_step"):
         run.end_step()

@@ -163,6 +163,7 @@ def test_a_session_by_hand_samples_the_present_weights_and_can_be_reopened(engin
         mistakes = {
             "would delete its notes.txt": lambda: run.export(tmp_path / "model"),
             "did not export": lambda: run.export(tmp_path),
+            "belongs to the run": lambda: run.export(tmp_path / "run/checkpoints/step-9"),
             "has no prompts": lambda: next(run.rollouts()),
             "function that returns the next prompt": lambda: next(run.rollouts(["Hello"])),
             "one call at a time": lambda: next(run.rollouts(lambda: run.sample("Hello"))),
@@ -192,6 +193,14 @@ def test_a_session_by_hand_samples_the_present_weights_and_can_be_reopened(engin
             with pytest.raises(rayrl.UserError, match="Counter would come back as a plain dict"):
                 run.end_step()
             del run.state["counts"]
+
+
+def test_ctrl_c_between_two_minibatches_of_a_session_loses_nothing(tiny_llama, tmp_path):
+    config = rayrl.load_config(None, {"algo": "sft", "model.name": tiny_llama, "output_dir": str(tmp_path)})
+    with pytest.raises(KeyboardInterrupt), rayrl.session(config) as run:
+        update(run, [{"token_ids": [1, 7, 8]}])
+        raise KeyboardInterrupt
+    assert os.listdir(tmp_path / "checkpoints") == ["step-1"]
 
 
 def test_the_curriculum_example_keeps_its_level_and_its_weights_through_a_crash(tiny_llama, tmp_path, monkeypatch):
