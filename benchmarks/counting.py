@@ -34,7 +34,7 @@ def main() -> None:
         f"Greedy answers to {after['eval/num_prompts']:.0f} held-out images, on one seed. Chance is {1 / MOST:.0%}. "
         f"The steps took {sum(step['time/step'] for step in steps) / 60:.0f} minutes, and an evaluation "
         f"{before['time/eval'] / 60:.1f}. The largest log-prob gap of a step was "
-        f"{max(step['policy/logprob_gap'] for step in steps):.1e}. {machine()}"
+        f"{max(step.get('policy/logprob_gap', 0) for step in steps):.1e}. {machine()}"
     )
     save_table("counting", "SmolVLM-256M counts shapes", ["", "accuracy", "standard error (points)"], rows, notes)
 

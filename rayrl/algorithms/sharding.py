@@ -63,9 +63,10 @@ def shard_batch(
     minibatches: int = 1,
     epochs: int = 1,
     shuffle: tuple[int, int] | None = None,
+    whole: bool = True,
 ) -> list[Shard]:
     """Returns each rank's shard. `shuffle` is the run's seed and the step. A small batch gives fewer minibatches,
-    and none that is empty."""
+    and none that is empty. Unless the batch is to be `whole`, what the objective would skip goes to no rank."""
     units, skips_zeros = make_units(groups, objective, advantages), objective.skips_zeros
     rank_of: dict[int, int] = {}
     shards = [Shard([[] for _ in range(epochs)]) for _ in range(num_ranks)]
@@ -76,17 +77,18 @@ def shard_batch(
         for part in map(np.ndarray.tolist, np.array_split(order, min(minibatches, len(units)))):
             if epoch == 0:  # those that the loss will skip must not count in the balance of the others
                 skipped = {i: units[i] for i in part if skips_zeros and not any(units[i].values())}
-                rank_of.update(_balance({i: units[i] for i in part if i not in skipped}, groups, num_ranks))
-                rank_of.update(_balance(skipped, groups, num_ranks))
+                loads = [(0, rank) for rank in range(num_ranks)]
+                rank_of.update(_balance({i: units[i] for i in part if i not in skipped}, groups, loads))
+                rank_of.update(_balance(skipped if whole else {}, groups, loads))
             num_tokens = sum(groups[group].num_trained[place] for i in part for group, place in units[i])
             for shard in shards:
                 shard.epochs[epoch].append(Minibatch([], objective.denominator(len(part), num_tokens)))
-            for i in part:
+            for i in filter(rank_of.__contains__, part):
                 shards[rank_of[i]].epochs[epoch][-1].units.append(units[i])
     trained = {key for unit in units for key in unit}
     keys = ((g, i) for g, group in enumerate(groups) for i, count in enumerate(group.num_trained) if count)
-    others = dict(enumerate({key: 0.0} for key in keys if key not in trained))
-    for i, rank in _balance(others, groups, num_ranks):
+    others = dict(enumerate({key: 0.0} for key in keys if whole and key not in trained))
+    for i, rank in _balance(others, groups, [(0, rank) for rank in range(num_ranks)]):
         shards[rank].untrained.append(others[i])
     return shards
 
@@ -118,13 +120,16 @@ def make_units(
     return units
 
 
-def _balance(units: dict[int, LossUnit], groups: Sequence[GroupMetadata], num_ranks: int) -> Iterator[tuple[int, int]]:
-    """Yields a rank for each unit. A group's units go together in chunks, the largest first, to the rank with least."""
+def _balance(
+    units: dict[int, LossUnit], groups: Sequence[GroupMetadata], loads: list[tuple[int, int]]
+) -> Iterator[tuple[int, int]]:
+    """Yields a rank for each unit. A group's units go together in chunks, the largest first, to the rank with least.
+    `loads` is a heap of each rank's tokens, which it adds to."""
     sizes = {i: sum(groups[group].lengths[place] for group, place in unit) for i, unit in units.items()}
     by_group = defaultdict(list)
     for i, unit in units.items():
         by_group[next(iter(unit))[0]].append(i)
-    limit = (sum(sizes.values()) + sum(groups[g].prompt_length for g in by_group)) / num_ranks / CHUNKS_PER_RANK
+    limit = (sum(sizes.values()) + sum(groups[g].prompt_length for g in by_group)) / len(loads) / CHUNKS_PER_RANK
     chunks: list[tuple[int, list[int]]] = []  # tokens and units
     for group, members in by_group.items():
         chunks.append((groups[group].prompt_length, []))
@@ -134,7 +139,6 @@ def _balance(units: dict[int, LossUnit], groups: Sequence[GroupMetadata], num_ra
                 chunks.append((tokens, chunk))
                 tokens, chunk = groups[group].prompt_length, []
             chunks.append((tokens + sizes[i], [*chunk, i]))
-    loads = [(0, rank) for rank in range(num_ranks)]
     for tokens, chunk in sorted(chunks, reverse=True):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + tokens, rank))

@@ -58,12 +58,14 @@ async def shards_and_tokens(
     *,
     advantages: Any = None,
     columns: Columns | None = None,
-    with_rows: bool = False,
+    for_any_loss: bool = False,
     **options: Any,
 ) -> tuple[list[Shard], list[list[Any]]]:
-    """Returns each rank's shard, and its tokens or references to them. Raises ActorLost if a group's are gone."""
+    """Returns each rank's shard, and its tokens or references to them. Raises ActorLost if a group's are gone.
+    `for_any_loss`, the ranks get every completion and its row, and else only what the algorithm's own loss reads."""
+    options["whole"] = for_any_loss
     shards = await asyncio.to_thread(_shards, groups, objective, num_ranks, rewards, advantages, columns or {}, options)
-    wanted, with_rows = [list(shard.advantages) for shard in shards], with_rows or objective.algorithm.reads_rows
+    wanted, with_rows = [list(shard.advantages) for shard in shards], for_any_loss or objective.algorithm.reads_rows
     if any(group._ref is not None for group in groups):
         return shards, await rewards.split_tokens([group._stored() for group in groups], wanted, with_rows)
     records = {number: group._record for number, group in enumerate(groups)}

@@ -161,7 +161,7 @@ class Session:
                 self._cluster.rewards,
                 advantages=advantages,
                 columns=columns,
-                with_rows=self._by_hand or self._ready.loop is not None,
+                for_any_loss=self._by_hand or self._ready.loop is not None,
                 minibatches=checked_count(minibatches, "minibatches"),
                 epochs=checked_count(epochs, "epochs"),
                 shuffle=(config.seed, self.step) if config.learner.shuffle else None,

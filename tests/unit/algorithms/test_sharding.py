@@ -147,3 +147,10 @@ def test_only_a_second_parameter_asks_for_the_group():
     asking = [lambda rewards, group: 0, lambda rewards, *, group=None: 0]
     others = [lambda group: 0, lambda rewards, group=8: 0, np.sign, None]
     assert [asks_for_group(function) for function in asking + others] == [True] * 2 + [False] * 4
+
+
+def test_a_built_in_loop_sends_the_ranks_nothing_that_its_loss_skips():
+    groups = [metadata([1, 0, None]), metadata([1, 1])]
+    [whole], [lean] = (shard_batch(groups, objective("grpo"), 1, whole=each) for each in (True, False))
+    assert (len(whole.advantages), set(lean.advantages)) == (5, {(0, 0), (0, 1)})
+    assert whole.minibatches[0].denominator == lean.minibatches[0].denominator == 4
