@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -19,8 +19,10 @@ MINIO = shutil.which(
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It may be bound minutes later, so it lies above Ray's workers' ports and below those that the kernel hands out."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(12000))) as listener:
+            return listener.getsockname()[1]
 
 
 def s3_environment():
@@ -55,6 +57,7 @@ def running_s3(folder, address=None):
                     if probe.connect_ex(("127.0.0.1", int(address.partition(":")[2]))) == 0:
                         break
                 time.sleep(0.1)
+            assert server.poll() is None, "MinIO did not start"
             yield UPath("s3://runs", use_listings_cache=False)
         finally:
             server.kill()

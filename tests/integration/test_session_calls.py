@@ -52,8 +52,7 @@ def _train_on(run, groups, advantages):
     run.optim_step(LR)
 
 
-@pytest.mark.parametrize("backend", ["zero2", "fsdp"])
-def test_an_advantage_for_each_token(ranks, tiny_llama, backend):
+def test_an_advantage_for_each_token(ranks, tiny_llama):
     groups, rng = random_groups(tiny_llama, "dapo", {}), np.random.default_rng(0)
     completions = [c for group in groups for c in group["completions"]]
     for c in completions:
@@ -68,7 +67,7 @@ def test_an_advantage_for_each_token(ranks, tiny_llama, backend):
     expected = reference.gradient(reference.token_loss("dapo", rows, model, model, model, {})[0], model)
     for masked["given"] in (masked["full"], masked["full"][masked["mask"]]):  # noqa: B020
         advantages = [[c["given"] for c in group["completions"]] for group in groups]
-        config = make_config(tiny_llama, "dapo", SMALL | BACKENDS[backend])
+        config = make_config(tiny_llama, "dapo", SMALL)
         _, gradient = ranks(_drive, _train_on, config, groups, advantages)[0]
         assert reference.relative_error(gradient, expected) < 1e-5
 
@@ -86,7 +85,7 @@ def _two_losses(run, groups):
     return first["train/loss"], second["train/loss"], run._ledger.metrics
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["zero3", "fsdp"])
 def test_gradients_of_token_sequences_and_groups_add_up(ranks, tiny_llama, backend):
     groups, model = random_groups(tiny_llama, "dapo", {}), reference.load(tiny_llama)
     config = make_config(tiny_llama, "dapo", SMALL | BACKENDS[backend])

@@ -138,7 +138,7 @@ def test_syncs_and_batches_are_counted_apart_from_steps(tiny_llama, tmp_path, mo
     assert sum(row["fate"] == "unused" and row["step"] == 1 for row in rows) == 4
 
 
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_a_session_by_hand_samples_the_present_weights_and_can_be_reopened(engine, tiny_llama, tmp_path):
     options = OPTIONS | {"model.name": tiny_llama, "output_dir": str(tmp_path / "run"), "rollout.engine": engine}
     config = rayrl.load_config(None, options | {"max_steps": None})
