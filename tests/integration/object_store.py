@@ -19,7 +19,7 @@ MINIO = shutil.which(
 
 
 def free_port():
-    """It may be bound minutes later, so it lies above Ray's workers' ports and below those that the kernel hands out."""
+    """It may be bound minutes later, so it lies above the ports of Ray and below those that the kernel hands out."""
     while True:
         with suppress(OSError), socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(12000))) as listener:
             return listener.getsockname()[1]
