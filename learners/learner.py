@@ -46,7 +46,6 @@ class _Call:
 
     batch: RankBatch
     settings: StepSettings
-    objective: Objective
     failure: UserError | RunError | None = None  # of the loss function, on this rank
     metrics: MetricAccumulator = field(default_factory=MetricAccumulator)
 
@@ -140,7 +139,7 @@ class Learner:
         """Computes a minibatch's gradient, and `adds` it to that of earlier calls or replaces that. Returns the loss
         of each trained model, by its name, and the metrics."""
         call = self._call(settings, number)
-        call.objective = call.batch.objective = self._objective.with_loss(loss) if loss else self._objective
+        call.batch.objective = self._objective.with_loss(loss) if loss else self._objective
         if not adds:
             self._discard_gradients()
         self._prepare(call)
@@ -185,7 +184,7 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, shard: Shard, tokens: Tokens) -> MetricAccumulator:
         """Returns an offline algorithm's metrics on a batch."""
-        call = _Call(self._hold(shard, tokens), StepSettings(0, updated=True), self._objective)
+        call = _Call(self._hold(shard, tokens), StepSettings(0, updated=True))
         self._prepare(call)
         units, denominator = call.batch.minibatch(None)
         total = sum(float(self._main.loss(batch, call)) for batch in self._micro_batches(units, call))
@@ -247,7 +246,7 @@ class Learner:
         return RankBatch(shard, tokens, self._objective, BatchImages(self.vision) if self.vision else None)
 
     def _call(self, settings: StepSettings, number: int) -> _Call:
-        return _Call(self._batches[number], settings, self._objective)
+        return _Call(self._batches[number], settings)
 
     def _gathered(self, call: _Call) -> MetricAccumulator:
         return MetricAccumulator(self.sequence_ranks.once_each(call.metrics))
@@ -335,7 +334,7 @@ class Learner:
         if batch.samples[0] is DUMMY:
             return found.logprobs.sum() * 0
         columns = batch.columns()
-        if call.objective.reads_old and call.batch.old_columns - columns.keys():
+        if call.batch.objective.reads_old and call.batch.old_columns - columns.keys():
             call.failure = UserError(
                 "This loss needs the old log-probs of completions for which an earlier loss did not. Call "
                 'run.forward(batch, into="old_logprobs") before the first optim_step.'
@@ -347,7 +346,9 @@ class Learner:
         old, ref, step = columns[OLD.column], columns.get(REFERENCE.column), call.settings.step
         rows, metrics = [sample.row for sample in batch.samples], {"policy/entropy": found.entropy}
         inputs = LossInput(found.logprobs, old, ref, advantages, batch.mask, metrics, columns, rows, step)
-        return _guarded(partial(call.objective.total, kl_coeff=call.settings.kl_coeff), inputs, found.logprobs, call)
+        return _guarded(
+            partial(call.batch.objective.total, kl_coeff=call.settings.kl_coeff), inputs, found.logprobs, call
+        )
 
     def _value_loss(self, batch: MicroBatch, call: _Call, auxiliary: AuxiliaryModel | None = None) -> Tensor:
         """Returns the loss of an auxiliary model's value head, or else of the main model's."""
@@ -356,9 +357,9 @@ class Learner:
             return values.sum() * 0
         inputs = ValueInput(values, batch.mask, {}, batch.columns(), [sample.row for sample in batch.samples])
         if auxiliary:
-            return _guarded(partial(call.objective.total_of, auxiliary), inputs, values, call)
+            return _guarded(partial(call.batch.objective.total_of, auxiliary), inputs, values, call)
         call.metrics.add("train/tokens_computed", batch.num_tokens)
-        return _guarded(partial(call.objective.total, kl_coeff=0.0), inputs, values, call)
+        return _guarded(partial(call.batch.objective.total, kl_coeff=0.0), inputs, values, call)
 
 
 def _guarded(total_of: Callable[[Any], Tensor], inputs: Any, output: Tensor, call: _Call) -> Tensor:

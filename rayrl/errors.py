@@ -1,5 +1,7 @@
 """The errors that rayrl explains in one message, with no traceback."""
 
+INTERRUPTED = 130  # the exit code after a signal
+
 
 class UserError(ValueError):
     """A mistake in the config, data or environment. The message names the cause; the command exits with 2."""

@@ -8,12 +8,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from rayrl.errors import UserError
+from rayrl.errors import INTERRUPTED, UserError
 from rayrl.monitoring.console import printable
 
 from .arguments import Arguments
-
-INTERRUPTED = 130
 
 
 def train(arguments: Arguments) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rayrl import redaction
 from rayrl.config.options import suggest
-from rayrl.errors import RunError, UserError
+from rayrl.errors import INTERRUPTED, RunError, UserError
 from rayrl.monitoring.console import console_logging, printable
 
 from . import commands
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         print("rayrl: interrupted", file=sys.stderr)
-        return commands.INTERRUPTED
+        return INTERRUPTED
 
 
 def _print_traceback(_: Any, error: BaseException, __: Any) -> None:

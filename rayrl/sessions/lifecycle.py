@@ -11,7 +11,7 @@ from signal import Signals
 from typing import Any
 
 from rayrl.cluster.placement import Placement
-from rayrl.errors import LearnersLost, RunError, UserError
+from rayrl.errors import INTERRUPTED, LearnersLost, RunError, UserError
 from rayrl.monitoring.monitor import Callback
 from rayrl.prepare.preflight import Prepared
 from rayrl.records import Metrics
@@ -24,8 +24,6 @@ from .ledger import Ledger
 from .session import LeaveLoop, Session
 from .stop import SIGNALS
 from .wiring import Cluster, start_cluster
-
-INTERRUPTED = 130  # the exit code
 
 
 def run_loop(
